@@ -1,0 +1,1 @@
+//! Renders loop IR as vector C.

@@ -1,0 +1,215 @@
+//! The joint forward and backward graph, as the recorder hands it to the passes.
+//!
+//! Every value is pure: nodes never change one, and only [`Graph::writes`] touches the caller's memory.
+//! A value's traced strides bind only results, gradients, [`View::AsStrided`], and the arguments of
+//! ATen calls whose answer depends on layout, as random fills do.
+
+use bincode::{Decode, Encode};
+
+use crate::{Cond, DType, Device, Float, Real, RealSym, Size, Sym, TensorType};
+
+crate::index_type!(
+    /// A tensor in a graph.
+    Value, "v"
+);
+
+/// An argument of an ATen operator. `T` stands for a tensor. A Python number may fill a tensor's place.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum Arg<T> {
+    Tensor(T),
+    None,
+    Bool(bool),
+    Int(Size),
+    Real(Real),
+    Complex(Float, Float),
+    Str(String),
+    DType(DType),
+    Device(Device),
+    /// A layout or memory format, by its attribute of `torch`: `strided`, `channels_last`.
+    Named(String),
+    /// One of the objects passed beside the input tensors, such as a generator.
+    Object(u32),
+    List(Vec<Arg<T>>),
+}
+
+impl<T> Arg<T> {
+    pub fn visit_tensors<'a>(&'a self, visit: &mut dyn FnMut(&'a T)) {
+        match self {
+            Arg::Tensor(tensor) => visit(tensor),
+            Arg::List(items) => items.iter().for_each(|item| item.visit_tensors(visit)),
+            _ => {}
+        }
+    }
+
+    pub fn map_tensors<U>(&self, map: &mut dyn FnMut(&T) -> U) -> Arg<U> {
+        match self {
+            Arg::Tensor(tensor) => Arg::Tensor(map(tensor)),
+            Arg::None => Arg::None,
+            Arg::Bool(value) => Arg::Bool(*value),
+            Arg::Int(value) => Arg::Int(value.clone()),
+            Arg::Real(value) => Arg::Real(value.clone()),
+            Arg::Complex(real, imaginary) => Arg::Complex(*real, *imaginary),
+            Arg::Str(text) => Arg::Str(text.clone()),
+            Arg::DType(dtype) => Arg::DType(*dtype),
+            Arg::Device(device) => Arg::Device(*device),
+            Arg::Named(name) => Arg::Named(name.clone()),
+            Arg::Object(index) => Arg::Object(*index),
+            Arg::List(items) => Arg::List(items.iter().map(|item| item.map_tensors(map)).collect()),
+        }
+    }
+}
+
+/// Another way to index one tensor. The result's type gives the new sizes. Dims and bounds are in range.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum View {
+    /// The same elements in row-major order. Also squeeze, unsqueeze and alias.
+    Reshape,
+    /// Result dim `i` is source dim `dims[i]`.
+    Permute(Vec<usize>),
+    /// Broadcasts, aligned at the last dim.
+    Expand,
+    Slice {
+        dim: usize,
+        start: Size,
+        step: Size,
+    },
+    Select {
+        dim: usize,
+        index: Size,
+    },
+    /// The result's strides and this offset, over the source laid out as traced. Counted in the result's
+    /// elements from the source's first, so a change of dtype reinterprets bytes.
+    AsStrided {
+        offset: Size,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum Effect {
+    Pure,
+    /// Draws random numbers: never dropped, repeated, or moved past another effect.
+    Random,
+    /// May raise for its values, so it is kept even when unused.
+    Checks,
+    /// Visible outside, as custom operators and collectives are. It is also a commit point.
+    Opaque,
+}
+
+/// A number that an ATen call gives a value to.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum Binds {
+    /// The call returns an int or a bool.
+    Int(Sym),
+    /// The call returns a float.
+    Real(RealSym),
+    /// The size of one dim of one of the node's results.
+    Dim { result: usize, dim: usize, sym: Sym },
+}
+
+/// An operator of torch's dispatcher. It comes with every argument of its schema, in order, defaults filled in.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Aten {
+    /// As `aten.add.Tensor` or `aten.relu.default`.
+    pub name: String,
+    /// Positions of the arguments that it writes. In a graph it writes copies of them, which are the node's
+    /// first results. The returned tensors that are not those arguments follow, with lists flattened.
+    pub mutated: Vec<usize>,
+    pub effect: Effect,
+    pub binds: Vec<Binds>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum Op {
+    Aten(Aten),
+    /// One argument.
+    View(View),
+    /// Arguments `base, source`. A copy of `base` in which the elements that these views select, applied in
+    /// order and each with its result's type, are `source`'s. `source` has the last view's sizes and dtype.
+    Update(Vec<(View, TensorType)>),
+    /// A tensor written out in the user's code: its elements in row-major order.
+    Constant(Vec<u8>),
+    /// Fails the run unless this holds. For symbols that get their value while the graph runs.
+    Assert(Cond),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Node {
+    pub op: Op,
+    pub args: Vec<Arg<Value>>,
+    /// `None` where the operator returned an undefined tensor.
+    pub results: Vec<Option<Value>>,
+}
+
+impl Node {
+    pub fn operands(&self) -> Vec<Value> {
+        let mut operands = Vec::new();
+        self.args.iter().for_each(|arg| arg.visit_tensors(&mut |value| operands.push(*value)));
+        operands
+    }
+}
+
+/// A tensor that already exists when outputs are put together, by its position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum Base {
+    Input(usize),
+    Result(usize),
+}
+
+/// A tensor handed to the caller.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum Output {
+    Is(Base),
+    /// Shares `base`'s memory, and is made outside the autograd node. The offset is from `base`'s first
+    /// element. `tracked` says whether gradients flow through it to `base`.
+    Alias {
+        base: Base,
+        ty: TensorType,
+        offset: Size,
+        tracked: bool,
+    },
+}
+
+/// The final contents of an input that the code wrote to.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum Write {
+    /// Autograd did not see the write. The forward program makes it, after its last check.
+    Direct { input: usize, value: Value },
+    /// The write is part of the input's history. The runtime copies this result into it with autograd on.
+    Tracked { input: usize, result: usize },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Backward {
+    /// Nodes before this one are the forward.
+    pub first_node: usize,
+    /// For each result that requires grad, the value that stands for its incoming gradient.
+    pub tangents: Vec<Option<Value>>,
+    /// For each input, its gradient if it gets one.
+    pub gradients: Vec<Option<Value>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Graph {
+    /// By value. An input's strides are guarded; its storage offset is free.
+    pub types: Vec<TensorType>,
+    pub inputs: Vec<Value>,
+    /// In the order that eager ran them.
+    pub nodes: Vec<Node>,
+    /// What the autograd node returns. Each gets memory of its own with its traced strides, even if it is
+    /// also an input or another result.
+    pub results: Vec<Value>,
+    pub outputs: Vec<Output>,
+    pub writes: Vec<Write>,
+    pub backward: Option<Backward>,
+}
+
+impl Graph {
+    pub fn ty(&self, value: Value) -> &TensorType {
+        &self.types[value.index()]
+    }
+
+    pub fn add_value(&mut self, ty: TensorType) -> Value {
+        self.types.push(ty);
+        Value::new(self.types.len() - 1)
+    }
+}

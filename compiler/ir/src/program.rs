@@ -1,0 +1,145 @@
+//! Flat schedules: what the passes make of a graph, and what the runtime runs.
+
+use bincode::{Decode, Encode};
+
+use crate::graph::{Arg, Aten, Graph};
+use crate::loops::Kernel;
+use crate::{Cond, DType, Device, Real, Size};
+
+crate::index_type!(
+    /// A block of memory in a program.
+    BufferId, "b"
+);
+
+/// Where a buffer's memory comes from.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum Place {
+    /// The program's input at this position. The buffer starts at that tensor's first element.
+    Input(usize),
+    /// A temporary in this slot of [`Program::arena`]. Never returned, saved or shown to an opaque operator.
+    Arena(usize),
+    /// A torch tensor, allocated before the first step that uses it.
+    Fresh { sizes: Vec<Size>, strides: Vec<Size> },
+    /// A tensor that a [`Step::Aten`] returns.
+    Returned,
+    /// Read-only bytes.
+    Constant(Vec<u8>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Buffer {
+    pub dtype: DType,
+    pub device: Device,
+    pub place: Place,
+}
+
+/// A strided window on a buffer, counted in elements of `dtype`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Window {
+    pub buffer: BufferId,
+    pub dtype: DType,
+    pub sizes: Vec<Size>,
+    pub strides: Vec<Size>,
+    pub offset: Size,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Launch {
+    /// By position in [`Lowered::kernels`].
+    pub kernel: usize,
+    /// Each buffer with an offset in elements of the kernel's type for it.
+    pub buffers: Vec<(BufferId, Size)>,
+    pub ints: Vec<Size>,
+    pub reals: Vec<Real>,
+    /// Roughly the scalar operations in all, which decides whether other threads are worth waking.
+    pub work: Size,
+    /// The operators fused here, for people to read.
+    pub label: String,
+}
+
+/// `out = left @ right + addend`, in `F32` or `F64` on the CPU.
+///
+/// All are matrices, or all have one leading batch dim. Operands have any strides, zero included, and any
+/// size may be zero. `out` has unit stride along its rows, and overlaps no operand, except that it may be `addend`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct MatMul {
+    pub left: Window,
+    pub right: Window,
+    pub addend: Option<Window>,
+    pub out: Window,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum Step {
+    Kernel(Launch),
+    MatMul(MatMul),
+    /// Calls the operator, which really writes its mutated arguments. `results` has the other tensors that it
+    /// returns, lists flattened, each the whole of a [`Place::Returned`] buffer, or `None` if it is not needed.
+    /// A result that comes back with other strides is copied; other sizes or another dtype are a fault.
+    /// [`crate::graph::Binds::Dim`] counts results from here.
+    Aten {
+        op: Aten,
+        args: Vec<Arg<Window>>,
+        results: Vec<Option<Window>>,
+    },
+    Assert(Cond),
+    /// Later steps cannot be undone, so a failure after this may not be retried eagerly.
+    Commit,
+    /// No later step or output uses this buffer.
+    Release(BufferId),
+}
+
+/// One stretch of the arena, shared by temporaries that are never live together.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Slot {
+    pub device: Device,
+    /// Depends only on symbols that are known when the program starts.
+    pub bytes: Size,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Program {
+    pub buffers: Vec<Buffer>,
+    pub arena: Vec<Slot>,
+    pub steps: Vec<Step>,
+    pub outputs: Vec<Option<Window>>,
+}
+
+/// The backward for one pattern of gradients.
+///
+/// Its inputs are the saved tensors, then one tangent for each of the graph's results, laid out as traced;
+/// it never touches the place of an absent one. It has one output for each of the graph's inputs.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Variant {
+    /// For each result of the graph, whether its gradient arrives.
+    pub arrived: Vec<bool>,
+    pub program: Program,
+}
+
+/// A tensor that the backward needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum Saved {
+    /// An input of the graph, by position.
+    Input(usize),
+    /// An output of the forward program, by position: a result, or one of the extra outputs that follow them.
+    Output(usize),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct LoweredBackward {
+    pub saved: Vec<Saved>,
+    /// The backward alone, from which further variants are made. Its inputs are a variant's.
+    pub graph: Graph,
+    /// The patterns that were thought likely.
+    pub variants: Vec<Variant>,
+}
+
+/// A graph made ready to run.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Lowered {
+    /// Distinct kernels, shared by all the programs.
+    pub kernels: Vec<Kernel>,
+    /// Takes the graph's inputs. Its outputs are the graph's results, then what else the backward saves.
+    pub forward: Program,
+    pub backward: Option<LoweredBackward>,
+}

@@ -1,0 +1,1 @@
+//! Turns a traced graph into schedules of fused kernels.

@@ -1,0 +1,1 @@
+//! Records the ATen operators that torch runs on stand-in tensors.

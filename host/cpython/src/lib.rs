@@ -1,0 +1,3 @@
+//! All that differs between CPython versions.
+
+pub mod instr;

@@ -1,0 +1,1 @@
+//! The door to torch: its C ABI and private entry points.

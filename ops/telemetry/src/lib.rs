@@ -1,0 +1,1 @@
+//! Exports spans through OpenTelemetry.

@@ -1,0 +1,1 @@
+//! Runs a plan's script: side effects, results and resumption.

@@ -1,0 +1,1 @@
+//! Runs a plan's graphs on real tensors.

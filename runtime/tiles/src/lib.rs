@@ -1,0 +1,1 @@
+//! Interprets loop IR over tiles, with no C compiler.

@@ -1,0 +1,1 @@
+//! Builds kernels on worker pools.
