@@ -1,1 +1,28 @@
 //! The door to torch: its C ABI and private entry points.
+//!
+//! libtorch is never linked. [`Torch::get`] finds the symbols in the copy that Python has loaded, works out the
+//! layout of a tensor, and checks both against what Python reports. A torch that fails is an [`UnknownTorch`].
+
+#![allow(unsafe_code, reason = "this crate reads torch's objects and calls its exported functions")]
+
+mod blas;
+mod heap;
+mod layout;
+mod recycle;
+mod state;
+mod symbols;
+mod tensor;
+mod threads;
+mod tls;
+mod torch;
+
+pub use blas::{Blas, Gemm};
+pub use heap::Block;
+pub use recycle::{Recycling, release_memory};
+pub use state::State;
+pub use tensor::{Tensor, TensorRef};
+pub use tls::Entered;
+pub use torch::{Torch, UnknownTorch};
+
+/// Any Python object.
+pub type Obj<'py> = pyo3::Bound<'py, pyo3::PyAny>;

@@ -1,0 +1,215 @@
+//! torch's thread-local switches: dispatch keys, grad mode, autocast and `__torch_function__`.
+
+use std::cell::Cell;
+use std::ffi::CStr;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+
+use pyo3::prelude::*;
+
+use crate::symbols::{Loaded, Symbols};
+use crate::torch::{CPU, CUDA};
+use crate::{Torch, UnknownTorch};
+
+const LOCAL_KEYS: &CStr = c"_ZN3c104impl26raw_local_dispatch_key_setE";
+
+/// Bits of `c10::AutogradState`.
+pub(crate) const GRAD: u8 = 1;
+pub(crate) const INFERENCE: u8 = 2;
+/// `at::impl::TorchFunctionDisabledState::ALL_DISABLED`.
+const NO_TORCH_FUNCTION: u32 = 2;
+
+/// Sets of dispatch keys, as bits.
+pub(crate) struct Keys {
+    pub autograd: u64,
+    pub view_tracking: u64,
+    pub autocast_cpu: u64,
+    pub autocast_cuda: u64,
+    pub python: u64,
+    /// All that a dense tensor with no wrapper or lazy bit may have.
+    pub plain: u64,
+}
+
+impl Keys {
+    pub fn probe(torch: &Bound<'_, PyModule>) -> PyResult<Keys> {
+        let native = torch.getattr("_C")?;
+        let bits = |names: &[&str]| {
+            names.iter().try_fold(0, |all, name| -> PyResult<u64> {
+                let key = native.call_method1("_dispatch_key_parse", (name,))?;
+                Ok(all | native.call_method1("DispatchKeySet", (key,))?.call_method0("raw_repr")?.extract::<u64>()?)
+            })
+        };
+        let backends = bits(&["CPU", "CUDA", "Meta"])?;
+        let dense_autograd = bits(&["AutogradCPU"])? & !backends;
+        let (autocast_cpu, autocast_cuda) = (bits(&["AutocastCPU"])?, bits(&["AutocastCUDA"])?);
+        let view_tracking = bits(&["ADInplaceOrView"])?;
+        Ok(Keys {
+            autograd: dense_autograd | bits(&["AutogradOther", "AutogradNestedTensor"])?,
+            python: bits(&["Python"])?,
+            plain: backends | dense_autograd | view_tracking | autocast_cpu | autocast_cuda,
+            view_tracking,
+            autocast_cpu,
+            autocast_cuda,
+        })
+    }
+}
+
+/// The switches that the runtime flips. Each key set is stored as its difference from torch's default.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Switches {
+    pub included: u64,
+    pub excluded: u64,
+    pub autograd: u8,
+    pub torch_function: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Autocast {
+    pub cpu_dtype: u8,
+    pub cuda_dtype: u8,
+    pub cache: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tls {
+    library: Loaded,
+    autograd_state: unsafe extern "C" fn() -> *mut u8,
+    function_state: unsafe extern "C" fn() -> u32,
+    set_function_state: unsafe extern "C" fn(u32),
+}
+
+impl Tls {
+    pub fn find(library: Loaded, symbols: &Symbols) -> Result<Tls, UnknownTorch> {
+        library.address(LOCAL_KEYS).ok_or_else(|| UnknownTorch::new("it does not export its local dispatch keys"))?;
+        let Symbols { autograd_state, function_state, set_function_state, .. } = *symbols;
+        Ok(Tls { library, autograd_state, function_state, set_function_state })
+    }
+
+    fn local_keys(&self) -> *mut [u64; 2] {
+        thread_local!(static ADDRESS: Cell<*mut [u64; 2]> = const { Cell::new(null_mut()) });
+        if ADDRESS.get().is_null() {
+            ADDRESS.set(self.library.address(LOCAL_KEYS).expect("found at start-up").as_ptr().cast());
+        }
+        ADDRESS.get()
+    }
+
+    #[inline]
+    pub fn read(&self) -> Switches {
+        // SAFETY: both pointers lead to this thread's own variables.
+        unsafe {
+            let [included, excluded] = *self.local_keys();
+            Switches { included, excluded, autograd: *(self.autograd_state)(), torch_function: (self.function_state)() }
+        }
+    }
+
+    fn write(&self, switches: Switches) {
+        // SAFETY: as in `read`.
+        unsafe {
+            *self.local_keys() = [switches.included, switches.excluded];
+            *(self.autograd_state)() = switches.autograd;
+            (self.set_function_state)(switches.torch_function);
+        }
+    }
+
+    pub fn change(&self, change: impl FnOnce(Switches) -> Switches) -> Entered {
+        let before = self.read();
+        self.write(change(before));
+        Entered { tls: *self, before, autocast: None, on_this_thread: PhantomData }
+    }
+
+    /// As a new thread has them, with every mode bypassed.
+    pub fn pristine(&self) -> Entered {
+        self.change(|now| Switches {
+            included: 0,
+            excluded: 0,
+            autograd: now.autograd & !INFERENCE | GRAD,
+            torch_function: NO_TORCH_FUNCTION,
+        })
+    }
+}
+
+/// Puts this thread's switches back when dropped.
+#[must_use]
+pub struct Entered {
+    tls: Tls,
+    before: Switches,
+    pub(crate) autocast: Option<(&'static Torch, Autocast)>,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        self.tls.write(self.before);
+        if let Some((torch, autocast)) = self.autocast {
+            torch.set_autocast(autocast);
+        }
+    }
+}
+
+impl Torch {
+    pub fn grad_enabled(&self) -> bool {
+        self.tls.read().autograd & GRAD != 0
+    }
+
+    /// Until the result is dropped, operators skip autograd, view tracking, autocast and `__torch_function__`.
+    pub fn below_autograd(&self) -> Entered {
+        self.tls.change(|now| Switches {
+            excluded: self.without_autocast(now.excluded) | self.keys.autograd | self.keys.view_tracking,
+            autograd: now.autograd & !GRAD,
+            torch_function: NO_TORCH_FUNCTION,
+            ..now
+        })
+    }
+
+    /// Until the result is dropped, grad mode is as given, and operators skip autocast and `__torch_function__`.
+    pub fn with_grad(&self, enabled: bool) -> Entered {
+        self.tls.change(|now| Switches {
+            excluded: self.without_autocast(now.excluded),
+            autograd: now.autograd & !GRAD | u8::from(enabled),
+            torch_function: NO_TORCH_FUNCTION,
+            ..now
+        })
+    }
+
+    /// Autocast is excluded by default, so its bits are set where it is on.
+    fn without_autocast(&self, excluded: u64) -> u64 {
+        excluded & !(self.keys.autocast_cpu | self.keys.autocast_cuda)
+    }
+
+    pub(crate) fn autocast(&self) -> Autocast {
+        let Symbols { autocast_dtype, autocast_cache, .. } = self.symbols;
+        // SAFETY: these read thread-local variables.
+        unsafe {
+            Autocast { cpu_dtype: autocast_dtype(CPU), cuda_dtype: autocast_dtype(CUDA), cache: autocast_cache() }
+        }
+    }
+
+    pub(crate) fn set_autocast(&self, autocast: Autocast) {
+        // SAFETY: these write thread-local variables, with values that torch gave us.
+        unsafe {
+            (self.symbols.set_autocast_dtype)(CPU, autocast.cpu_dtype);
+            (self.symbols.set_autocast_dtype)(CUDA, autocast.cuda_dtype);
+            (self.symbols.set_autocast_cache)(autocast.cache);
+        }
+    }
+}
+
+/// Flips each switch, and asks Python whether it moved.
+pub(crate) fn cross_check(py: Python<'_>, torch: &Torch) -> Result<(), UnknownTorch> {
+    let module = torch.module(py);
+    for on in [false, true] {
+        let _entered = torch.tls.change(|now| Switches {
+            excluded: if on { torch.keys.autocast_cpu } else { 0 },
+            autograd: now.autograd & !(GRAD | INFERENCE) | if on { GRAD } else { INFERENCE },
+            ..now
+        });
+        let agrees = module.call_method0("is_grad_enabled")?.is_truthy()? == on
+            && module.call_method0("is_inference_mode_enabled")?.is_truthy()? != on
+            && module.call_method1("is_autocast_enabled", ("cpu",))?.is_truthy()? == on
+            && module.getattr("_C")?.call_method0("_is_torch_function_all_disabled")?.is_truthy()?;
+        if !agrees {
+            return Err(UnknownTorch::new("its thread-local state has an unknown layout"));
+        }
+    }
+    Ok(())
+}
