@@ -220,4 +220,6 @@ pub struct Decoded {
     pub instrs: Vec<Located>,
     /// The names of locals, cells and free variables, by slot.
     pub slots: Vec<String>,
+    /// By slot: whether it can be read with no instruction naming it, as a cell or through `locals()`.
+    pub always_live: Vec<bool>,
 }
