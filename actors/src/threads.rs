@@ -1,0 +1,42 @@
+//! The threads that stages run on.
+
+use std::cell::Cell;
+use std::{io, thread};
+
+use actix::{Actor, Context, System};
+use tracing::{Dispatch, dispatcher};
+
+use crate::mailbox::Mailbox;
+
+/// The tracer recurses once for each Python frame that it inlines. Untouched pages cost nothing.
+const STACK_BYTES: usize = 256 << 20;
+
+thread_local! {
+    static ON_ACTOR_THREAD: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Code on such a thread must never wait for a compile, which could be waiting for it.
+pub fn on_actor_thread() -> bool {
+    ON_ACTOR_THREAD.get()
+}
+
+pub fn spawn(name: &str, dispatch: Dispatch, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(move || {
+        ON_ACTOR_THREAD.set(true);
+        dispatcher::with_default(&dispatch, work);
+    })?;
+    Ok(())
+}
+
+pub fn spawn_actor<A>(name: &str, actor: A, capacity: usize, dispatch: &Dispatch) -> io::Result<Mailbox<A>>
+where
+    A: Actor<Context = Context<A>> + Send,
+{
+    let (mailbox, receiver) = Mailbox::new(capacity);
+    spawn(name, dispatch.clone(), move || {
+        let system = System::new();
+        system.block_on(async { Context::with_receiver(receiver).run(actor) });
+        system.run().expect("nothing stops an actor's system");
+    })?;
+    Ok(mailbox)
+}

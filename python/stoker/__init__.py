@@ -1,0 +1,21 @@
+"""A drop-in replacement for `torch.compile` that never stalls a training run."""
+
+from stoker._api import Stats, compile, reset, stats, wait, warm
+from stoker._explain import Explanation, explain
+from stoker._install import install
+from stoker._native import StokerWarning, Unsupported, __version__
+
+__all__ = [
+    "Explanation",
+    "Stats",
+    "StokerWarning",
+    "Unsupported",
+    "__version__",
+    "compile",
+    "explain",
+    "install",
+    "reset",
+    "stats",
+    "wait",
+    "warm",
+]

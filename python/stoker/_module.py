@@ -1,0 +1,108 @@
+"""A compiled module is still the module.
+
+It is an instance of a subclass of the module's class, and has the very same `__dict__`. So the two share
+parameters, hooks and attributes, and differ only in how they are called.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from stoker import _native
+from stoker._api import wrap_function
+from stoker._options import Options
+
+_subclasses: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
+
+
+class _Forward:
+    """Makes `compiled.forward(x)` compiled too, and leaves the class's `forward` for trainers to inspect."""
+
+    def __get__(self, wrapper: CompiledModule | None, owner: Any) -> Any:
+        if wrapper is None:
+            return owner.__bases__[-1].forward
+        forward = wrapper._orig_mod.forward
+        if type(forward) is _native.Compiled:
+            return forward
+        if wrapper._compiled_forward.__wrapped__ != forward:
+            wrapper._compiled_forward = wrap_function(forward, _native.options_of(wrapper._compiled_call))
+        return wrapper._compiled_forward
+
+    def __set__(self, wrapper: CompiledModule, forward: Callable[..., Any]) -> None:
+        wrapper._orig_mod.forward = forward
+
+    def __delete__(self, wrapper: CompiledModule) -> None:
+        del wrapper._orig_mod.forward
+
+
+class CompiledModule(nn.Module):
+    __slots__ = ("_compiled_call", "_compiled_forward")
+    _compiled_call: _native.Compiled
+    _compiled_forward: _native.Compiled
+
+    def __init_subclass__(cls, **_: object) -> None:
+        """Hides the subclass from the module's own hook, which may keep a registry or demand keywords."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled_call(*args, **kwargs)
+
+    @property
+    def _orig_mod(self) -> Any:
+        return self._compiled_call.__wrapped__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._orig_mod)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_orig_mod":
+            _point_at(self, value, _native.options_of(self._compiled_call))
+        elif name == "__class__":
+            # Parametrisations and sharding work by swapping a module's class.
+            self._orig_mod.__class__ = value
+            _set_class(self, _subclass_of(value))
+        else:
+            super().__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return wrap_module, (self._orig_mod, _native.options_of(self._compiled_call))
+
+    def __copy__(self) -> CompiledModule:
+        return wrap_module(copy.copy(self._orig_mod), _native.options_of(self._compiled_call))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModule:
+        return wrap_module(copy.deepcopy(self._orig_mod, memo), _native.options_of(self._compiled_call))
+
+
+def wrap_module(module: Any, options: Options) -> CompiledModule:
+    wrapper: CompiledModule = object.__new__(_subclass_of(type(module)))
+    _point_at(wrapper, module, options)
+    return wrapper
+
+
+def _point_at(wrapper: CompiledModule, module: nn.Module, options: Options) -> None:
+    _set_class(wrapper, _subclass_of(type(module)))
+    assign = functools.partial(object.__setattr__, wrapper)
+    assign("__dict__", module.__dict__)
+    assign("_compiled_call", _native.Compiled(module, options))
+    assign("_compiled_forward", wrap_function(module.forward, options))
+
+
+def _set_class(wrapper: CompiledModule, subclass: type) -> None:
+    vars(object)["__class__"].__set__(wrapper, subclass)
+
+
+def _subclass_of(base: type) -> Any:
+    if (subclass := _subclasses.get(base)) is None:
+        body = {"forward": _Forward(), "__slots__": ()}
+        body |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+        subclass = types.new_class(base.__name__, (CompiledModule, base), exec_body=lambda names: names.update(body))
+        _subclasses[base] = subclass
+    return subclass
