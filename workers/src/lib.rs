@@ -1,1 +1,60 @@
-//! Builds kernels on worker pools.
+//! Turns kernels into machine code: from the cache, or on a pool of C compilers.
+
+mod builder;
+mod compiler;
+mod found;
+mod pool;
+mod process;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use builder::Builder;
+pub use compiler::Compiler;
+use stoker_ir::Digest;
+use stoker_ir::loops::{Kernel, Target};
+
+/// Machine code for a list of kernels.
+#[derive(Clone, Debug, Default)]
+pub struct Built {
+    /// Shared objects.
+    pub libraries: Vec<Arc<[u8]>>,
+    /// One for each kernel that was asked for, in order.
+    pub kernels: Vec<KernelLocation>,
+    /// The three counts are of distinct kernels.
+    pub cached: usize,
+    pub local_builds: usize,
+    pub remote_builds: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KernelLocation {
+    /// By position in [`Built::libraries`].
+    pub library: usize,
+    pub symbol: String,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum BuildError {
+    #[error("the C compiler `{compiler}` does not work: {cause}")]
+    NoCompiler { compiler: String, cause: String },
+    #[error("the C compiler `{compiler}` was stopped after {limit:?}, which is the build_timeout")]
+    TimedOut { compiler: String, limit: Duration },
+    /// Our own fault: the compiler builds other code.
+    #[error("the C compiler `{compiler}` refused a kernel: {output}")]
+    Rejected { compiler: String, output: String },
+    #[error("cannot build kernels: {0}")]
+    Io(String),
+    #[error("the process is exiting")]
+    Stopped,
+}
+
+/// All that decides a kernel's machine code, except for the compiler.
+pub fn kernel_key(kernel: &Kernel, target: Target) -> Digest {
+    stoker_ir::digest(&(kernel, recipe(target)))
+}
+
+/// Two programs with the same recipe turn a kernel into the same source and flags.
+fn recipe(target: Target) -> (Target, String, Vec<&'static str>) {
+    (target, format!("{:?}", stoker_codegen::VERSION), stoker_codegen::flags(target))
+}

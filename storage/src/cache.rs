@@ -1,0 +1,146 @@
+//! The cache as a training process sees it: nothing fails, and trouble is one warning.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+use std::time::Duration;
+
+use stoker_config::Settings;
+
+use crate::envelope::Envelope;
+use crate::folder::{At, remove_file};
+use crate::index::Helper;
+use crate::record::{Artifact, PlanRecord};
+use crate::{Digest, Error, Folder, Lease, LeaseWatch, Library, Name, Warnings};
+
+/// Each candidate costs its caller a decode and a run of its guards.
+const MOST_CANDIDATES: usize = 64;
+
+/// A candidate for a call. Its guards decide whether it serves.
+#[derive(Clone, Debug)]
+pub struct StoredPlan {
+    pub bytes: Vec<u8>,
+    name: Name,
+}
+
+pub struct Cache {
+    /// `None` if it cannot be used at all.
+    folder: Option<Folder>,
+    helper: Helper,
+    warnings: Warnings,
+}
+
+impl Cache {
+    /// `indexer` is a command line that runs the `stoker` command. If it is empty, the index and the size limit wait
+    /// for the next process that has one.
+    pub fn open(settings: &Settings, indexer: Vec<OsString>, warnings: Warnings) -> Arc<Self> {
+        let folder = Folder::open(settings)
+            .inspect_err(|error| warnings.once("folder", &format!("running without a cache: {error}")))
+            .ok();
+        Arc::new(Self { folder, helper: Helper::new(settings, indexer, warnings.clone()), warnings })
+    }
+
+    pub fn warnings(&self) -> &Warnings {
+        &self.warnings
+    }
+
+    /// The plans stored under a key on this machine, most recently used first.
+    pub fn plans(&self, key: &Digest) -> Vec<StoredPlan> {
+        let names = self.folder.iter().flat_map(|folder| folder.plans_for(key));
+        let read = |name| match self.read(&name)? {
+            Artifact::Plan(plan) => Some(StoredPlan { bytes: plan.bytes, name }),
+            Artifact::Library(_) => None,
+        };
+        names.filter_map(read).take(MOST_CANDIDATES).collect()
+    }
+
+    /// The plans that other machines have stored under a key.
+    pub fn shared_plans(&self, _key: &Digest) -> Vec<StoredPlan> {
+        Vec::new()
+    }
+
+    /// Records that a plan's guards matched, which keeps it from eviction.
+    pub fn used(&self, plan: &StoredPlan) {
+        self.touch(&plan.name);
+    }
+
+    pub fn store_plan(&self, key: &Digest, label: &str, bytes: &[u8]) {
+        let sealed = Envelope::seal(&PlanRecord { key: *key, label: label.to_owned(), bytes: bytes.to_owned() });
+        self.write(|folder| {
+            let envelope = sealed.at(folder.root())?;
+            folder.write(&Name::Plan { key: *key, id: envelope.id() }, &envelope)
+        });
+    }
+
+    /// The library that holds a kernel. Given a `compiler`, what another local compiler built does not count.
+    pub fn locate(&self, kernel: &Digest, compiler: Option<&Digest>) -> Option<Digest> {
+        let record = self.folder.as_ref()?.read_kernel(kernel).unwrap_or_else(|error| self.heal(&error))?;
+        let is_stale = record.compiler.as_ref().zip(compiler).is_some_and(|(built_by, ours)| built_by != ours);
+        (!is_stale).then_some(record.library)
+    }
+
+    /// Reads and checks a library, and records that it was used.
+    pub fn library(&self, id: &Digest) -> Option<Library> {
+        let name = Name::Library { id: *id };
+        let Artifact::Library(library) = self.read(&name)? else { return None };
+        self.touch(&name);
+        Some(library)
+    }
+
+    /// `compiler` identifies the local compiler that built it, if one did.
+    pub fn store_library(&self, library: &Library, compiler: Option<Digest>) {
+        self.write(|folder| {
+            let envelope = Envelope::seal(library).at(folder.root())?;
+            folder.write(&Name::Library { id: envelope.id() }, &envelope)?;
+            folder.point_to(envelope.id(), library, compiler)
+        });
+    }
+
+    /// `None` while someone else is building this kernel.
+    pub fn lease(&self, kernel: &Digest) -> Option<Lease> {
+        self.folder.as_ref().map_or_else(|| Some(Lease::default()), |folder| Lease::take(folder, kernel))
+    }
+
+    pub fn watch_lease(&self, kernel: &Digest) -> Option<LeaseWatch> {
+        Some(LeaseWatch::new(self.folder.as_ref()?, kernel))
+    }
+
+    /// Gives the index this long to take in what was stored. What is left waits in the journal.
+    pub fn close(&self, timeout: Duration) {
+        self.helper.close(timeout);
+    }
+
+    fn read(&self, name: &Name) -> Option<Artifact> {
+        let folder = self.folder.as_ref()?;
+        let found = folder.read(name).unwrap_or_else(|error| {
+            let nothing = self.heal(&error);
+            folder.note(name).ok();
+            nothing
+        });
+        found.map(|(_, artifact)| artifact)
+    }
+
+    fn heal<T>(&self, error: &Error) -> Option<T> {
+        if let Error::Damaged { path, .. } = error {
+            remove_file(path).ok();
+            self.warnings.once("damage", &format!("the cache is damaged, and what it lost will be made again: {error}"));
+        } else {
+            self.warnings.once("folder", &format!("cannot read from the cache: {error}"));
+        }
+        None
+    }
+
+    /// A read-only cache serves its hits in silence.
+    fn touch(&self, name: &Name) {
+        if let Some(folder) = &self.folder {
+            folder.touch(name).ok();
+        }
+    }
+
+    fn write(&self, write: impl FnOnce(&Folder) -> Result<(), Error>) {
+        match self.folder.as_ref().map(write) {
+            Some(Ok(())) => self.helper.wake(),
+            Some(Err(error)) => self.warnings.once("folder", &format!("new plans will not be cached: {error}")),
+            None => {}
+        }
+    }
+}

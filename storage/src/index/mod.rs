@@ -1,0 +1,136 @@
+//! The sled index: what the cache holds, how large it is, and what to evict next.
+//!
+//! sled's threads do not survive `fork`, a child inherits its lock, and it trusts the bytes that it reads. So only
+//! a short-lived process opens it, and only if its files are exactly as the last one left them. Otherwise it is
+//! rebuilt from the records.
+
+mod helper;
+mod tables;
+mod upkeep;
+
+use std::fs::{self, File, TryLockError};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+pub(crate) use helper::Helper;
+use tables::Tables;
+pub use tables::{Entry, Totals};
+pub use upkeep::{Removed, Verdict, verify};
+
+use crate::folder::{At, entries, remove_file, remove_folder};
+use crate::{Error, Folder, Name};
+
+const LOCK_WAIT: Duration = Duration::from_secs(20);
+
+pub struct Index {
+    folder: Folder,
+    tables: Tables,
+    /// `None` in a read-only cache, whose index is built in a temporary folder.
+    lock: Option<File>,
+}
+
+impl Index {
+    /// Opens the index and brings it up to date with the journal. Unless it is closed, the next open rebuilds it.
+    pub fn open(folder: &Folder) -> Result<Self, Error> {
+        let lock = lock(folder)?;
+        let (files, seal) = (folder.join("index"), folder.join("index.seal"));
+        let is_intact = fs::read(&seal).is_ok_and(|sealed| fingerprint(&files).is_ok_and(|now| sealed == now));
+        remove_file(&seal)?;
+        if !is_intact {
+            remove_folder(&files)?;
+        }
+        let tables = Tables::open(sled::Config::new().path(files))?;
+        let index = Self { folder: folder.clone(), tables, lock: Some(lock) };
+        if !is_intact {
+            index.reconcile()?;
+        }
+        index.read_journal()?;
+        Ok(index)
+    }
+
+    /// An index of a folder that cannot be written to.
+    pub fn temporary(folder: &Folder) -> Result<Self, Error> {
+        let tables = Tables::open(sled::Config::new().temporary(true))?;
+        let index = Self { folder: folder.clone(), tables, lock: None };
+        index.reconcile()?;
+        Ok(index)
+    }
+
+    pub fn close(self) -> Result<(), Error> {
+        self.tables.close()?;
+        if self.lock.is_none() {
+            return Ok(());
+        }
+        self.folder.publish(&self.folder.join("index.seal"), &fingerprint(&self.folder.join("index"))?)
+    }
+
+    pub fn totals(&self) -> Result<Totals, Error> {
+        self.tables.totals()
+    }
+
+    /// Least recently used first.
+    pub fn by_age(&self) -> impl DoubleEndedIterator<Item = Result<(Name, Entry), Error>> {
+        self.tables.by_age()
+    }
+
+    /// Finds what the journal missed: a writer killed before its note, or files changed by hand.
+    pub fn reconcile(&self) -> Result<(), Error> {
+        let mut names = self.folder.names();
+        for known in self.by_age() {
+            names.push(known?.0);
+        }
+        names.sort_unstable();
+        names.dedup();
+        names.iter().try_for_each(|name| self.refresh(name))
+    }
+
+    fn read_journal(&self) -> Result<(), Error> {
+        for note in entries(&self.folder.join("journal")) {
+            // The note goes first, so that one left again in the meantime is not lost.
+            remove_file(&note.path())?;
+            if let Some(name) = note.file_name().to_str().and_then(Name::parse) {
+                self.refresh(&name)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn refresh(&self, name: &Name) -> Result<(), Error> {
+        let Ok(about) = self.folder.path(name).metadata() else { return self.tables.set(name, None) };
+        let entry = match self.tables.get(name)? {
+            Some(known) => known.redated(&about),
+            None => Entry::describe(&self.folder, name, &about),
+        };
+        self.tables.set(name, Some(&entry))
+    }
+}
+
+fn lock(folder: &Folder) -> Result<File, Error> {
+    let path = folder.join("index.lock");
+    let (file, start) = (folder.create(&path)?, Instant::now());
+    // Where locks are not supported, the seal is what protects the index.
+    while let Err(TryLockError::WouldBlock) = file.try_lock() {
+        if start.elapsed() > LOCK_WAIT {
+            return Err(Error::Busy(path));
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(file)
+}
+
+/// A hash of all that is in a folder.
+fn fingerprint(folder: &Path) -> Result<[u8; 32], Error> {
+    let mut children: Vec<_> = entries(folder).collect();
+    children.sort_by_key(fs::DirEntry::file_name);
+    let mut hasher = blake3::Hasher::new();
+    for child in children {
+        let path = child.path();
+        hasher.update(child.file_name().as_encoded_bytes());
+        if path.is_dir() {
+            hasher.update(&fingerprint(&path)?);
+        } else {
+            File::open(&path).and_then(|file| hasher.update_reader(file).map(drop)).at(&path)?;
+        }
+    }
+    Ok(hasher.finalize().into())
+}
