@@ -95,7 +95,8 @@ impl Settings {
             let Some(value) = variable(key.variable) else { continue };
             let error = |problem| ConfigError { place: key.variable.to_owned(), problem };
             let text = value.to_str().ok_or_else(|| error("the value is not UTF-8".to_owned()))?;
-            (key.set)(&mut settings, keys::Given { text: text.trim(), folder, home: home.as_deref() }).map_err(error)?;
+            (key.set)(&mut settings, keys::Given { text: text.trim(), folder, home: home.as_deref() })
+                .map_err(error)?;
         }
         Ok(settings)
     }

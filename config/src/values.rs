@@ -12,12 +12,14 @@ pub fn nearest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> &'
     choices.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
 }
 
+fn not_one_of<'a>(word: &str, choices: impl Iterator<Item = &'a str>) -> String {
+    let choices: Vec<_> = choices.collect();
+    format!("{word:?} is not one of {}; did you mean {:?}?", choices.join(", "), nearest(word, choices))
+}
+
 fn choose<T: Copy>(word: &str, choices: &[(&str, T)]) -> Result<T, String> {
-    let names = || choices.iter().map(|(name, _)| *name);
-    choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(word)).map(|(_, value)| *value).ok_or_else(|| {
-        let all = names().collect::<Vec<_>>().join(", ");
-        format!("{word:?} is not one of {all}; did you mean {:?}?", nearest(word, names()))
-    })
+    let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
+    chosen.map(|(_, value)| *value).ok_or_else(|| not_one_of(word, choices.iter().map(|(name, _)| *name)))
 }
 
 pub fn switch(text: &str) -> Result<bool, String> {
@@ -88,8 +90,10 @@ pub struct Log {
     pub compiles: bool,
     pub breaks: bool,
     pub recompiles: bool,
+    pub bytecode: bool,
+    pub source: bool,
+    pub graph: bool,
     pub guards: bool,
-    pub graphs: bool,
     pub kernels: bool,
 }
 
@@ -97,24 +101,25 @@ impl FromStr for Log {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let all = Self { compiles: true, breaks: true, recompiles: true, guards: true, graphs: true, kernels: true };
+        const INFO: &str = "compiles breaks recompiles";
+        const DETAIL: &str = "bytecode source graph guards kernels";
         let mut log = Self::default();
-        for word in text.split([',', ' ']).filter(|word| !word.is_empty()) {
+        let mut words: Vec<_> = text.split([',', ' ']).collect();
+        while let Some(word) = words.pop() {
             match word.to_ascii_lowercase().as_str() {
                 "compiles" => log.compiles = true,
                 "breaks" | "graph_breaks" => log.breaks = true,
                 "recompiles" => log.recompiles = true,
+                "bytecode" => log.bytecode = true,
+                "source" => log.source = true,
+                "graph" => log.graph = true,
                 "guards" => log.guards = true,
-                "graphs" => log.graphs = true,
                 "kernels" => log.kernels = true,
-                "info" | "1" | "true" | "on" => (log.compiles, log.breaks, log.recompiles) = (true, true, true),
-                "all" | "debug" | "trace" => log = all,
+                "info" | "1" | "true" | "on" => words.extend(INFO.split(' ')),
+                "all" | "debug" => words.extend(INFO.split(' ').chain(DETAIL.split(' '))),
                 // Warnings and errors are always shown.
-                "off" | "0" | "false" | "warn" | "warning" | "error" => log = Self::default(),
-                _ => {
-                    let topics = ["compiles", "breaks", "recompiles", "guards", "graphs", "kernels", "info", "all"];
-                    choose(word, &topics.map(|topic| (topic, ())))?;
-                }
+                "" | "off" | "0" | "false" | "warn" | "warning" | "error" => {}
+                _ => return Err(not_one_of(word, INFO.split(' ').chain(DETAIL.split(' ')).chain(["info", "all"]))),
             }
         }
         Ok(log)

@@ -43,7 +43,8 @@ pub fn export(folder: &Folder, path: &Path) -> Result<Contents, Error> {
         contents.count(&artifact);
         names.push(name);
     }
-    let mut bundle = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(parent).at(path)?;
+    let mut bundle =
+        tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(parent).at(path)?;
     bundle.write_all(Envelope::seal(&Manifest { names }).at(path)?.bytes()).at(path)?;
     records.rewind().and_then(|()| std::io::copy(&mut records, &mut bundle)).at(path)?;
     bundle.persist(path).map_err(|failure| failure.error).at(path)?;

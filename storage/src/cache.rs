@@ -122,7 +122,8 @@ impl Cache {
     fn heal<T>(&self, error: &Error) -> Option<T> {
         if let Error::Damaged { path, .. } = error {
             remove_file(path).ok();
-            self.warnings.once("damage", &format!("the cache is damaged, and what it lost will be made again: {error}"));
+            self.warnings
+                .once("damage", &format!("the cache is damaged, and what it lost will be made again: {error}"));
         } else {
             self.warnings.once("folder", &format!("cannot read from the cache: {error}"));
         }

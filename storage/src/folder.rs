@@ -104,7 +104,8 @@ impl Folder {
     }
 
     pub(crate) fn names(&self) -> Vec<Name> {
-        let ids_of = |key: Digest| digests_in(&self.join("plans").join(hex(&key))).map(move |id| Name::Plan { key, id });
+        let ids_of =
+            |key: Digest| digests_in(&self.join("plans").join(hex(&key))).map(move |id| Name::Plan { key, id });
         let libraries = digests_in(&self.join("libraries")).map(|id| Name::Library { id });
         digests_in(&self.join("plans")).flat_map(ids_of).chain(libraries).collect()
     }

@@ -147,7 +147,13 @@ impl Workshop {
     }
 
     /// Builds those of a batch that are still ours to build, if any are.
-    fn build(&self, mut batch: Batch, target: Target, patient: bool, waited: Duration) -> Result<Option<Library>, BuildError> {
+    fn build(
+        &self,
+        mut batch: Batch,
+        target: Target,
+        patient: bool,
+        waited: Duration,
+    ) -> Result<Option<Library>, BuildError> {
         self.check_running()?;
         let mut leases = Vec::new();
         if patient {

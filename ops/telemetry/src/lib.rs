@@ -61,7 +61,8 @@ impl Telemetry {
         let failed = |cause| format!("spans will not be exported; check the OTEL_* settings: {cause}");
         // Retries would only hold up the exit of a process whose collector is gone.
         let once = RetryPolicy::disabled;
-        let spans = endpoint(Signal::Traces).map(|_| SpanExporter::builder().with_http().with_retry_policy(once()).build());
+        let spans =
+            endpoint(Signal::Traces).map(|_| SpanExporter::builder().with_http().with_retry_policy(once()).build());
         let meters =
             endpoint(Signal::Metrics).map(|_| MetricExporter::builder().with_http().with_retry_policy(once()).build());
         let (spans, meters) = (spans.transpose().map_err(failed)?, meters.transpose().map_err(failed)?);
