@@ -64,7 +64,10 @@ pub enum Access {
     /// order. Overrides are ignored, but an `OrderedDict` keeps its own order.
     Items(Path),
     /// The result of a C callable that only reads: a weak reference, a flag getter, a bound `__reduce__`.
+    /// An `lru_cache` is the one exception to "no Python code": it fills its entry if that is absent.
     Call(Path, Vec<Literal>),
+    /// The mapping behind a `mappingproxy`.
+    Proxied(Path),
 }
 
 /// What a tensor input must be like. A size, and then a stride, that is a bare symbol not yet bound binds it.
@@ -97,6 +100,11 @@ pub enum Check {
     IsNot(Path),
     /// Whether this class has the class at the other path in its MRO.
     Subclass(Path, bool),
+    /// What `issubclass` says of this class and the abstract base class at the other path. It can change
+    /// only with `abc.get_cache_token()`, so ask once for each pair of classes and token.
+    VirtualSubclass(Path, bool),
+    /// `id` of the object, for code that looks things up by it.
+    Address(u64),
     Tensor(TensorSpec),
 }
 
