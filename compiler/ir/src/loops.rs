@@ -7,7 +7,15 @@
 //! variables and [`Stmt::Index`] results. They count elements. No path through the body enters two vector
 //! loops. Inside one, a register that depends on its variable holds a value for each lane.
 
+mod lanes;
+mod parse;
+mod print;
+mod verify;
+
 use bincode::{Decode, Encode};
+pub use lanes::Varying;
+pub use parse::ParseError;
+pub use verify::InvalidKernel;
 
 use crate::{Compare, DType, Float, Size, Sym};
 
@@ -145,6 +153,71 @@ pub enum Stmt {
     Loop(Loop),
 }
 
+impl Expr {
+    /// The registers that it reads.
+    pub fn operands(&self) -> Vec<Reg> {
+        match *self {
+            Expr::Int(_) | Expr::Float(_) | Expr::Param(_) | Expr::Index(_) => Vec::new(),
+            Expr::Load { mask, .. } => mask.into_iter().collect(),
+            Expr::Cast(a) | Expr::Unary(_, a) => vec![a],
+            Expr::Binary(_, a, b) | Expr::Compare(_, a, b) => vec![a, b],
+            Expr::Select { cond, then, otherwise } => vec![cond, then, otherwise],
+        }
+    }
+}
+
+impl Reduce {
+    /// The operation that takes in one more value.
+    pub fn combine(self) -> Binary {
+        match self {
+            Reduce::Sum => Binary::Add,
+            Reduce::Product => Binary::Mul,
+            Reduce::Min => Binary::Min,
+            Reduce::Max => Binary::Max,
+        }
+    }
+
+    /// The result over no values, as a constant of that type.
+    pub fn identity(self, dtype: DType) -> Expr {
+        let (float, int) = match self {
+            Reduce::Sum => (0.0, 0),
+            Reduce::Product => (1.0, 1),
+            Reduce::Min => (f64::INFINITY, *int_range(dtype).end()),
+            Reduce::Max => (f64::NEG_INFINITY, *int_range(dtype).start()),
+        };
+        if dtype.is_float() { Expr::Float(float.into()) } else { Expr::Int(int) }
+    }
+}
+
+fn int_range(dtype: DType) -> std::ops::RangeInclusive<i64> {
+    let unused_bits = 64 - 8 * dtype.bytes().min(8);
+    match dtype {
+        DType::Bool => 0..=1,
+        DType::U8 => 0..=255,
+        _ => i64::MIN >> unused_bits..=i64::MAX >> unused_bits,
+    }
+}
+
+/// What a register of an integer type or bool holds of `value`.
+pub fn wrap_int(dtype: DType, value: i64) -> i64 {
+    let unused_bits = 64 - 8 * dtype.bytes().min(8);
+    match dtype {
+        DType::Bool => i64::from(value != 0),
+        DType::U8 => value & 255,
+        _ => value << unused_bits >> unused_bits,
+    }
+}
+
+/// Calls `visit` on each statement in order, a loop before its body.
+pub fn visit_stmts<'a>(body: &'a [Stmt], visit: &mut impl FnMut(&'a Stmt)) {
+    for stmt in body {
+        visit(stmt);
+        if let Stmt::Loop(inner) = stmt {
+            visit_stmts(&inner.body, visit);
+        }
+    }
+}
+
 /// As machine code a kernel is the C function
 ///
 /// ```c
@@ -171,6 +244,13 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    pub fn dtype_of(&self, memory: Memory) -> DType {
+        match memory {
+            Memory::Buffer(position) => self.buffers[position as usize],
+            Memory::Scratch(position) => self.scratch[position as usize].0,
+        }
+    }
+
     pub fn points(&self, ints: &[i64]) -> i64 {
         self.grid.iter().map(|(_, extent)| extent.eval(ints).max(0)).product()
     }
@@ -187,7 +267,7 @@ impl Kernel {
 pub enum Target {
     /// Any x86-64.
     Sse2,
-    /// With FMA and F16C.
+    /// With FMA, F16C and BMI2.
     Avx2,
     /// F, BW, DQ and VL.
     Avx512,
