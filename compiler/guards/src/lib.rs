@@ -1,10 +1,24 @@
 //! Builds, links and evaluates guards.
+//!
+//! Guards link to one flat program, in which each path is read once. Most of what it reads is the same from
+//! one call to the next, so a walk that passes leaves a shortcut for the next.
 
 #![allow(unsafe_code, reason = "guards read CPython's objects through borrowed pointers, on every call")]
 
 mod access;
+mod build;
+mod check;
+mod describe;
+mod evidence;
+mod failure;
+mod linked;
 mod literal;
 mod objects;
+mod program;
+mod shortcut;
 
 pub use access::read;
+pub use build::build;
+pub use describe::{describe, describe_checks, input_names};
+pub use linked::{Linked, Match};
 pub use literal::{literal_of, to_python};

@@ -105,3 +105,22 @@ pub fn to_python<'py>(py: Python<'py>, literal: &Literal) -> PyResult<Obj<'py>> 
         Literal::Shape(sizes) => torch("Size")?.call1((sizes,))?,
     })
 }
+
+/// Whether a value is this literal, of which `constant` is the Python form.
+pub(crate) fn equals(value: &Obj, literal: &Literal, constant: &Obj) -> bool {
+    if value.is(constant) {
+        return true;
+    }
+    if value.get_type_ptr() != constant.get_type_ptr() {
+        return false;
+    }
+    match (literal, value.cast::<PyTuple>(), constant.cast::<PyTuple>()) {
+        (Literal::Tuple(literals), Ok(items), Ok(constants)) => {
+            let mut triples = items.as_slice().iter().zip(literals).zip(constants.as_slice());
+            items.len() == literals.len() && triples.all(|((item, literal), constant)| equals(item, literal, constant))
+        }
+        (Literal::Int(number), ..) => exact_int(value) == Some(*number),
+        (Literal::Str(_) | Literal::Bytes(_) | Literal::Device(_), ..) => value.eq(constant).unwrap_or(false),
+        _ => literal_of(value).as_ref() == Some(literal),
+    }
+}

@@ -212,3 +212,32 @@ pub unsafe fn call_native(py: Python<'_>, callee: Ptr, args: Ptr) -> Option<Obj<
         is_native.then(|| owned(py, ffi::PyObject_Call(callee, args, null_mut())))?
     }
 }
+
+/// See `Check::Len`.
+pub unsafe fn length(py: Python<'_>, object: Ptr) -> Option<usize> {
+    // SAFETY: each read follows a check of the type.
+    let length = unsafe {
+        if let Some(items) = layout::sequence_items(object) {
+            return Some(items.len());
+        } else if ffi::PyDict_Check(object) != 0 {
+            ffi::PyDict_Size(object)
+        } else if ffi::PyAnySet_Check(object) != 0 {
+            ffi::PySet_Size(object)
+        } else {
+            let deque = deque_class(py).filter(|deque| is_instance(object, *deque))?;
+            (*(*deque).tp_as_sequence).sq_length?(object)
+        }
+    };
+    usize::try_from(length).ok()
+}
+
+/// A dict's keys, borrowed, in the order that iteration gives.
+pub unsafe fn keys(dict: Ptr) -> Option<Vec<Ptr>> {
+    // SAFETY: each read follows a check of the type.
+    unsafe {
+        if layout::is_ordered_dict(dict) {
+            return Some(layout::ordered_keys(dict));
+        }
+        (ffi::PyDict_Check(dict) != 0).then(|| dict_entries(dict).map(|(key, _)| key).collect())
+    }
+}

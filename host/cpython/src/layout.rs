@@ -34,6 +34,10 @@ impl Word {
         Word { address, held: unsafe { *(address as *const usize) } }
     }
 
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
     /// The object that holds the word must be known to be alive, with the same layout.
     #[inline(always)]
     pub unsafe fn is_unchanged(&self) -> bool {
@@ -126,10 +130,10 @@ pub unsafe fn class_word(object: Ptr) -> Word {
     unsafe { Word::at(&raw const (*object).ob_type) }
 }
 
-/// The length of a list or tuple.
-pub unsafe fn length_word(sequence: Ptr) -> Word {
-    // SAFETY: both start with this header.
-    unsafe { Word::at(&raw const (*sequence.cast::<ffi::PyVarObject>()).ob_size) }
+/// The length of a list, tuple or dict.
+pub unsafe fn length_word(container: Ptr) -> Word {
+    // SAFETY: all three keep it right after the common header.
+    unsafe { Word::at(&raw const (*container.cast::<ffi::PyVarObject>()).ob_size) }
 }
 
 /// Where the object keeps its instance dict, if its class alone decides that.
@@ -170,21 +174,25 @@ pub unsafe fn order_version(ordered_dict: Ptr) -> Word {
     unsafe { Word::at(ordered_dict.cast::<ffi::PyDictObject>().add(1).cast::<usize>().add(WORDS_BEFORE)) }
 }
 
-/// The pointer that a member or getset descriptor yields for an object that it applies to, if it only loads one.
+/// The pointer that a member or getset descriptor yields for an object, if it only loads one.
 pub unsafe fn described_word(object: Ptr, descriptor: Ptr) -> Option<Word> {
     /// `T_OBJECT` and `T_OBJECT_EX`.
     const OBJECT_MEMBERS: [std::ffi::c_int; 2] = [6, 16];
     // SAFETY: each cast follows a check of the descriptor's type, or of the class that it belongs to.
     unsafe {
-        if ffi::Py_TYPE(descriptor) == &raw mut ffi::PyMemberDescr_Type {
+        let is_member = ffi::Py_TYPE(descriptor) == &raw mut ffi::PyMemberDescr_Type;
+        if !is_member && ffi::Py_TYPE(descriptor) != &raw mut ffi::PyGetSetDescr_Type {
+            return None;
+        }
+        let owner = (*descriptor.cast::<ffi::PyDescrObject>()).d_type;
+        if ffi::PyObject_TypeCheck(object, owner) == 0 {
+            return None;
+        }
+        if is_member {
             let member = &*(*descriptor.cast::<ffi::PyMemberDescrObject>()).d_member;
             return OBJECT_MEMBERS.contains(&member.type_code).then(|| Word::at(object.byte_offset(member.offset)));
         }
-        if ffi::Py_TYPE(descriptor) != &raw mut ffi::PyGetSetDescr_Type {
-            return None;
-        }
         let getset = &*descriptor.cast::<ffi::PyGetSetDescrObject>();
-        let owner = getset.d_common.d_type;
         let is_function = owner == &raw mut ffi::PyFunction_Type;
         let function = object.cast::<ffi::PyFunctionObject>();
         Some(match std::ffi::CStr::from_ptr((*getset.d_getset).name).to_bytes() {

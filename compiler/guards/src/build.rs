@@ -1,0 +1,104 @@
+//! Tidies the guards of a capture. Needs no Python.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::guard::{Access, Check, Guards, Path};
+use stoker_ir::plan::Capture;
+use stoker_ir::script::{Action, Make, Script};
+
+use crate::access::parents;
+
+/// Merges equal paths, and drops repeated or implied checks and unused paths. The order of reading stays, since
+/// it decides which check binds a symbol.
+pub fn build(capture: &mut Capture) {
+    let Capture { guards, script, .. } = capture;
+    merge_equal_paths(guards, script);
+    remove_repeats(&mut guards.checks);
+    remove_repeats(&mut guards.conditions);
+    remove_repeats(&mut guards.written);
+    guards.distinct.iter_mut().for_each(remove_repeats);
+    guards.distinct.retain(|group| group.len() > 1);
+    remove_implied_presence(guards);
+    remove_unused_paths(guards, script);
+}
+
+fn remove_repeats<T: Clone + Eq + std::hash::Hash>(items: &mut Vec<T>) {
+    let mut seen = FxHashSet::default();
+    items.retain(|item| seen.insert(item.clone()));
+}
+
+fn merge_equal_paths(guards: &mut Guards, script: &mut Script) {
+    let mut first: FxHashMap<Access, Path> = FxHashMap::default();
+    let mut renamed: Vec<Path> = Vec::new();
+    for (position, access) in guards.paths.iter_mut().enumerate() {
+        visit_parents(access, |parent| *parent = renamed[parent.index()]);
+        renamed.push(*first.entry(access.clone()).or_insert(Path::new(position)));
+    }
+    visit_uses(guards, script, |path| *path = renamed[path.index()]);
+}
+
+/// A path is present if any other check passes on it, or on a path below it.
+fn remove_implied_presence(guards: &mut Guards) {
+    let mut implied = vec![false; guards.paths.len()];
+    for (path, check) in &guards.checks {
+        implied[path.index()] |= !matches!(check, Check::Missing | Check::Present);
+    }
+    mark_ancestors(&guards.paths, &mut implied);
+    guards.checks.retain(|(path, check)| *check != Check::Present || !implied[path.index()]);
+}
+
+fn remove_unused_paths(guards: &mut Guards, script: &mut Script) {
+    let mut used = vec![false; guards.paths.len()];
+    visit_uses(guards, script, |path| used[path.index()] = true);
+    mark_ancestors(&guards.paths, &mut used);
+    let mut renamed = Vec::new();
+    for (mut access, is_used) in std::mem::take(&mut guards.paths).into_iter().zip(used) {
+        renamed.push(Path::new(guards.paths.len()));
+        if is_used {
+            visit_parents(&mut access, |parent| *parent = renamed[parent.index()]);
+            guards.paths.push(access);
+        }
+    }
+    visit_uses(guards, script, |path| *path = renamed[path.index()]);
+}
+
+fn mark_ancestors(paths: &[Access], marked: &mut [bool]) {
+    for (position, access) in paths.iter().enumerate().rev() {
+        if marked[position] {
+            parents(access).for_each(|parent| marked[parent.index()] = true);
+        }
+    }
+}
+
+fn visit_parents(access: &mut Access, mut visit: impl FnMut(&mut Path)) {
+    match access {
+        Access::Input(_) | Access::Module(_) => {}
+        Access::TypeOf(parent)
+        | Access::InstanceDict(parent)
+        | Access::ClassAttr(parent, _)
+        | Access::Field(parent, _)
+        | Access::Index(parent, _)
+        | Access::Key(parent, _)
+        | Access::Items(parent)
+        | Access::Call(parent, _) => visit(parent),
+        Access::SuperAttr(first, second, _) | Access::Described(first, second) | Access::KeyAt(first, second) => {
+            visit(first);
+            visit(second);
+        }
+    }
+}
+
+/// Every mention of a path, but as another's parent.
+fn visit_uses(guards: &mut Guards, script: &mut Script, mut visit: impl FnMut(&mut Path)) {
+    for (path, check) in &mut guards.checks {
+        visit(path);
+        if let Check::Is(other) | Check::IsNot(other) | Check::Subclass(other, _) = check {
+            visit(other);
+        }
+    }
+    guards.distinct.iter_mut().flatten().chain(&mut guards.written).for_each(&mut visit);
+    for action in &mut script.actions {
+        if let Action::Let(_, Make::Found(path)) = action {
+            visit(path);
+        }
+    }
+}
