@@ -27,6 +27,7 @@ pub(crate) enum Read {
     KeyAt(Path, Path),
     Items(Path),
     Call(Path, Py<PyAny>),
+    Proxied(Path),
 }
 
 /// Does one read, given the objects at its parent paths. `None` means that the path is missing.
@@ -54,6 +55,7 @@ pub(crate) fn parents(access: &Access) -> impl Iterator<Item = Path> + use<> {
         | Access::Index(parent, _)
         | Access::Key(parent, _)
         | Access::Items(parent)
+        | Access::Proxied(parent)
         | Access::Call(parent, _) => [Some(parent), None],
         Access::SuperAttr(first, second, _) | Access::Described(first, second) | Access::KeyAt(first, second) => {
             [Some(first), Some(second)]
@@ -77,9 +79,32 @@ impl Read {
             Access::Index(sequence, index) => Read::Index(*sequence, *index),
             Access::Key(dict, key) => Read::Key(*dict, to_python(py, key)?.unbind()),
             Access::KeyAt(dict, key) => Read::KeyAt(*dict, *key),
+            Access::Proxied(proxy) => Read::Proxied(*proxy),
             Access::Items(container) => Read::Items(*container),
             Access::Call(callee, args) => Read::Call(*callee, to_python(py, &Literal::Tuple(args.clone()))?.unbind()),
         })
+    }
+
+    /// As [`Read::run`], but `None` if Python code ran, after which nothing borrowed can be trusted.
+    ///
+    /// # Safety
+    /// As for [`Read::run`].
+    #[inline]
+    pub unsafe fn run_without_python<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: &[Obj<'py>],
+        value: impl Fn(Path) -> Ptr,
+        made: &mut Vec<Obj<'py>>,
+    ) -> Option<Ptr> {
+        // SAFETY: the caller's contract, and the callee is owned while it runs.
+        unsafe {
+            let Read::Call(callee, _) = self else { return Some(self.run(py, inputs, value, made)) };
+            let callee = value(*callee);
+            made.extend(Bound::from_borrowed_ptr_or_opt(py, callee));
+            let misses = objects::cache_misses(callee);
+            Some(self.run(py, inputs, value, made)).filter(|_| objects::cache_misses(callee) == misses)
+        }
     }
 
     /// The object there, borrowed, or null. One that the read itself creates is kept alive in `made`.
@@ -123,6 +148,7 @@ impl Read {
                 Read::Index(sequence, index) => *layout::sequence_items(at(sequence)?)?.get(*index as usize)?,
                 Read::Key(dict, key) => objects::dict_entry(at(dict)?, key.as_ptr()),
                 Read::KeyAt(dict, key) => objects::dict_entry_by_identity(at(dict)?, at(key)?),
+                Read::Proxied(proxy) => *layout::proxied_place(at(proxy)?)?,
                 Read::Items(container) => keep(objects::items(py, at(container)?)?),
                 Read::Call(callee, args) => keep(objects::call_native(py, at(callee)?, args.as_ptr())?),
             })

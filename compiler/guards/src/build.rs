@@ -79,6 +79,7 @@ fn visit_parents(access: &mut Access, mut visit: impl FnMut(&mut Path)) {
         | Access::Index(parent, _)
         | Access::Key(parent, _)
         | Access::Items(parent)
+        | Access::Proxied(parent)
         | Access::Call(parent, _) => visit(parent),
         Access::SuperAttr(first, second, _) | Access::Described(first, second) | Access::KeyAt(first, second) => {
             visit(first);
@@ -91,7 +92,9 @@ fn visit_parents(access: &mut Access, mut visit: impl FnMut(&mut Path)) {
 fn visit_uses(guards: &mut Guards, script: &mut Script, mut visit: impl FnMut(&mut Path)) {
     for (path, check) in &mut guards.checks {
         visit(path);
-        if let Check::Is(other) | Check::IsNot(other) | Check::Subclass(other, _) = check {
+        if let Check::Is(other) | Check::IsNot(other) | Check::Subclass(other, _) | Check::VirtualSubclass(other, _) =
+            check
+        {
             visit(other);
         }
     }

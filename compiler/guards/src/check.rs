@@ -11,6 +11,7 @@ use stoker_ir::guard::{Check, Literal, Path, TensorSpec};
 use stoker_ir::{Bindings, DType, Device, Digest, RealSym, Size, Sym};
 use stoker_torch::TensorRef;
 
+use crate::abstract_class::VirtualSubclass;
 use crate::literal::{equals, exact_int, to_python};
 use crate::objects;
 
@@ -54,13 +55,17 @@ pub(crate) enum Test {
     Keys(Vec<(Literal, Py<PyAny>)>),
     Is(Path, bool),
     Subclass(Path, bool),
+    VirtualSubclass(Path, bool, VirtualSubclass),
+    Address(u64),
     Tensor(TensorTest),
 }
 
 /// The second path that a check looks at.
 pub(crate) fn other_path(check: &Check) -> Option<Path> {
     match check {
-        Check::Is(other) | Check::IsNot(other) | Check::Subclass(other, _) => Some(*other),
+        Check::Is(other) | Check::IsNot(other) | Check::Subclass(other, _) | Check::VirtualSubclass(other, _) => {
+            Some(*other)
+        }
         _ => None,
     }
 }
@@ -135,12 +140,26 @@ impl Test {
             Check::Is(other) => Test::Is(*other, true),
             Check::IsNot(other) => Test::Is(*other, false),
             Check::Subclass(other, expected) => Test::Subclass(*other, *expected),
+            Check::VirtualSubclass(other, expected) => {
+                Test::VirtualSubclass(*other, *expected, VirtualSubclass::default())
+            }
+            Check::Address(address) => Test::Address(*address),
             Check::Tensor(spec) => Test::Tensor(symbols.tensor(spec)),
         })
     }
 
     /// # Safety
-    /// `values` must hold null or a live object at `path`, and at the other path that this check names.
+    /// As for [`Test::passes`].
+    #[inline]
+    pub unsafe fn would_run_python(&self, py: Python<'_>, path: Path, values: &[Ptr]) -> bool {
+        let Test::VirtualSubclass(other, _, memo) = self else { return false };
+        // SAFETY: the caller's contract.
+        unsafe { memo.remembered(py, values[path.index()], values[other.index()]) }.is_none()
+    }
+
+    /// # Safety
+    /// `values` must hold null or a live object at `path`, and at the other path that this check names. If the check
+    /// would run Python code, they must be owned.
     #[inline]
     pub unsafe fn passes(&self, py: Python<'_>, path: Path, values: &[Ptr], bindings: &mut Bindings) -> bool {
         let pointer = values[path.index()];
@@ -168,6 +187,11 @@ impl Test {
             Test::Subclass(other, expected) => at(other).is_some_and(|other| unsafe {
                 layout::is_type(pointer) && layout::mro(pointer.cast()).contains(&other) == *expected
             }),
+            Test::VirtualSubclass(other, expected, memo) => {
+                // SAFETY: the caller's contract.
+                at(other).and_then(|other| unsafe { memo.answer(py, pointer, other) }) == Some(*expected)
+            }
+            Test::Address(address) => pointer as u64 == *address,
             Test::Tensor(test) => TensorRef::of(&value).is_some_and(|tensor| test.admits(tensor, &mut bindings.ints)),
         }
     }

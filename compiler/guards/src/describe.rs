@@ -118,6 +118,7 @@ impl<'a> Words<'a> {
             },
             Access::Key(dict, key) => self.entry(*dict, key, steps),
             Access::KeyAt(dict, key) => format!("{}[{}]", of(dict), aside(key)),
+            Access::Proxied(proxy) => of(proxy),
             Access::Items(container) => format!("contents({})", of(container)),
             Access::Call(callee, args) => format!("{}({})", of(callee), literals(args)),
         }
@@ -166,8 +167,13 @@ impl<'a> Words<'a> {
             Check::Keys(keys) => format!("a dict with keys [{}]", literals(keys)),
             Check::Is(other) => format!("the same object as {}", self.path(*other)),
             Check::IsNot(other) => format!("another object than {}", self.path(*other)),
-            Check::Subclass(other, true) => format!("a subclass of {}", self.path(*other)),
-            Check::Subclass(other, false) => format!("no subclass of {}", self.path(*other)),
+            Check::Address(address) => format!("the object with id {address:#x}"),
+            Check::Subclass(other, true) | Check::VirtualSubclass(other, true) => {
+                format!("a subclass of {}", self.path(*other))
+            }
+            Check::Subclass(other, false) | Check::VirtualSubclass(other, false) => {
+                format!("no subclass of {}", self.path(*other))
+            }
             Check::Tensor(spec) => {
                 let (ty, requires_grad) = (&spec.ty, spec.requires_grad);
                 let (dtype, device) = (ty.dtype.name(), device(ty.device));

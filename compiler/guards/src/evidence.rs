@@ -56,6 +56,10 @@ impl<'a, 'py> Evidence<'a, 'py> {
                 Read::Items(dict) if is_only_indexed => return self.dict_order(dict).map(|()| Known::Items),
                 Read::Items(_) => return None,
                 Read::Index(sequence, index) => return self.item(sequence, index as usize),
+                Read::Proxied(proxy) => {
+                    let place = layout::proxied_place(self.with_layout(proxy)?);
+                    return self.pointer(place.map(|place| Word::at(place)));
+                }
                 Read::InstanceDict(object) => {
                     let object = self.with_layout(object)?;
                     layout::instance_dict(object);
@@ -82,9 +86,9 @@ impl<'a, 'py> Evidence<'a, 'py> {
         // SAFETY: the objects are live, and each is checked to be of the kind whose fields are taken.
         unsafe {
             match test {
-                Test::Int(_) | Test::BindReal(_) | Test::Tensor(_) => return None,
+                Test::Int(_) | Test::BindReal(_) | Test::Tensor(_) | Test::VirtualSubclass(..) => return None,
                 _ if known == Known::Nothing => return None,
-                Test::Missing | Test::Present => {}
+                Test::Missing | Test::Present | Test::Address(_) => {}
                 Test::Len(_) if known == Known::Items => {}
                 Test::Equals(..) | Test::Native(..) if known == Known::Object => {}
                 Test::Equals(..) => self.kept = Some(self.object(path)?),

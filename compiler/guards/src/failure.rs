@@ -14,7 +14,12 @@ use crate::objects;
 use crate::program::Failure;
 
 impl Failure {
-    pub fn in_words<'py>(&self, words: &Words, found: &dyn Fn(Path) -> Option<Obj<'py>>, bindings: &Bindings) -> String {
+    pub fn in_words<'py>(
+        &self,
+        words: &Words,
+        found: &dyn Fn(Path) -> Option<Obj<'py>>,
+        bindings: &Bindings,
+    ) -> String {
         let path = |path: &Path| words.path(*path);
         match self {
             Failure::Check(position) => {
@@ -34,7 +39,9 @@ impl Failure {
             Failure::Overlap(first, second) => {
                 format!("{} and {} now share memory, and one of them is written", path(first), path(second))
             }
-            Failure::Deferred(size) => format!("a size or stride was {size}, and no longer is{}", symbols(words, bindings)),
+            Failure::Deferred(size) => {
+                format!("a size or stride was {size}, and no longer is{}", symbols(words, bindings))
+            }
             Failure::Condition(position) => {
                 format!("{} held, and no longer does{}", words.guards.conditions[*position], symbols(words, bindings))
             }
@@ -51,9 +58,13 @@ fn symbols(words: &Words, bindings: &Bindings) -> String {
     for (path, check) in &words.guards.checks {
         match check {
             Check::BindInt(int) => note(int.to_string(), words.path(*path), bindings.ints[int.index()].to_string()),
-            Check::BindReal(real) => note(real.to_string(), words.path(*path), bindings.reals[real.index()].to_string()),
+            Check::BindReal(real) => {
+                note(real.to_string(), words.path(*path), bindings.reals[real.index()].to_string())
+            }
             Check::Tensor(spec) => {
-                for (dim, size) in spec.ty.sizes.iter().enumerate().filter_map(|(dim, size)| Some((dim, size.as_sym()?))) {
+                for (dim, size) in
+                    spec.ty.sizes.iter().enumerate().filter_map(|(dim, size)| Some((dim, size.as_sym()?)))
+                {
                     let source = format!("{}.shape[{dim}]", words.path(*path));
                     note(size.to_string(), source, bindings.ints[size.index()].to_string());
                 }
@@ -71,8 +82,8 @@ fn tensor_change(at: &str, spec: &TensorSpec, tensor: TensorRef) -> String {
         return format!("{at} was a plain dense tensor, and now is not");
     };
     let mut sizes = ty.sizes.iter().zip(tensor.sizes());
-    let keeps_shape = ty.sizes.len() == tensor.sizes().len()
-        && sizes.all(|(old, new)| old.as_const().is_none_or(|old| old == *new));
+    let keeps_shape =
+        ty.sizes.len() == tensor.sizes().len() && sizes.all(|(old, new)| old.as_const().is_none_or(|old| old == *new));
     let shapes = (format!("{:?}", ty.sizes), format!("{:?}", tensor.sizes()));
     let strides = (format!("{:?}", ty.strides), format!("{:?}", tensor.strides()));
     if dtype != ty.dtype {

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code, reason = "guards read CPython's objects through borrowed pointers, on every call")]
 
+mod abstract_class;
 mod access;
 mod build;
 mod check;

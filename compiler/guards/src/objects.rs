@@ -12,6 +12,8 @@ use pyo3::{ffi, intern};
 use stoker_cpython::Obj;
 use stoker_cpython::layout::{self, Ptr};
 
+const LRU_CACHE: &[u8] = b"functools._lru_cache_wrapper";
+
 /// Takes over a new reference. Null, with its exception, becomes `None`.
 unsafe fn owned(py: Python<'_>, result: Ptr) -> Option<Obj<'_>> {
     // SAFETY: the caller hands over a new reference or null.
@@ -189,7 +191,7 @@ fn without_torch_function<'py>(tensor: &Obj<'py>, get: impl FnOnce() -> Option<O
     value
 }
 
-/// The result of calling a C function, C method or weak reference.
+/// The result of calling a C function, C method, weak reference or `lru_cache`.
 pub unsafe fn call_native(py: Python<'_>, callee: Ptr, args: Ptr) -> Option<Obj<'_>> {
     // SAFETY: the module's contract, and `args` is a tuple.
     unsafe {
@@ -202,7 +204,7 @@ pub unsafe fn call_native(py: Python<'_>, callee: Ptr, args: Ptr) -> Option<Obj<
         let is_native = ffi::PyCFunction_Check(callee) != 0
             || (layout::is_immutable(class)
                 && match std::ffi::CStr::from_ptr((*class).tp_name).to_bytes() {
-                    b"method-wrapper" | b"method_descriptor" | b"wrapper_descriptor" => true,
+                    LRU_CACHE | b"method-wrapper" | b"method_descriptor" | b"wrapper_descriptor" => true,
                     b"method" => {
                         let function = owned(py, ffi::PyObject_GetAttr(callee, intern!(py, "__func__").as_ptr()))?;
                         ffi::PyCFunction_Check(function.as_ptr()) != 0
@@ -239,5 +241,15 @@ pub unsafe fn keys(dict: Ptr) -> Option<Vec<Ptr>> {
             return Some(layout::ordered_keys(dict));
         }
         (ffi::PyDict_Check(dict) != 0).then(|| dict_entries(dict).map(|(key, _)| key).collect())
+    }
+}
+
+/// How often an `lru_cache` has had to run its function. `None` for anything else.
+pub unsafe fn cache_misses(callee: Ptr) -> Option<isize> {
+    // SAFETY: the module's contract, or null.
+    unsafe {
+        let is_cache =
+            !callee.is_null() && std::ffi::CStr::from_ptr((*ffi::Py_TYPE(callee)).tp_name).to_bytes() == LRU_CACHE;
+        is_cache.then(|| layout::lru_cache_misses(callee))
     }
 }

@@ -160,11 +160,17 @@ impl Shortcut {
                 words_start = step.words_end;
                 match &program.ops[step.op] {
                     Op::Read(path, read) => {
-                        let found = read.run(py, inputs, |parent| self.values[parent.index()], made);
+                        let value = |parent: Path| self.values[parent.index()];
+                        let Some(found) = read.run_without_python(py, inputs, value, made) else {
+                            return Verdict::Stale;
+                        };
                         if step.must_repeat && found != self.values[path.index()] {
                             return Verdict::Stale;
                         }
                         self.values[path.index()] = found;
+                    }
+                    Op::Check(path, test, _) if test.would_run_python(py, *path, &self.values) => {
+                        return Verdict::Stale;
                     }
                     Op::Check(path, test, _) if !test.passes(py, *path, &self.values, bindings) => {
                         return Verdict::Fails;

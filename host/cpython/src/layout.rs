@@ -229,3 +229,17 @@ pub unsafe fn is_ordered_dict(object: Ptr) -> bool {
     // SAFETY: the module's contract.
     unsafe { ffi::PyObject_TypeCheck(object, &raw mut PyODict_Type) != 0 }
 }
+
+/// Where a `mappingproxy` keeps its mapping.
+pub unsafe fn proxied_place(object: Ptr) -> Option<*const Ptr> {
+    // SAFETY: the mapping is a proxy's only field.
+    unsafe { (ffi::Py_TYPE(object) == &raw mut ffi::PyDictProxy_Type).then(|| object.add(1).cast_const().cast()) }
+}
+
+/// How often an `lru_cache` has run its function. Its `cache_info` would run Python code to say so.
+pub unsafe fn lru_cache_misses(cache: Ptr) -> isize {
+    /// Before the count come a list node of five words, the wrapper, `typed`, the dict, hits, the function and the size.
+    const WORDS_BEFORE: usize = 11;
+    // SAFETY: these fields follow the common header.
+    unsafe { *cache.add(1).cast::<isize>().add(WORDS_BEFORE) }
+}
