@@ -10,7 +10,7 @@ use crate::envelope::Envelope;
 use crate::folder::{At, remove_file};
 use crate::index::Helper;
 use crate::record::{Artifact, PlanRecord};
-use crate::{Digest, Error, Folder, Lease, LeaseWatch, Library, Name, Warnings};
+use crate::{Digest, Error, Folder, Lease, LeaseWatch, Library, Name, Server, ServerError, Warnings};
 
 /// Each candidate costs its caller a decode and a run of its guards.
 const MOST_CANDIDATES: usize = 64;
@@ -20,11 +20,14 @@ const MOST_CANDIDATES: usize = 64;
 pub struct StoredPlan {
     pub bytes: Vec<u8>,
     name: Name,
+    /// The record, if it came from the fleet and is not on this machine yet.
+    download: Option<Envelope>,
 }
 
 pub struct Cache {
     /// `None` if it cannot be used at all.
     folder: Option<Folder>,
+    server: Option<Server>,
     helper: Helper,
     warnings: Warnings,
 }
@@ -36,7 +39,9 @@ impl Cache {
         let folder = Folder::open(settings)
             .inspect_err(|error| warnings.once("folder", &format!("running without a cache: {error}")))
             .ok();
-        Arc::new(Self { folder, helper: Helper::new(settings, indexer, warnings.clone()), warnings })
+        let server = Server::new(settings, warnings.clone()).inspect_err(|error| warn_of_queue(&warnings, error));
+        let server = server.ok().flatten();
+        Arc::new(Self { folder, server, helper: Helper::new(settings, indexer, warnings.clone()), warnings })
     }
 
     pub fn warnings(&self) -> &Warnings {
@@ -47,28 +52,40 @@ impl Cache {
     pub fn plans(&self, key: &Digest) -> Vec<StoredPlan> {
         let names = self.folder.iter().flat_map(|folder| folder.plans_for(key));
         let read = |name| match self.read(&name)? {
-            Artifact::Plan(plan) => Some(StoredPlan { bytes: plan.bytes, name }),
+            Artifact::Plan(plan) => Some(StoredPlan { bytes: plan.bytes, name, download: None }),
             Artifact::Library(_) => None,
         };
         names.filter_map(read).take(MOST_CANDIDATES).collect()
     }
 
-    /// The plans that other machines have stored under a key.
-    pub fn shared_plans(&self, _key: &Digest) -> Vec<StoredPlan> {
-        Vec::new()
+    /// The plans that other machines have stored under a key. It may wait a few seconds for a server that is down.
+    pub fn shared_plans(&self, key: &Digest) -> Vec<StoredPlan> {
+        let is_local = |name: &Name| self.folder.as_ref().is_some_and(|folder| folder.path(name).exists());
+        let plans = self.with_server(|server| server.plans(key, is_local)).into_iter().flatten();
+        plans.map(|(name, envelope, plan)| StoredPlan { bytes: plan.bytes, name, download: Some(envelope) }).collect()
     }
 
-    /// Records that a plan's guards matched, which keeps it from eviction.
+    /// Records that a plan's guards matched, which keeps it from eviction. One from the fleet is stored here.
     pub fn used(&self, plan: &StoredPlan) {
-        self.touch(&plan.name);
+        match &plan.download {
+            Some(envelope) => self.write(|folder| folder.write(&plan.name, envelope)),
+            None => self.touch(&plan.name),
+        }
     }
 
     pub fn store_plan(&self, key: &Digest, label: &str, bytes: &[u8]) {
-        let sealed = Envelope::seal(&PlanRecord { key: *key, label: label.to_owned(), bytes: bytes.to_owned() });
-        self.write(|folder| {
-            let envelope = sealed.at(folder.root())?;
-            folder.write(&Name::Plan { key: *key, id: envelope.id() }, &envelope)
-        });
+        match Envelope::seal(&PlanRecord { key: *key, label: label.to_owned(), bytes: bytes.to_owned() }) {
+            Ok(envelope) => {
+                self.write(|folder| folder.write(&Name::Plan { key: *key, id: envelope.id() }, &envelope));
+                self.with_server(|server| server.store_plan(key, &envelope));
+            }
+            Err(damage) => self.warnings.once("size", &format!("the plan of {label} is not cached: {damage}")),
+        }
+    }
+
+    /// `None` if no queue is set, or if the request failed, which the user hears of once.
+    pub fn with_server<T>(&self, request: impl FnOnce(&Server) -> Result<T, ServerError>) -> Option<T> {
+        request(self.server.as_ref()?).inspect_err(|error| warn_of_queue(&self.warnings, error)).ok()
     }
 
     /// The library that holds a kernel. Given a `compiler`, what another local compiler built does not count.
@@ -144,4 +161,8 @@ impl Cache {
             None => {}
         }
     }
+}
+
+fn warn_of_queue(warnings: &Warnings, error: &ServerError) {
+    warnings.once("queue", &format!("compiling on this machine alone: {error}"));
 }

@@ -14,6 +14,7 @@ mod folder;
 pub mod index;
 mod lease;
 mod record;
+mod shared;
 mod trust;
 mod warnings;
 
@@ -22,6 +23,7 @@ pub use envelope::{Damage, FORMAT, decode, encode};
 pub use folder::{Error, Folder};
 pub use lease::{Lease, LeaseWatch};
 pub use record::{Library, Name};
+pub use shared::{Server, ServerError};
 pub use warnings::Warnings;
 
 /// A content hash.

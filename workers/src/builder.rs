@@ -11,6 +11,7 @@ use stoker_ir::loops::{Kernel, Target};
 use stoker_storage::{Cache, Lease, Library};
 use tracing::{Dispatch, Span, field};
 
+use crate::fleet::Request;
 use crate::found::{Found, Origin};
 use crate::pool::Pool;
 use crate::{BuildError, Built, Compiler};
@@ -54,6 +55,11 @@ impl Builder {
         let cache = &self.workshop.cache;
         let mut found = Found::nothing(kernels, target);
         found.look_in(cache, self.workshop.identity());
+        if !found.is_complete() {
+            let keep_going = || self.workshop.check_running().is_ok();
+            let request = Request { cache, target, patience: self.workshop.compiler.limit(), keep_going: &keep_going };
+            cache.with_server(|server| request.gather(server, &mut found));
+        }
         match self.build_here(&mut found, target) {
             Ok(()) => Ok(found.finish().expect("nothing is missing")),
             Err(error @ (BuildError::Rejected { .. } | BuildError::Stopped)) => Err(error),
@@ -181,6 +187,8 @@ impl Workshop {
         };
         let library = build_library(&self.compiler, &batch, target, &span, &mut keep_going)?;
         self.cache.store_library(&library, self.identity().copied());
+        drop(leases);
+        self.cache.with_server(|server| server.store_library(&library));
         Ok(Some(library))
     }
 }

@@ -35,6 +35,10 @@ impl Compiler {
         self.words.join(" ")
     }
 
+    pub fn limit(&self) -> Duration {
+        self.limit
+    }
+
     /// Changes with the compiler, but not with where it is installed. `None` if there is no such program.
     ///
     /// It reads the program instead of asking for its version, so that a restart runs nothing that could hang.
@@ -96,12 +100,21 @@ impl Compiler {
         };
         let failure = match (status, fs::read(folder.join("kernels.so"))) {
             (Some(status), _) if !status.success() => status.to_string(),
-            (_, Ok(bytes)) if bytes.starts_with(b"\x7fELF") => return Ok(bytes),
-            _ => "it wrote no shared object".to_owned(),
+            (_, Ok(bytes)) if is_object_for(target, &bytes) => return Ok(bytes),
+            _ => format!("it wrote no shared object for {target:?}"),
         };
         let output = first_error(&folder.join("log")).map_or(failure.clone(), |line| format!("{line} ({failure})"));
         Err(BuildError::Rejected { compiler: self.name(), output })
     }
+}
+
+/// Some targets need no flags, so a compiler for another architecture would build them without complaint.
+fn is_object_for(target: Target, bytes: &[u8]) -> bool {
+    let machine = match target {
+        Target::Sse2 | Target::Avx2 | Target::Avx512 => libc::EM_X86_64,
+        Target::Neon => libc::EM_AARCH64,
+    };
+    bytes.starts_with(b"\x7fELF") && bytes.get(18..20) == Some(&machine.to_le_bytes())
 }
 
 fn first_error(log: &Path) -> Option<String> {

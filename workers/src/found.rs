@@ -13,6 +13,7 @@ use crate::{Built, KernelLocation, kernel_key};
 pub enum Origin {
     Cache,
     Local,
+    Remote,
 }
 
 pub struct Found<'a> {
@@ -48,6 +49,7 @@ impl<'a> Found<'a> {
         *match origin {
             Origin::Cache => &mut self.built.cached,
             Origin::Local => &mut self.built.local_builds,
+            Origin::Remote => &mut self.built.remote_builds,
         } += served.len();
         self.library_of.extend(served.into_iter().map(|key| (key, self.built.libraries.len())));
         self.built.libraries.push(Arc::from(library.bytes));

@@ -1,7 +1,8 @@
-//! Turns kernels into machine code: from the cache, or on a pool of C compilers.
+//! Turns kernels into machine code: from the cache, from a fleet of workers, or on a local pool of C compilers.
 
 mod builder;
 mod compiler;
+pub mod fleet;
 mod found;
 mod pool;
 mod process;
@@ -55,6 +56,6 @@ pub fn kernel_key(kernel: &Kernel, target: Target) -> Digest {
 }
 
 /// Two programs with the same recipe turn a kernel into the same source and flags.
-fn recipe(target: Target) -> (Target, String, Vec<&'static str>) {
-    (target, format!("{:?}", stoker_codegen::VERSION), stoker_codegen::flags(target))
+fn recipe(target: Target) -> (Target, &'static str, Vec<&'static str>) {
+    (target, stoker_codegen::VERSION, stoker_codegen::flags(target))
 }

@@ -58,6 +58,10 @@ impl Telemetry {
         if endpoint(Signal::Traces).is_none() && endpoint(Signal::Metrics).is_none() {
             return Ok(None);
         }
+        let endpoints = [endpoint(Signal::Traces), endpoint(Signal::Metrics)];
+        if endpoints.iter().flatten().any(|url| !url.starts_with("http://")) {
+            return Err("spans will not be exported: the OTLP endpoint must start with http://".to_owned());
+        }
         let failed = |cause| format!("spans will not be exported; check the OTEL_* settings: {cause}");
         // Retries would only hold up the exit of a process whose collector is gone.
         let once = RetryPolicy::disabled;

@@ -1,0 +1,133 @@
+//! `stoker doctor`. It contacts only the queue and the collector that the settings name.
+
+use std::net::TcpStream;
+use std::time::Duration;
+
+use serde_json::json;
+use stoker_config::Settings;
+use stoker_storage::{Folder, Server, Warnings};
+use stoker_telemetry::Signal;
+use stoker_workers::{Compiler, fleet};
+
+use crate::Report;
+
+const COMPILER_LIMIT: Duration = Duration::from_secs(20);
+const COLLECTOR_LIMIT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Health {
+    Good,
+    /// An optional part that is not set up.
+    Off,
+    Bad {
+        fix: String,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Check {
+    pub subject: &'static str,
+    pub finding: String,
+    pub health: Health,
+}
+
+impl Check {
+    pub fn good(subject: &'static str, finding: impl ToString) -> Self {
+        Self { subject, finding: finding.to_string(), health: Health::Good }
+    }
+
+    pub fn off(subject: &'static str, finding: impl ToString) -> Self {
+        Self { subject, finding: finding.to_string(), health: Health::Off }
+    }
+
+    pub fn bad(subject: &'static str, finding: impl ToString, fix: &str) -> Self {
+        Self { subject, finding: finding.to_string(), health: Health::Bad { fix: fix.to_owned() } }
+    }
+}
+
+pub(crate) fn examine(mut checks: Vec<Check>) -> Report {
+    match Settings::load() {
+        Ok(settings) => checks.extend([source(&settings), compiler(&settings), cache(&settings), queue(&settings)]),
+        Err(error) => checks.push(Check::bad("settings", error, "Correct it, and the other checks can run.")),
+    }
+    checks.push(collector());
+
+    let (mut lines, mut objects, mut succeeded) = (Vec::new(), Vec::new(), true);
+    for Check { subject, finding, health } in checks {
+        let (status, fix) = match health {
+            Health::Good => ("ok", None),
+            Health::Off => ("off", None),
+            Health::Bad { fix } => ("problem", Some(fix)),
+        };
+        succeeded &= fix.is_none();
+        lines.push(format!("{status:<9}{subject:<11}{finding}"));
+        lines.extend(fix.iter().map(|fix| format!("{:20}{fix}", "")));
+        objects.push(json!({"subject": subject, "status": status, "finding": finding, "fix": fix}));
+    }
+    Report { text: lines.join("\n"), json: objects.into(), succeeded }
+}
+
+fn source(settings: &Settings) -> Check {
+    match &settings.file {
+        Some(file) => Check::good("settings", format!("{} and the environment", file.display())),
+        None => Check::good("settings", "the defaults and the environment"),
+    }
+}
+
+fn compiler(settings: &Settings) -> Check {
+    let build_timeout = settings.build_timeout.min(COMPILER_LIMIT);
+    let compiler = Compiler::new(&Settings { build_timeout, ..settings.clone() });
+    let target = stoker_codegen::host_target();
+    match compiler.probe(target, &mut || true) {
+        Ok(()) => Check::good("compiler", format!("`{}` builds for {target:?}", compiler.name())),
+        Err(error) => {
+            Check::bad("compiler", error, "Install gcc or clang, or set CC. Until then kernels are interpreted.")
+        }
+    }
+}
+
+fn cache(settings: &Settings) -> Check {
+    let fix = "Set STOKER_CACHE_DIR to a folder of your own that has room.";
+    match Folder::open(settings).map(|folder| folder.check_writable()) {
+        Ok(Ok(())) => Check::good("cache", settings.cache_dir.display()),
+        Ok(Err(error)) => Check::bad("cache", format!("it serves what it holds, but takes nothing new: {error}"), fix),
+        Err(error) => Check::bad("cache", error, fix),
+    }
+}
+
+fn queue(settings: &Settings) -> Check {
+    let fix = "Check STOKER_QUEUE_URL and STOKER_SECRET, and that the server is running.";
+    let server = match Server::new(settings, Warnings::new(crate::log)) {
+        Ok(Some(server)) => server,
+        Ok(None) => return Check::off("queue", "STOKER_QUEUE_URL is not set, so kernels are built on this machine"),
+        Err(error) => return Check::bad("queue", error, fix),
+    };
+    let (address, target) = (server.address(), stoker_codegen::host_target());
+    match fleet::has_worker(&server, target) {
+        Ok(true) => Check::good("queue", format!("{address} has a worker for {target:?}")),
+        Ok(false) => Check::bad(
+            "queue",
+            format!("{address} shares plans, but has no worker for {target:?}"),
+            "Start `stoker worker` with the same release and STOKER_SECRET.",
+        ),
+        Err(error) => Check::bad("queue", error, fix),
+    }
+}
+
+fn collector() -> Check {
+    let Some(endpoint) = stoker_telemetry::endpoint(Signal::Traces) else {
+        return Check::off("collector", "OTEL_EXPORTER_OTLP_ENDPOINT is not set, so no spans are exported");
+    };
+    let fix = "Point OTEL_EXPORTER_OTLP_ENDPOINT at a running OTLP/HTTP collector, as in http://host:4318.";
+    let Some(url) = url::Url::parse(&endpoint).ok().filter(|url| url.scheme() == "http") else {
+        return Check::bad("collector", "the endpoint is not an http:// URL", fix);
+    };
+    // The rest of the URL may hold a password.
+    let origin = url.origin().ascii_serialization();
+    let addresses = url.socket_addrs(|| None).unwrap_or_default();
+    if addresses.iter().any(|address| TcpStream::connect_timeout(address, COLLECTOR_LIMIT).is_ok()) {
+        Check::good("collector", format!("{origin} accepts connections"))
+    } else {
+        Check::bad("collector", format!("nothing answers at {origin}"), fix)
+    }
+}
