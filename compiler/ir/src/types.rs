@@ -60,6 +60,11 @@ impl DType {
         matches!(self, DType::C32 | DType::C64 | DType::C128)
     }
 
+    /// The type that arithmetic on this one is done in.
+    pub fn computed_as(self) -> DType {
+        if matches!(self, DType::F16 | DType::BF16) { DType::F32 } else { self }
+    }
+
     /// Whether kernels can hold this type. ATen computes the others.
     pub fn fits_kernels(self) -> bool {
         self <= DType::F64

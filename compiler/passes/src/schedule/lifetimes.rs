@@ -1,0 +1,76 @@
+//! Shares arena slots between temporaries, and releases other buffers after their last use.
+
+use stoker_ir::program::{BufferId, Place, Program, Slot, Step};
+use stoker_ir::{Device, Size};
+
+use crate::facts::Facts;
+
+/// How many of the slots that fell free last are considered. They are the ones still in the cache.
+const RECENT_SLOTS: usize = 32;
+
+fn buffers_of(step: &Step) -> Vec<BufferId> {
+    let mut buffers = Vec::new();
+    match step {
+        Step::Kernel(launch) => buffers.extend(launch.buffers.iter().map(|(buffer, _)| *buffer)),
+        Step::MatMul(product) => {
+            let windows = [&product.left, &product.right, &product.out].into_iter().chain(&product.addend);
+            buffers.extend(windows.map(|window| window.buffer));
+        }
+        Step::Aten { args, results, .. } => {
+            args.iter().for_each(|arg| arg.visit_tensors(&mut |window| buffers.push(window.buffer)));
+            buffers.extend(results.iter().flatten().map(|window| window.buffer));
+        }
+        Step::Assert(_) | Step::Commit | Step::Release(_) => {}
+    }
+    buffers.sort_unstable();
+    buffers.dedup();
+    buffers
+}
+
+/// `temporaries` has, by buffer, the bytes of those that belong in the arena.
+pub fn plan(program: &mut Program, mut temporaries: Vec<Option<Size>>, facts: &Facts) {
+    let used: Vec<Vec<BufferId>> = program.steps.iter().map(buffers_of).collect();
+    let mut last_use = vec![None; program.buffers.len()];
+    for (position, buffers) in used.iter().enumerate() {
+        buffers.iter().for_each(|buffer| last_use[buffer.index()] = Some(position));
+    }
+    program.outputs.iter().flatten().for_each(|window| last_use[window.buffer.index()] = None);
+
+    let mut free = Vec::new();
+    for (position, (step, buffers)) in std::mem::take(&mut program.steps).into_iter().zip(used).enumerate() {
+        for buffer in &buffers {
+            if let Some(bytes) = temporaries[buffer.index()].take() {
+                program.buffers[buffer.index()].place =
+                    Place::Arena(lease(&mut program.arena, &mut free, bytes, facts));
+            }
+        }
+        program.steps.push(step);
+        for buffer in buffers.into_iter().filter(|buffer| last_use[buffer.index()] == Some(position)) {
+            match program.buffers[buffer.index()].place {
+                Place::Arena(slot) => free.push(slot),
+                Place::Fresh { .. } | Place::Returned => program.steps.push(Step::Release(buffer)),
+                Place::Input(_) | Place::Constant(_) => {}
+            }
+        }
+    }
+}
+
+fn lease(arena: &mut Vec<Slot>, free: &mut Vec<usize>, bytes: Size, facts: &Facts) -> usize {
+    let misfit = |position: usize| {
+        let room = &arena[free[position]].bytes;
+        // Sizes that differ only in their constant factor can be compared whatever the symbols are.
+        let comparable = facts.never_negative(&(room - &bytes)) || facts.never_negative(&(&bytes - room));
+        let (room, wanted) = (facts.hint(room), facts.hint(&bytes));
+        (comparable && room / 8 <= wanted).then_some((room.abs_diff(wanted), position))
+    };
+    let best = (0..free.len()).rev().take(RECENT_SLOTS).filter_map(misfit).min_by_key(|(misfit, _)| *misfit);
+    let Some((_, position)) = best else {
+        arena.push(Slot { device: Device::Cpu, bytes });
+        return arena.len() - 1;
+    };
+    let slot = free.remove(position);
+    if facts.never_negative(&(&bytes - &arena[slot].bytes)) {
+        arena[slot].bytes = bytes;
+    }
+    slot
+}

@@ -1,0 +1,184 @@
+//! Makes a program of primitives: its steps in order, and the memory that they work on.
+
+mod lifetimes;
+mod reuse;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::graph::{Arg, Aten, Effect, Graph, Op};
+use stoker_ir::loops::Kernel;
+use stoker_ir::program::{Buffer, BufferId, Launch, MatMul, Place, Program, Step, Window};
+use stoker_ir::{Device, Size};
+
+use crate::Options;
+use crate::facts::Facts;
+use crate::fuse::{self, Fused, Task};
+use crate::prim::{Call, Id, Kind, Prims, span};
+
+/// The distinct kernels of a graph's programs.
+#[derive(Default)]
+pub struct Kernels(FxHashMap<Kernel, usize>);
+
+impl Kernels {
+    fn number(&mut self, kernel: Kernel) -> usize {
+        let next = self.0.len();
+        *self.0.entry(kernel).or_insert(next)
+    }
+
+    pub fn into_list(self) -> Vec<Kernel> {
+        let mut numbered: Vec<(Kernel, usize)> = self.0.into_iter().collect();
+        numbered.sort_by_key(|(_, number)| *number);
+        numbered.into_iter().map(|(kernel, _)| kernel).collect()
+    }
+}
+
+pub fn schedule(mut prims: Prims, graph: &Graph, facts: &Facts, options: &Options, kernels: &mut Kernels) -> Program {
+    reuse::reuse_memory(&mut prims);
+    let tasks = fuse::plan(&mut prims, facts, options);
+    let mut scheduler = Scheduler {
+        prims: &prims,
+        facts,
+        options,
+        uses: prims.uses(),
+        escaping: escaping(&prims),
+        program: Program::default(),
+        buffers: FxHashMap::default(),
+        temporaries: Vec::new(),
+    };
+    scheduler.program.steps.extend(prims.preconditions.iter().cloned().map(Step::Assert));
+    for task in tasks {
+        match task {
+            Task::Node(id) => scheduler.node(id),
+            Task::Kernel(fused) => scheduler.launch(*fused, graph, kernels),
+        }
+    }
+    let outputs = prims.outputs.iter().map(|output| output.map(|id| scheduler.window(id))).collect();
+    let mut program = Program { outputs, ..scheduler.program };
+    lifetimes::plan(&mut program, scheduler.temporaries, facts);
+    program
+}
+
+/// The memory that others get to see, each with the window through which they see it.
+fn escaping(prims: &Prims) -> FxHashMap<Id, Option<Id>> {
+    let owner = |window: Id| prims[window].kind.operands().first().map(|root| prims.owner(*root));
+    let opaque = |id: &&Id| matches!(&prims[**id].kind, Kind::Call(call) if call.op.effect == Effect::Opaque);
+    let shown = prims.effects.iter().filter(opaque).flat_map(|call| prims[*call].kind.operands());
+    let returned = prims.outputs.iter().flatten().filter_map(|window| Some((owner(*window)?, Some(*window))));
+    shown.filter_map(|window| Some((owner(window)?, None))).chain(returned).collect()
+}
+
+struct Scheduler<'a> {
+    prims: &'a Prims,
+    facts: &'a Facts,
+    options: &'a Options,
+    uses: Vec<u32>,
+    escaping: FxHashMap<Id, Option<Id>>,
+    program: Program,
+    buffers: FxHashMap<Id, BufferId>,
+    temporaries: Vec<Option<Size>>,
+}
+
+impl Scheduler<'_> {
+    fn buffer(&mut self, id: Id) -> BufferId {
+        let owner = self.prims.owner(id);
+        if let Some(buffer) = self.buffers.get(&owner) {
+            return *buffer;
+        }
+        let node = &self.prims[owner];
+        let (sizes, strides) = match self.escaping.get(&owner).copied().flatten().map(|window| &self.prims[window]) {
+            Some(crate::prim::Node { kind: Kind::Window(at), sizes, .. }) => (sizes.clone(), at.strides.clone()),
+            _ => (node.sizes.clone(), node.strides.clone().expect("memory is laid out")),
+        };
+        let bytes = span(&sizes, &strides) * node.dtype.bytes() as i64;
+        let place = match &node.kind {
+            Kind::Input(position) => Place::Input(*position),
+            Kind::Constant(bytes) => Place::Constant(bytes.clone()),
+            Kind::Returned(_) => Place::Returned,
+            _ => Place::Fresh { sizes, strides },
+        };
+        let temporary = matches!(place, Place::Fresh { .. })
+            && self.options.kernels
+            && node.device == Device::Cpu
+            && !self.escaping.contains_key(&owner)
+            && !self.facts.is_late(&bytes)
+            && bytes != Size::ZERO;
+        self.temporaries.push(temporary.then_some(bytes));
+        self.program.buffers.push(Buffer { dtype: node.dtype, device: node.device, place });
+        let buffer = BufferId::new(self.program.buffers.len() - 1);
+        self.buffers.insert(owner, buffer);
+        buffer
+    }
+
+    /// A window node, or all of a node that has memory.
+    fn window(&mut self, id: Id) -> Window {
+        let node = &self.prims[id];
+        let (root, strides, offset) = match &node.kind {
+            Kind::Window(at) => (at.root, at.strides.clone(), at.offset.clone()),
+            _ => (id, node.strides.clone().expect("memory is laid out"), Size::ZERO),
+        };
+        Window { buffer: self.buffer(root), dtype: node.dtype, sizes: node.sizes.clone(), strides, offset }
+    }
+
+    fn node(&mut self, id: Id) {
+        let step = match &self.prims[id].kind {
+            Kind::Call(call) => self.call(call),
+            Kind::MatMul { left, right, addend } => Step::MatMul(MatMul {
+                left: self.window(*left),
+                right: self.window(*right),
+                addend: addend.map(|addend| self.window(addend)),
+                out: self.window(id),
+            }),
+            Kind::Assert(cond) => Step::Assert(cond.clone()),
+            Kind::Commit => Step::Commit,
+            Kind::Copy(source) => {
+                let target = self.window(id);
+                return self.copy(target, *source);
+            }
+            Kind::Assemble { pieces, .. } | Kind::Write { pieces, .. } => {
+                for piece in pieces {
+                    let (source, buffer) = (&self.prims[piece.source], self.buffer(id));
+                    let (sizes, strides) = (source.sizes.clone(), piece.strides.clone());
+                    let target = Window { buffer, dtype: source.dtype, sizes, strides, offset: piece.offset.clone() };
+                    self.copy(target, piece.source);
+                }
+                return;
+            }
+            other => unreachable!("{other:?} is not a step"),
+        };
+        self.program.steps.push(step);
+    }
+
+    fn call(&mut self, call: &Call) -> Step {
+        let args = call.args.iter().map(|arg| arg.map_tensors(&mut |id| self.window(*id))).collect();
+        let mut results = Vec::new();
+        for result in &call.results {
+            let needed = result.filter(|id| self.uses[id.index()] > 0 || !call.op.binds.is_empty());
+            results.push(needed.map(|id| self.window(id)));
+        }
+        Step::Aten { op: call.op.clone(), args, results }
+    }
+
+    fn copy(&mut self, target: Window, source: Id) {
+        let op = Aten { name: "aten.copy_.default".into(), mutated: vec![0], effect: Effect::Pure, binds: Vec::new() };
+        let args = vec![Arg::Tensor(target), Arg::Tensor(self.window(source)), Arg::Bool(false)];
+        self.program.steps.push(Step::Aten { op, args, results: Vec::new() });
+    }
+
+    fn launch(&mut self, fused: Fused, graph: &Graph, kernels: &mut Kernels) {
+        let mut seen = FxHashSet::default();
+        let operator = |position: &usize| match &graph.nodes[*position].op {
+            Op::Aten(aten) => aten.name.split('.').nth(1),
+            Op::Update(_) => Some("update"),
+            Op::View(_) | Op::Constant(_) | Op::Assert(_) => None,
+        };
+        let names: Vec<&str> = fused.origins.iter().filter_map(operator).filter(|name| seen.insert(*name)).collect();
+        let launch = Launch {
+            buffers: fused.buffers.into_iter().map(|(id, offset)| (self.buffer(id), offset)).collect(),
+            kernel: kernels.number(fused.kernel),
+            ints: fused.ints,
+            reals: fused.reals,
+            work: fused.work,
+            label: if names.is_empty() { "copy".into() } else { names.join(" ") },
+        };
+        self.program.steps.push(Step::Kernel(launch));
+    }
+}
