@@ -84,7 +84,10 @@ impl<S: Stages> Pipeline<S> {
             ),
             Start::Store(_) => Span::none(),
         });
-        let compile = Compile { job: request.job, span, crew: self.crew.clone(), progress };
+        let mut compile = Compile { job: request.job, span, crew: self.crew.clone(), progress };
+        if matches!(request.start, Start::Store(_)) {
+            compile.progress.pass(Milestone::Installed);
+        }
         compile.post(|crew| &crew.interceptor, InterceptorTask::Admit(request.start));
         Ok(ticket)
     }

@@ -1,0 +1,60 @@
+# Every target sets up .venv and builds what it needs. Only Rust, Python 3.11+ and a C compiler must be there.
+
+PYTHON ?= python3
+BIN := .venv/bin
+SHARED := ../shared
+SOURCES := Cargo.toml Cargo.lock pyproject.toml \
+	$(shell find actors compiler config host ops python runtime storage workers -type f \
+		-not -path '*/tests/*' -not -path 'python/stoker/*' \( -path '*/src/*' -o -name '*.rs' -o -name '*.toml' \))
+
+export VIRTUAL_ENV := $(CURDIR)/.venv
+export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
+export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
+
+.PHONY: demo test lint bench build shared-tools fleet clean
+
+demo: build
+	$(BIN)/python examples/train_gpt2.py
+
+# Cargo's tests that embed Python must be able to find its library.
+test: build
+	LD_LIBRARY_PATH="$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))'):$$LD_LIBRARY_PATH" \
+		cargo test --locked --workspace --exclude stoker-python
+	$(BIN)/pytest -q
+
+lint: .venv/tools.stamp
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: build shared-tools
+	$(BIN)/python $(SHARED)/bench/run.py $(ARGS)
+
+fleet: build
+	ops/fleet.sh
+
+build: .venv/build.stamp
+
+shared-tools: .venv/shared.stamp
+
+clean:
+	cargo clean
+	rm -f .venv/build.stamp python/stoker/_native.*so
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/tools.stamp: requirements-dev.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+.venv/shared.stamp: $(SHARED)/requirements.txt .venv/tools.stamp
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+# The package is installed in place, so its Python files need no rebuild.
+.venv/build.stamp: .venv/tools.stamp $(SOURCES)
+	$(BIN)/maturin develop --release --locked
+	touch $@
