@@ -71,6 +71,7 @@ symbols! {
     reinterpret = "aoti_torch__reinterpret_tensor": fn(Handle, i64, *const i64, *const i64, i64, *mut Handle) -> i32;
     new_handle = "aoti_torch_new_tensor_handle": fn(Handle, *mut Handle) -> i32;
     delete_handle = "aoti_torch_delete_tensor_object": fn(Handle) -> i32;
+    addmm = "aoti_torch_cpu_addmm_out": fn(Handle, Handle, Handle, Handle, f64, f64) -> i32;
     parallel_for = "torch_parallel_for": fn(i64, i64, i64, Task, *mut c_void) -> i32;
     wrap = "_Z16THPVariable_WrapRKN2at10TensorBaseE": fn(Handle) -> *mut PyObject;
     requires_grad = "_ZNK3c1010TensorImpl13requires_gradEv": fn(*mut u8) -> bool;

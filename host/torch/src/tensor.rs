@@ -131,6 +131,12 @@ impl<'a> TensorRef<'a> {
         self.keys() & self.torch.keys.python != 0
     }
 
+    /// Whether it only stands for other tensors, as subclasses with Python dispatch and batched tensors do.
+    #[inline]
+    pub fn is_wrapper(self) -> bool {
+        self.keys() & self.torch.keys.wrapper != 0
+    }
+
     /// Dense, strided and unquantised, of a dtype and device that the IR has, with no conjugate or negative
     /// bit, functorch wrapper or Python dispatch, and with storage behind every element.
     #[inline]
@@ -293,6 +299,13 @@ impl Tensor {
     #[inline]
     pub fn get(&self) -> TensorRef<'_> {
         TensorRef { torch: self.torch, handle: self.handle, owner: PhantomData }
+    }
+
+    /// Sets this matrix to `left @ right`, or adds that to it. `None` if torch refuses.
+    pub fn set_to_product(&self, left: &Tensor, right: &Tensor, accumulate: bool) -> Option<()> {
+        let (out, kept) = (self.handle, f64::from(accumulate));
+        // SAFETY: all three are live tensors.
+        (unsafe { (self.torch.symbols.addmm)(out, out, left.handle, right.handle, kept, 1.0) } == 0).then_some(())
     }
 
     /// The tensor's one Python object, made now if it has none.

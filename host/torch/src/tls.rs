@@ -26,6 +26,8 @@ pub(crate) struct Keys {
     pub autocast_cpu: u64,
     pub autocast_cuda: u64,
     pub python: u64,
+    /// Those of a tensor that stands for another: subclasses, and the wrappers of `vmap` and `grad`.
+    pub wrapper: u64,
     /// All that a dense tensor with no wrapper or lazy bit may have.
     pub plain: u64,
 }
@@ -46,6 +48,7 @@ impl Keys {
         Ok(Keys {
             autograd: dense_autograd | bits(&["AutogradOther", "AutogradNestedTensor"])?,
             python: bits(&["Python"])?,
+            wrapper: bits(&["Python", "Batched", "FuncTorchBatched", "FuncTorchGradWrapper", "Functionalize"])?,
             plain: backends | dense_autograd | view_tracking | autocast_cpu | autocast_cuda,
             view_tracking,
             autocast_cpu,
@@ -151,14 +154,25 @@ impl Torch {
         self.tls.read().autograd & GRAD != 0
     }
 
-    /// Until the result is dropped, operators skip autograd, view tracking, autocast and `__torch_function__`.
+    /// Until the result is dropped, operators skip autograd, view tracking, autocast and every mode.
     pub fn below_autograd(&self) -> Entered {
         self.tls.change(|now| Switches {
+            included: now.included & self.keys.view_tracking,
             excluded: self.without_autocast(now.excluded) | self.keys.autograd | self.keys.view_tracking,
             autograd: now.autograd & !GRAD,
             torch_function: NO_TORCH_FUNCTION,
-            ..now
         })
+    }
+
+    /// Until the result is dropped, grad mode is on, and inference mode, autocast and every mode are off.
+    pub fn pristine(&self) -> Entered {
+        self.tls.pristine()
+    }
+
+    /// Until the result is dropped, new tensors are inference tensors, or are not.
+    pub fn with_inference(&self, enabled: bool) -> Entered {
+        self.tls
+            .change(|now| Switches { autograd: now.autograd & !INFERENCE | if enabled { INFERENCE } else { 0 }, ..now })
     }
 
     /// Until the result is dropped, grad mode is as given, and operators skip autocast and `__torch_function__`.

@@ -1,1 +1,28 @@
 //! Runs a plan's graphs on real tensors.
+//!
+//! [`Executable::link`] turns each program into a schedule with all that is static worked out. A run walks it
+//! in a frame of its own, so one executable serves any number of threads.
+
+#![allow(unsafe_code, reason = "this crate hands tensors' memory to kernels")]
+
+mod aten;
+mod code;
+mod executable;
+mod failure;
+mod frame;
+mod generators;
+mod gradients;
+mod interpret;
+mod launch;
+mod matmul;
+mod node;
+mod numbers;
+mod replay;
+mod schedule;
+mod verify;
+mod views;
+
+pub use code::{KernelCode, Library, LoadError};
+pub use executable::Executable;
+pub use failure::RunError;
+pub use node::preload;

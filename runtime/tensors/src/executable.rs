@@ -1,0 +1,209 @@
+//! A graph linked for this process, and the order of things in one call.
+
+use std::sync::{Arc, OnceLock};
+
+use pyo3::exceptions::PyException;
+use pyo3::intern;
+use pyo3::prelude::*;
+use stoker_ir::graph::{Base, Effect, Graph, Op, Output, Write};
+use stoker_ir::program::Lowered;
+use stoker_ir::{Bindings, Device};
+use stoker_torch::{Obj, Torch};
+
+use crate::failure::Failure;
+use crate::frame::Inputs;
+use crate::generators::Snapshot;
+use crate::gradients::Gradients;
+use crate::interpret::Interpreter;
+use crate::node::{self, Node};
+use crate::replay::Originals;
+use crate::schedule::{Kernels, Schedule};
+use crate::verify::Verifier;
+use crate::views::{Layout, detach, tensor};
+use crate::{KernelCode, RunError};
+
+pub struct Executable {
+    pub(crate) torch: &'static Torch,
+    pub(crate) graph: Graph,
+    pub(crate) forward: Schedule,
+    pub(crate) gradients: Option<Gradients>,
+    /// The devices whose generators the forward may draw from.
+    random_devices: Vec<Device>,
+    /// Whether the forward calls an operator that may not be run twice.
+    pub(crate) has_effects: bool,
+    verifier: OnceLock<Verifier>,
+}
+
+pub(crate) fn forward_nodes(graph: &Graph) -> &[stoker_ir::graph::Node] {
+    &graph.nodes[..graph.backward.as_ref().map_or(graph.nodes.len(), |backward| backward.first_node)]
+}
+
+pub(crate) fn written_input(write: &Write) -> usize {
+    let (Write::Direct { input, .. } | Write::Tracked { input, .. }) = write;
+    *input
+}
+
+impl Executable {
+    /// `code` goes by [`Lowered::kernels`].
+    pub fn link(py: Python<'_>, graph: &Graph, lowered: &Lowered, code: Vec<KernelCode>) -> PyResult<Arc<Executable>> {
+        let kernels = Kernels { kernels: &lowered.kernels, code: &code };
+        let with_effect = |effect| {
+            forward_nodes(graph).iter().filter(move |node| matches!(&node.op, Op::Aten(op) if op.effect == effect))
+        };
+        let mut random_devices = Vec::new();
+        for value in with_effect(Effect::Random).flat_map(|node| node.results.iter().flatten()) {
+            if !random_devices.contains(&graph.ty(*value).device) {
+                random_devices.push(graph.ty(*value).device);
+            }
+        }
+        Ok(Arc::new(Executable {
+            torch: Torch::get(py)?,
+            graph: graph.clone(),
+            forward: Schedule::link(py, &lowered.forward, kernels)?,
+            gradients: Gradients::link(py, graph, lowered, kernels)?,
+            random_devices,
+            has_effects: with_effect(Effect::Opaque).next().is_some(),
+            verifier: OnceLock::new(),
+        }))
+    }
+
+    /// Checks the first `calls` runs against `reference`, the same graph lowered with no kernels. A mismatch is a
+    /// [`RunError::Fault`], found before the run has done anything.
+    pub fn verify_against(&self, reference: Arc<Executable>, calls: u32) {
+        self.verifier.get_or_init(|| Verifier::new(reference, calls));
+    }
+
+    /// Returns the graph's outputs, with the autograd node attached and the writes done.
+    ///
+    /// The inputs must have the graph's types under `bindings`, which gains the symbols that the graph binds.
+    /// `committed` says whether the call has done something that cannot be undone, and is kept up to date.
+    pub fn run<'py>(
+        self: &Arc<Self>,
+        py: Python<'py>,
+        inputs: &[Obj<'py>],
+        objects: &[Obj<'py>],
+        bindings: &mut Bindings,
+        committed: &mut bool,
+    ) -> Result<Vec<Obj<'py>>, RunError> {
+        let random = if self.random_devices.is_empty() {
+            Snapshot::default()
+        } else {
+            Snapshot::take(py, self.torch, &self.random_devices, objects)?
+        };
+        if let Some(verifier) = self.verifier.get() {
+            verifier.check(py, self, inputs, objects, bindings, &random)?;
+        }
+        let originals =
+            self.gradients.as_ref().map(|gradients| Originals::keep(self, gradients, inputs)).transpose()?;
+        let mut results = match self.run_forward(py, inputs, objects, bindings, committed) {
+            Ok(results) => results,
+            Err(failure) if *committed => return Err(self.explain(py, failure, inputs, objects, bindings, &random)),
+            Err(failure) => return Err(undo(py, failure, &random)),
+        };
+        *committed |= !self.graph.writes.is_empty();
+        for write in &self.graph.writes {
+            if let Write::Direct { input, .. } = write {
+                tensor(&inputs[*input])?.bump_version();
+            }
+        }
+        if let Some(originals) = originals {
+            let node = Node::new(self.clone(), bindings.clone(), objects, random, originals);
+            node::attach(py, node, inputs, &mut results)?;
+        }
+        for write in &self.graph.writes {
+            if let Write::Tracked { input, result } = write {
+                let _tracked = self.torch.with_grad(true);
+                inputs[*input].call_method1(intern!(py, "copy_"), (&results[*result],))?;
+            }
+        }
+        let outputs = self.graph.outputs.iter().map(|output| self.output(output, inputs, &results, bindings));
+        Ok(outputs.collect::<PyResult<_>>()?)
+    }
+
+    /// Returns the graph's results, then what else the backward needs.
+    pub(crate) fn run_forward<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: &[Obj<'py>],
+        objects: &[Obj<'py>],
+        bindings: &mut Bindings,
+        committed: &mut bool,
+    ) -> Result<Vec<Obj<'py>>, Failure> {
+        for write in &self.graph.writes {
+            tensor(&inputs[written_input(write)])?.data_ptr_mut().ok_or(Failure::OutOfMemory)?;
+        }
+        let outputs = self.forward.run(py, Inputs::Borrowed(inputs), objects, bindings, committed)?;
+        outputs.into_iter().collect::<Option<_>>().ok_or_else(|| Failure::Fault("a forward output is absent".into()))
+    }
+
+    /// Turns a failure after the commit point into an exception.
+    #[cold]
+    fn explain<'py>(
+        &self,
+        py: Python<'py>,
+        failure: Failure,
+        inputs: &[Obj<'py>],
+        objects: &[Obj<'py>],
+        bindings: &mut Bindings,
+        random: &Snapshot,
+    ) -> RunError {
+        match failure {
+            Failure::Fault(reason) => RunError::Fault(reason),
+            // Inputs are written only after the last check, so ATen meets the same bad value and words it as eager.
+            Failure::Check(_) if !self.has_effects => {
+                let _below = self.torch.below_autograd();
+                let rerun = random.restore(py).and_then(|()| Interpreter::new(py, self, objects, bindings).run(inputs));
+                RunError::Raise(rerun.err().unwrap_or_else(|| failure.into_exception()))
+            }
+            _ => RunError::Raise(failure.into_exception()),
+        }
+    }
+
+    fn output<'py>(
+        &self,
+        output: &Output,
+        inputs: &[Obj<'py>],
+        results: &[Obj<'py>],
+        bindings: &Bindings,
+    ) -> PyResult<Obj<'py>> {
+        let existing = |base: &Base| match *base {
+            Base::Input(position) => &inputs[position],
+            Base::Result(position) => &results[position],
+        };
+        match output {
+            Output::Is(base) => Ok(existing(base).clone()),
+            Output::Alias { base, ty, offset, tracked } => {
+                let _mode = self.torch.with_grad(true);
+                let (base, layout, offset) =
+                    (existing(base), Layout::of(ty, &bindings.ints), offset.eval(&bindings.ints));
+                if !tracked && tensor(base)?.requires_grad() {
+                    layout.view_of(&detach(base)?, offset)
+                } else {
+                    layout.view_of(base, offset)
+                }
+            }
+        }
+    }
+}
+
+#[cold]
+fn undo(py: Python<'_>, failure: Failure, random: &Snapshot) -> RunError {
+    match (random.restore(py), failure) {
+        (Err(error), _) => RunError::Raise(error),
+        (_, Failure::Fault(reason)) => RunError::Fault(reason),
+        // Such as `KeyboardInterrupt`, which a rerun would swallow.
+        (_, Failure::Python(error)) if !error.is_instance_of::<PyException>(py) => RunError::Raise(error),
+        (_, Failure::Python(error)) => {
+            tracing::debug!(%error, "an operator raised, so the call runs again eagerly");
+            RunError::Retry
+        }
+        _ => RunError::Retry,
+    }
+}
+
+impl Drop for Executable {
+    /// The memory that was kept for this plan's steps may now be far more than the others need.
+    fn drop(&mut self) {
+        stoker_torch::release_memory();
+    }
+}

@@ -1,0 +1,62 @@
+//! Why a run stopped, and what eager would have raised.
+
+use pyo3::exceptions::{PyIndexError, PyRuntimeError};
+use pyo3::prelude::*;
+
+#[derive(Debug)]
+pub enum RunError {
+    /// Nothing happened, and the generators are as they were: run eagerly.
+    Retry,
+    Raise(PyErr),
+    /// Our own bug.
+    Fault(String),
+}
+
+impl From<PyErr> for RunError {
+    fn from(error: PyErr) -> RunError {
+        RunError::Raise(error)
+    }
+}
+
+/// Why a schedule stopped.
+#[derive(Debug)]
+pub(crate) enum Failure {
+    /// A kernel met a bad value. It holds the kernel's label.
+    Check(String),
+    Assert,
+    OutOfMemory,
+    Python(PyErr),
+    Fault(String),
+}
+
+impl From<PyErr> for Failure {
+    fn from(error: PyErr) -> Failure {
+        Failure::Python(error)
+    }
+}
+
+/// Operators that report a bad index as an `IndexError`. The others raise `RuntimeError`.
+const RAISE_INDEX_ERROR: [&str; 8] =
+    ["index", "index_put", "index_select", "index_fill", "index_copy", "embedding", "nll_loss_forward", "take"];
+
+impl Failure {
+    /// For a failure that eager cannot be left to repeat.
+    pub fn into_exception(self) -> PyErr {
+        match self {
+            Failure::Check(label) => {
+                let mut words = label.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+                if words.any(|word| RAISE_INDEX_ERROR.contains(&word.trim_end_matches('_'))) {
+                    PyIndexError::new_err(format!("index out of range (in the fused operators: {label})"))
+                } else {
+                    PyRuntimeError::new_err(format!(
+                        "an index or value is out of range (in the fused operators: {label})"
+                    ))
+                }
+            }
+            Failure::Assert => PyRuntimeError::new_err("a check on a size or number that depends on data failed"),
+            Failure::OutOfMemory => PyRuntimeError::new_err("out of memory: can't allocate memory for a compiled step"),
+            Failure::Python(error) => error,
+            Failure::Fault(reason) => PyRuntimeError::new_err(format!("stoker failed, and this is its bug: {reason}")),
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! A program made ready to run: sizes in one table, operators looked up, allocations and frees written out.
+
+use std::sync::Arc;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+use stoker_ir::loops::Kernel;
+use stoker_ir::program::{self, BufferId, Place, Program, Step};
+use stoker_ir::{Cond, DType, Device, Size};
+use stoker_torch::{Block, Torch};
+
+use crate::KernelCode;
+use crate::aten::{Call, Operator};
+use crate::launch::Launch;
+use crate::matmul::Product;
+use crate::numbers::{Number, Numbers, Span};
+
+/// A [`program::Window`] whose sizes are in the table.
+pub(crate) struct Window {
+    pub buffer: usize,
+    pub dtype: DType,
+    pub device: Device,
+    pub sizes: Span,
+    pub strides: Span,
+    pub offset: Number,
+}
+
+/// A step that needs no Python.
+pub(crate) enum Native {
+    Kernel(Launch),
+    Product(Product),
+    Allocate(Window),
+    Release(usize),
+    Assert(Cond),
+    Commit,
+}
+
+pub(crate) enum Stretch {
+    Native { steps: Vec<Native>, work: Vec<Number> },
+    Aten(Call),
+}
+
+/// What kernels a program's launches refer to.
+#[derive(Clone, Copy)]
+pub(crate) struct Kernels<'a> {
+    pub kernels: &'a [Kernel],
+    pub code: &'a [KernelCode],
+}
+
+pub(crate) struct Schedule {
+    pub torch: &'static Torch,
+    pub numbers: Numbers,
+    /// For each buffer that is an input, its position.
+    pub input_of: Vec<Option<usize>>,
+    /// The buffers that are inputs and are used, with their positions.
+    pub inputs: Vec<(usize, usize)>,
+    pub constants: Vec<(usize, Block)>,
+    /// The bytes of each slot of the arena, and the buffers that lie there.
+    pub slots: Vec<(Number, Vec<usize>)>,
+    pub stretches: Vec<Stretch>,
+    pub outputs: Vec<Option<Window>>,
+}
+
+pub(crate) fn malformed(what: &str) -> PyErr {
+    PyRuntimeError::new_err(format!("cannot link a program: {what}"))
+}
+
+fn buffers_of(step: &Step) -> Vec<BufferId> {
+    match step {
+        Step::Kernel(launch) => launch.buffers.iter().map(|(buffer, _)| *buffer).collect(),
+        Step::MatMul(product) => {
+            [&product.left, &product.right, &product.out].into_iter().chain(&product.addend).map(|w| w.buffer).collect()
+        }
+        Step::Aten { args, results, .. } => {
+            let mut buffers: Vec<_> = results.iter().flatten().map(|window| window.buffer).collect();
+            args.iter().for_each(|arg| arg.visit_tensors(&mut |window| buffers.push(window.buffer)));
+            buffers
+        }
+        Step::Assert(_) | Step::Commit | Step::Release(_) => Vec::new(),
+    }
+}
+
+/// The state of linking one program.
+pub(crate) struct Linker<'a> {
+    pub torch: &'static Torch,
+    pub numbers: Numbers,
+    program: &'a Program,
+    stretches: Vec<Stretch>,
+    allocated: Vec<bool>,
+    operators: FxHashMap<String, Arc<Operator>>,
+}
+
+impl Linker<'_> {
+    pub fn window(&mut self, window: &program::Window) -> Window {
+        Window {
+            buffer: window.buffer.index(),
+            dtype: window.dtype,
+            device: self.program.buffers[window.buffer.index()].device,
+            sizes: self.numbers.add_all(&window.sizes),
+            strides: self.numbers.add_all(&window.strides),
+            offset: self.numbers.add(&window.offset),
+        }
+    }
+
+    pub fn operator(&mut self, py: Python<'_>, name: &str) -> PyResult<Arc<Operator>> {
+        if !self.operators.contains_key(name) {
+            self.operators.insert(name.to_owned(), Arc::new(Operator::find(py, self.torch, name)?));
+        }
+        Ok(self.operators[name].clone())
+    }
+
+    fn push(&mut self, step: Native, cost: Option<Number>) {
+        match self.stretches.last_mut() {
+            Some(Stretch::Native { steps, work }) => {
+                steps.push(step);
+                work.extend(cost);
+            }
+            _ => self.stretches.push(Stretch::Native { steps: vec![step], work: cost.into_iter().collect() }),
+        }
+    }
+
+    fn in_arena(&self, buffer: BufferId) -> bool {
+        let buffer = &self.program.buffers[buffer.index()];
+        matches!(buffer.place, Place::Arena(_)) && buffer.device == Device::Cpu
+    }
+
+    /// Allocates a buffer at its first use. Off the CPU, temporaries come from torch's caching allocator too.
+    fn allocate(&mut self, id: BufferId) {
+        if std::mem::replace(&mut self.allocated[id.index()], true) || self.in_arena(id) {
+            return;
+        }
+        let buffer = &self.program.buffers[id.index()];
+        let (sizes, strides) = match &buffer.place {
+            Place::Fresh { sizes, strides } => (sizes.clone(), strides.clone()),
+            Place::Arena(slot) => {
+                let element = Size::from(buffer.dtype.bytes() as i64);
+                (vec![self.program.arena[*slot].bytes.ceil_div(&element)], vec![Size::ONE])
+            }
+            Place::Input(_) | Place::Returned | Place::Constant(_) => return,
+        };
+        let whole =
+            self.window(&program::Window { buffer: id, dtype: buffer.dtype, sizes, strides, offset: Size::ZERO });
+        self.push(Native::Allocate(whole), None);
+    }
+
+    fn step(&mut self, py: Python<'_>, step: &Step, kernels: Kernels<'_>) -> PyResult<()> {
+        let on_cpu = || buffers_of(step).iter().all(|id| self.program.buffers[id.index()].device == Device::Cpu);
+        match step {
+            Step::Kernel(_) | Step::MatMul(_) if !on_cpu() => return Err(malformed("kernels run only on the CPU")),
+            Step::Kernel(launch) => {
+                let launch = Launch::link(launch, kernels, &mut self.numbers)?;
+                let work = launch.work;
+                self.push(Native::Kernel(launch), Some(work));
+            }
+            Step::MatMul(product) => {
+                let work = Size::product(product.out.sizes.iter().chain(product.left.sizes.last()));
+                let (product, work) = (Product::link(product, self)?, self.numbers.add(&work));
+                self.push(Native::Product(product), Some(work));
+            }
+            Step::Aten { op, args, results } => {
+                let call = Call::link(py, op, args, results, self)?;
+                self.stretches.push(Stretch::Aten(call));
+            }
+            Step::Assert(cond) => self.push(Native::Assert(cond.clone()), None),
+            Step::Commit => self.push(Native::Commit, None),
+            // Each buffer is freed straight after its last use, which is never later than this.
+            Step::Release(_) => {}
+        }
+        Ok(())
+    }
+}
+
+impl Schedule {
+    pub fn link(py: Python<'_>, program: &Program, kernels: Kernels<'_>) -> PyResult<Schedule> {
+        let (torch, count) = (Torch::get(py)?, program.buffers.len());
+        let uses: Vec<Vec<BufferId>> = program.steps.iter().map(buffers_of).collect();
+        let mut last_use = vec![None; count];
+        for (position, buffers) in uses.iter().enumerate() {
+            buffers.iter().for_each(|buffer| last_use[buffer.index()] = Some(position));
+        }
+        program.outputs.iter().flatten().for_each(|window| last_use[window.buffer.index()] = Some(usize::MAX));
+
+        let mut linker = Linker {
+            torch,
+            numbers: Numbers::default(),
+            program,
+            stretches: Vec::new(),
+            allocated: vec![false; count],
+            operators: FxHashMap::default(),
+        };
+        for (position, (step, buffers)) in program.steps.iter().zip(&uses).enumerate() {
+            buffers.iter().for_each(|buffer| linker.allocate(*buffer));
+            linker.step(py, step, kernels)?;
+            for &buffer in buffers {
+                if last_use[buffer.index()] == Some(position) && !linker.in_arena(buffer) {
+                    linker.push(Native::Release(buffer.index()), None);
+                }
+            }
+        }
+        program.outputs.iter().flatten().for_each(|window| linker.allocate(window.buffer));
+        let outputs =
+            program.outputs.iter().map(|output| output.as_ref().map(|window| linker.window(window))).collect();
+
+        let Linker { mut numbers, mut stretches, .. } = linker;
+        let mut slots: Vec<_> = program.arena.iter().map(|slot| (numbers.add(&slot.bytes), Vec::new())).collect();
+        let (mut input_of, mut inputs, mut constants) = (vec![None; count], Vec::new(), Vec::new());
+        for (index, buffer) in program.buffers.iter().enumerate().filter(|(index, _)| last_use[*index].is_some()) {
+            match (&buffer.place, buffer.device) {
+                (Place::Input(position), _) => {
+                    input_of[index] = Some(*position);
+                    inputs.push((index, *position));
+                }
+                (Place::Arena(slot), Device::Cpu) => slots[*slot].1.push(index),
+                (Place::Constant(bytes), Device::Cpu) => constants.push((index, aligned_copy(bytes)?)),
+                (Place::Constant(_), _) => return Err(malformed("a constant lies outside the CPU's memory")),
+                (Place::Arena(_) | Place::Fresh { .. } | Place::Returned, _) => {}
+            }
+        }
+        slots.retain(|(_, buffers)| !buffers.is_empty());
+        for stretch in &mut stretches {
+            if let Stretch::Aten(call) = stretch {
+                call.find_stale_numbers(&numbers);
+            }
+        }
+        Ok(Schedule { torch, numbers, input_of, inputs, constants, slots, stretches, outputs })
+    }
+}
+
+pub(crate) fn aligned_copy(bytes: &[u8]) -> PyResult<Block> {
+    let block = Block::new(bytes.len()).ok_or_else(|| malformed("out of memory"))?;
+    // SAFETY: the block is new, and at least this long.
+    unsafe { block.data().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    Ok(block)
+}
