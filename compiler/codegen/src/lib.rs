@@ -1,6 +1,17 @@
 //! Renders loop IR as vector C.
+//!
+//! The C includes no headers, since parsing them costs more than the kernels do. It uses the vector extensions
+//! that GCC and Clang share, and single instructions of inline assembly where those have no good spelling.
 
+mod function;
+mod index;
+mod library;
+mod loops;
+mod memory;
 mod target;
+mod values;
+
+use std::collections::BTreeMap;
 
 use stoker_ir::loops::{Kernel, Target};
 pub use target::{flags, host_target};
@@ -13,7 +24,9 @@ pub fn symbol(kernel: &Kernel) -> String {
     format!("kernel_{:032x}", u128::from_be_bytes(*stoker_ir::digest(kernel).first_chunk().expect("32 bytes")))
 }
 
-/// One C file that defines each kernel under its [`symbol`].
-pub fn render(_kernels: &[&Kernel], _target: Target) -> String {
-    unimplemented!("the renderer")
+/// One C file that defines each kernel under its [`symbol`]. The kernels must pass [`Kernel::verify`].
+pub fn render(kernels: &[&Kernel], target: Target) -> String {
+    let by_symbol: BTreeMap<String, &Kernel> = kernels.iter().map(|kernel| (symbol(kernel), *kernel)).collect();
+    let functions: String = by_symbol.iter().map(|(name, kernel)| function::write(kernel, name, target)).collect();
+    library::with_helpers(&functions, target)
 }

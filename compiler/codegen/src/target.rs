@@ -37,3 +37,11 @@ pub fn flags(target: Target) -> Vec<&'static str> {
     };
     [&semantics[..], &effort, &linking, machine].concat()
 }
+
+pub fn register_bits(target: Target) -> usize {
+    match target {
+        Target::Sse2 | Target::Neon => 128,
+        Target::Avx2 => 256,
+        Target::Avx512 => 512,
+    }
+}

@@ -1,0 +1,43 @@
+//! Elementary functions that Rust lacks, or whose library form would not vectorise.
+
+use std::f64::consts::{LN_2, LOG2_E};
+
+unsafe extern "C" {
+    pub safe fn erf(x: f64) -> f64;
+}
+
+/// `(2^n, e^r - 1)` where `x = n ln 2 + r`, far more exactly than an `f32` can show.
+#[inline(always)]
+fn split_exp(x: f64) -> (f64, f64) {
+    /// Adding this rounds to a whole number, and leaves its biased exponent in the low bits.
+    const ROUNDER: f64 = (3_u64 << 51) as f64 + 1023.0;
+    let x = x.clamp(-200.0, 200.0);
+    let rounded = x * LOG2_E + ROUNDER;
+    let r = x - (rounded - ROUNDER) * LN_2;
+    let tail = (((r * (1.0 / 362_880.0) + 1.0 / 40_320.0) * r + 1.0 / 5040.0) * r + 1.0 / 720.0) * r + 1.0 / 120.0;
+    let series = ((((tail * r + 1.0 / 24.0) * r + 1.0 / 6.0) * r + 0.5) * r + 1.0) * r;
+    (f64::from_bits(rounded.to_bits() << 52), series)
+}
+
+#[inline(always)]
+fn wide_expm1(x: f64) -> f64 {
+    let (scale, series) = split_exp(x);
+    (scale * series + (scale - 1.0)).copysign(x)
+}
+
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    let (scale, series) = split_exp(x.into());
+    (scale * series + scale) as f32
+}
+
+#[inline(always)]
+pub fn expm1(x: f32) -> f32 {
+    wide_expm1(x.into()) as f32
+}
+
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    let grown = wide_expm1(2.0 * f64::from(x));
+    (grown / (grown + 2.0)) as f32
+}
