@@ -8,6 +8,7 @@
 mod blas;
 mod heap;
 mod layout;
+mod random;
 mod recycle;
 mod state;
 mod symbols;
@@ -15,9 +16,11 @@ mod tensor;
 mod threads;
 mod tls;
 mod torch;
+mod twister;
 
 pub use blas::{Blas, Gemm};
 pub use heap::Block;
+pub use random::Bernoulli;
 pub use recycle::{Recycling, release_memory};
 pub use state::State;
 pub use tensor::{Tensor, TensorRef};

@@ -67,6 +67,7 @@ impl Memory<'_> {
             match step {
                 Native::Kernel(launch) => launch.run(self)?,
                 Native::Product(product) => product.run(self)?,
+                Native::Mask(mask) => mask.run(self)?,
                 Native::Allocate(whole) => self.hold(whole.buffer, self.empty_like(whole)?),
                 Native::Release(buffer) => self.tensors[*buffer] = None,
                 Native::Assert(cond) if cond.eval(self.bindings) => {}

@@ -14,6 +14,7 @@ mod generators;
 mod gradients;
 mod interpret;
 mod launch;
+mod masks;
 mod matmul;
 mod node;
 mod numbers;

@@ -13,6 +13,7 @@ use stoker_torch::{Block, Torch};
 use crate::KernelCode;
 use crate::aten::{Call, Operator};
 use crate::launch::Launch;
+use crate::masks::Mask;
 use crate::matmul::Product;
 use crate::numbers::{Number, Numbers, Span};
 
@@ -30,6 +31,7 @@ pub(crate) struct Window {
 pub(crate) enum Native {
     Kernel(Launch),
     Product(Product),
+    Mask(Mask),
     Allocate(Window),
     Release(usize),
     Assert(Cond),
@@ -92,11 +94,15 @@ pub(crate) struct Linker<'a> {
 }
 
 impl Linker<'_> {
+    pub fn device(&self, buffer: BufferId) -> Device {
+        self.program.buffers[buffer.index()].device
+    }
+
     pub fn window(&mut self, window: &program::Window) -> Window {
         Window {
             buffer: window.buffer.index(),
             dtype: window.dtype,
-            device: self.program.buffers[window.buffer.index()].device,
+            device: self.device(window.buffer),
             sizes: self.numbers.add_all(&window.sizes),
             strides: self.numbers.add_all(&window.strides),
             offset: self.numbers.add(&window.offset),
@@ -145,7 +151,7 @@ impl Linker<'_> {
     }
 
     fn step(&mut self, py: Python<'_>, step: &Step, kernels: Kernels<'_>) -> PyResult<()> {
-        let on_cpu = || buffers_of(step).iter().all(|id| self.program.buffers[id.index()].device == Device::Cpu);
+        let on_cpu = || buffers_of(step).iter().all(|id| self.device(*id) == Device::Cpu);
         match step {
             Step::Kernel(_) | Step::MatMul(_) if !on_cpu() => return Err(malformed("kernels run only on the CPU")),
             Step::Kernel(launch) => {
@@ -158,10 +164,16 @@ impl Linker<'_> {
                 let (product, work) = (Product::link(product, self)?, self.numbers.add(&work));
                 self.push(Native::Product(product), Some(work));
             }
-            Step::Aten { op, args, results } => {
-                let call = Call::link(py, op, args, results, self)?;
-                self.stretches.push(Stretch::Aten(call));
-            }
+            Step::Aten { op, args, results } => match Mask::link(py, op, args, self)? {
+                Some(mask) => {
+                    let work = mask.work;
+                    self.push(Native::Mask(mask), Some(work));
+                }
+                None => {
+                    let call = Call::link(py, op, args, results, self)?;
+                    self.stretches.push(Stretch::Aten(call));
+                }
+            },
             Step::Assert(cond) => self.push(Native::Assert(cond.clone()), None),
             Step::Commit => self.push(Native::Commit, None),
             // Each buffer is freed straight after its last use, which is never later than this.
