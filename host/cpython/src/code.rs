@@ -1,21 +1,49 @@
 //! What is known about a live code object. It is kept on the object, so it goes when the code does.
 
 use std::ffi::c_void;
-use std::sync::{Arc, OnceLock};
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::{ffi, intern};
+use rustc_hash::FxHashMap;
 
-use crate::Obj;
 use crate::decode::{RawCode, decode_raw};
-use crate::instr::Decoded;
+use crate::instr::{Decoded, Label};
+use crate::resume::{Resumption, Shape};
+use crate::{Obj, live_slots};
 
 #[derive(Default)]
 pub(crate) struct Notes {
     hash: OnceLock<[u8; 32]>,
     decoded: OnceLock<Arc<Decoded>>,
+    live: Memo<Label, Arc<[bool]>>,
+    pub resumptions: Memo<Shape, Arc<Resumption>>,
+    /// By line and body.
+    pub snippets: Memo<(u32, String), Arc<Py<PyAny>>>,
+}
+
+pub(crate) struct Memo<K, V>(Mutex<FxHashMap<K, V>>);
+
+impl<K, V> Default for Memo<K, V> {
+    fn default() -> Self {
+        Memo(Mutex::default())
+    }
+}
+
+impl<K: Eq + Hash, V: Clone> Memo<K, V> {
+    /// The lock is not held while `make` runs, since that may let go of the GIL.
+    pub fn get_or_make(&self, key: K, make: impl FnOnce(&K) -> PyResult<V>) -> PyResult<V> {
+        let entries = || self.0.lock().expect("nothing panics under this lock");
+        if let Some(known) = entries().get(&key) {
+            return Ok(known.clone());
+        }
+        let made = make(&key)?;
+        let kept = entries().entry(key).or_insert_with(|| made.clone()).clone();
+        Ok(kept)
+    }
 }
 
 /// The `11` of Python 3.11.
@@ -69,6 +97,11 @@ fn remembered<T>(cell: &OnceLock<T>, make: impl FnOnce() -> PyResult<T>) -> PyRe
 pub fn decode(code: &Obj) -> PyResult<Arc<Decoded>> {
     let decode = || decode_raw(&raw_code(code)?).map(Arc::new).map_err(PyValueError::new_err);
     remembered(&notes(code)?.decoded, decode).cloned()
+}
+
+/// [`live_slots`] of a code object, worked out once for each position.
+pub fn live_at(code: &Obj, at: Label) -> PyResult<Arc<[bool]>> {
+    notes(code)?.live.get_or_make(at, |at| Ok(live_slots(&*decode(code)?, *at).into()))
 }
 
 /// A hash of what the code does, nested code included, whatever its file and lines.

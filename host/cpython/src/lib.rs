@@ -5,15 +5,19 @@
 mod code;
 pub mod decode;
 mod hash;
+pub mod hook;
 pub mod instr;
 pub mod layout;
 mod liveness;
 mod native;
+mod resume;
+mod snippet;
 mod tables;
 
-pub use code::{code_hash, decode, minor_version};
+pub use code::{code_hash, decode, live_at, minor_version};
 pub use liveness::live_slots;
 pub use native::{is_permanent, native_name, type_name};
+pub use resume::Suspended;
 
 /// Any Python object.
 pub type Obj<'py> = pyo3::Bound<'py, pyo3::PyAny>;

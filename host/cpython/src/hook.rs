@@ -1,0 +1,141 @@
+//! The frame hook of PEP 523, for one thread at a time.
+//!
+//! CPython has one hook for all threads, and calls are slower while it is set. So it is set only while some thread
+//! wants it, and the frames of other threads pass straight through.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::ffi::{self, _PyFrameEvalFunction, _PyInterpreterFrame};
+use pyo3::prelude::*;
+
+use crate::layout::Ptr;
+use crate::{Obj, minor_version};
+
+/// The head of an interpreter frame in 3.11.
+#[repr(C)]
+struct RawFrame {
+    function: Ptr,
+    globals: Ptr,
+    builtins: Ptr,
+    locals: Ptr,
+    code: Ptr,
+    frame_object: Ptr,
+    previous: *mut RawFrame,
+    previous_instruction: *mut u16,
+    /// Before the frame has run, this is the number of its slots.
+    stack_top: c_int,
+    is_entry: bool,
+    /// Zero if the thread owns it, and not a generator.
+    owner: u8,
+    slots: [Ptr; 0],
+}
+
+/// A frame that has its arguments, and has not run yet.
+pub struct Starting<'py> {
+    pub function: Obj<'py>,
+    pub code: Obj<'py>,
+    pub locals: Vec<Option<Obj<'py>>>,
+}
+
+pub enum Decision<'py> {
+    /// CPython runs the frame, and the hook sees its callees.
+    Run,
+    /// CPython runs the frame and all that it calls.
+    RunUnhooked,
+    /// The hook has done the frame's work.
+    Done(PyResult<Obj<'py>>),
+}
+
+/// It is not called for the frames that it starts itself, nor for generators that go on.
+pub type Hook<'a, 'py> = &'a dyn Fn(Starting<'py>) -> Decision<'py>;
+
+thread_local! {
+    static HOOK: Cell<Option<Hook<'static, 'static>>> = const { Cell::new(None) };
+}
+
+/// How many threads have a hook, and what ran frames before the first did. Locked only under the GIL.
+static INSTALLED: Mutex<(usize, Option<_PyFrameEvalFunction>)> = Mutex::new((0, None));
+
+/// Puts this thread's earlier hook back.
+struct Restore(Option<Hook<'static, 'static>>);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        set(self.0);
+    }
+}
+
+/// Runs `body` with this thread's hook replaced. From 3.12 on a hook must free the frames that it takes over, which
+/// only CPython's private functions can, so there `body` runs with no hook.
+pub fn with_hook<'py, R>(_py: Python<'py>, hook: Option<Hook<'_, 'py>>, body: impl FnOnce() -> R) -> R {
+    // SAFETY: the hook is taken out again before this returns, and is called only on this thread, under the GIL.
+    let hook = unsafe { std::mem::transmute::<Option<Hook<'_, 'py>>, Option<Hook<'static, 'static>>>(hook) };
+    let _restore = Restore(set(hook.filter(|_| minor_version() == 11)));
+    body()
+}
+
+fn set(hook: Option<Hook<'static, 'static>>) -> Option<Hook<'static, 'static>> {
+    let earlier = HOOK.replace(hook);
+    if earlier.is_some() == hook.is_some() {
+        return earlier;
+    }
+    let (threads, next) = &mut *INSTALLED.lock().expect("nothing panics under this lock");
+    *threads = if hook.is_some() { *threads + 1 } else { *threads - 1 };
+    // SAFETY: every caller holds the GIL.
+    unsafe {
+        let interpreter = ffi::PyInterpreterState_Get();
+        let current = ffi::_PyInterpreterState_GetEvalFrameFunc(interpreter);
+        let is_ours = std::ptr::fn_addr_eq(current, evaluate as _PyFrameEvalFunction);
+        if *threads == 1 && hook.is_some() && !is_ours {
+            *next = Some(current);
+            ffi::_PyInterpreterState_SetEvalFrameFunc(interpreter, Some(evaluate));
+        } else if *threads == 0 && is_ours {
+            ffi::_PyInterpreterState_SetEvalFrameFunc(interpreter, *next);
+        }
+    }
+    earlier
+}
+
+unsafe extern "C" fn evaluate(thread: *mut ffi::PyThreadState, frame: *mut _PyInterpreterFrame, throw: c_int) -> Ptr {
+    let next = INSTALLED.lock().ok().and_then(|installed| installed.1).expect("set before the hook is");
+    // SAFETY: CPython hands over a 3.11 frame, under the GIL, and frees it once this returns.
+    unsafe {
+        let raw = frame.cast::<RawFrame>();
+        let Some(hook) = HOOK.get().filter(|_| throw == 0 && (*raw).owner == 0) else {
+            return next(thread, frame, throw);
+        };
+        match decide(hook, raw) {
+            Ok(result) => result,
+            Err(Decision::Run) => next(thread, frame, throw),
+            Err(_) => with_hook(Python::assume_attached(), None, || next(thread, frame, throw)),
+        }
+    }
+}
+
+/// The frame's result, or how CPython is to run it. Not inlined, to keep deep recursion light on the stack.
+#[inline(never)]
+unsafe fn decide(hook: Hook<'static, 'static>, frame: *mut RawFrame) -> Result<Ptr, Decision<'static>> {
+    // SAFETY: the caller holds the GIL throughout, and the frame owns its function, code and arguments.
+    Python::attach(|_| unsafe {
+        let py = Python::assume_attached();
+        let slots = std::slice::from_raw_parts((&raw const (*frame).slots).cast::<Ptr>(), (*frame).stack_top as usize);
+        let starting = Starting {
+            function: Bound::from_borrowed_ptr(py, (*frame).function),
+            code: Bound::from_borrowed_ptr(py, (*frame).code),
+            locals: slots.iter().map(|slot| Bound::from_borrowed_ptr_or_opt(py, *slot)).collect(),
+        };
+        let panicked = |_| Decision::Done(Err(PyRuntimeError::new_err("stoker's frame hook failed")));
+        match catch_unwind(AssertUnwindSafe(|| with_hook(py, None, || hook(starting)))).unwrap_or_else(panicked) {
+            Decision::Done(Ok(result)) => Ok(result.into_ptr()),
+            Decision::Done(Err(error)) => {
+                error.restore(py);
+                Ok(std::ptr::null_mut())
+            }
+            run => Err(run),
+        }
+    })
+}

@@ -1,0 +1,44 @@
+//! Runs a line of Python as if it stood in the user's function, so that warnings, logging and tracebacks point there.
+
+use std::sync::Arc;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyCode, PyDict, PyTuple};
+
+use crate::Obj;
+use crate::code::notes;
+use crate::resume::{Suspended, function_like};
+use crate::tables::first_line_entries;
+
+/// What a snippet calls its operands.
+const OPERANDS: [&str; 3] = ["a", "b", "c"];
+
+impl<'py> Suspended<'py> {
+    /// Runs `body` in a frame with this one's file, name and globals, at `line`. Its operands are `a`, `b` and `c`.
+    ///
+    /// The body must use no global names, and hold none of the user's text.
+    pub fn run_snippet(&self, line: u32, body: &str, operands: &[&Obj<'py>]) -> PyResult<Obj<'py>> {
+        let py = self.code.py();
+        let make = |_: &_| compile(&self.code, line, body, operands.len()).map(Arc::new);
+        let snippet = notes(&self.code)?.snippets.get_or_make((line, body.to_owned()), make)?;
+        function_like(&self.function, snippet.bind(py))?.call1(PyTuple::new(py, operands)?)
+    }
+}
+
+fn compile(like: &Obj, line: u32, body: &str, operands: usize) -> PyResult<Py<PyAny>> {
+    let py = like.py();
+    let source = format!("def snippet({}): {body}", OPERANDS[..operands].join(", "));
+    let module = py.import("builtins")?.call_method1("compile", (source, "<snippet>", "exec", 0, true))?;
+    let constants = module.getattr("co_consts")?.cast_into::<PyTuple>()?;
+    let code = constants.iter().find(|constant| constant.is_instance_of::<PyCode>());
+    let code = code.ok_or_else(|| PyValueError::new_err("a snippet compiled to no function"))?;
+
+    let changes = PyDict::new(py);
+    for name in ["co_filename", "co_name", "co_qualname"] {
+        changes.set_item(name, like.getattr(name)?)?;
+    }
+    changes.set_item("co_firstlineno", line)?;
+    changes.set_item("co_linetable", PyBytes::new(py, &first_line_entries(code.getattr("co_code")?.len()?)))?;
+    Ok(code.call_method("replace", (), Some(&changes))?.unbind())
+}
