@@ -17,6 +17,8 @@ mod literal;
 mod objects;
 mod program;
 mod shortcut;
+#[cfg(test)]
+mod tests;
 
 pub use access::read;
 pub use build::build;

@@ -80,9 +80,11 @@ impl Linked {
     }
 
     pub fn find<'py>(&self, py: Python<'py>, inputs: &[Obj<'py>], state: &State) -> Option<Match<'py>> {
-        if state.key() != self.program.guards.torch_state {
-            return None;
-        }
+        (state.key() == self.program.guards.torch_state).then(|| self.find_in(py, inputs))?
+    }
+
+    /// All but the check of torch's state.
+    pub(crate) fn find_in<'py>(&self, py: Python<'py>, inputs: &[Obj<'py>]) -> Option<Match<'py>> {
         let _no_collection = NoCollection::start(py);
         // Never waits: a thread that finds the shortcut in use takes the long way.
         let mut memory = self.memory.try_lock().ok();
@@ -119,9 +121,7 @@ impl Linked {
         let _no_collection = NoCollection::start(py);
         let mut walk = self.program.start();
         let failure = self.program.walk(py, inputs, &mut walk, |_, _| ()).err()?;
-        // SAFETY: the walk owns what it found.
-        let found = |path: Path| unsafe { Bound::from_borrowed_ptr_or_opt(py, walk.values[path.index()]) };
-        Some(failure.in_words(&Words::new(guards, &names), &found, &walk.bindings))
+        Some(failure.in_words(&Words::new(guards, &names), &|path| walk.object(py, path), &walk.bindings))
     }
 
     unsafe fn hand_out<'py>(&self, py: Python<'py>, values: &[Ptr], bindings: Bindings) -> Match<'py> {

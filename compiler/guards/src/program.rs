@@ -34,6 +34,7 @@ pub(crate) struct Program {
 }
 
 /// Why a walk did not match.
+#[derive(Debug)]
 pub(crate) enum Failure {
     Check(usize),
     Gone(Path),
@@ -48,6 +49,13 @@ pub(crate) struct Walk<'py> {
     pub values: Vec<Ptr>,
     pub bindings: Bindings,
     held: Vec<Obj<'py>>,
+}
+
+impl<'py> Walk<'py> {
+    pub fn object(&self, py: Python<'py>, path: Path) -> Option<Obj<'py>> {
+        // SAFETY: `held` keeps what was read alive.
+        unsafe { Bound::from_borrowed_ptr_or_opt(py, self.values[path.index()]) }
+    }
 }
 
 struct Linker<'a, 'py> {
