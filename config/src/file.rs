@@ -26,10 +26,9 @@ pub fn find(start: &Path) -> Result<Option<SettingsFile>, ConfigError> {
         if own.is_file() {
             return read(&own).map(Some);
         }
-        if let Ok(project) = read(&folder.join("pyproject.toml"))
-            && project.has_our_table()
-        {
-            return Ok(Some(project));
+        let project = folder.join("pyproject.toml");
+        if read_bytes(&project).is_ok_and(|bytes| has_our_table(&String::from_utf8_lossy(&bytes))) {
+            return read(&project).map(Some);
         }
     }
     Ok(None)
@@ -37,10 +36,7 @@ pub fn find(start: &Path) -> Result<Option<SettingsFile>, ConfigError> {
 
 pub fn read(path: &Path) -> Result<SettingsFile, ConfigError> {
     let error = |problem| ConfigError { place: path.display().to_string(), problem };
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
-        .map_err(|cause| error(format!("cannot read it: {cause}")))?;
+    let bytes = read_bytes(path).map_err(|cause| error(format!("cannot read it: {cause}")))?;
     if bytes.len() as u64 > LARGEST_FILE {
         return Err(error("it is larger than 1 MiB, the limit for a settings file".to_owned()));
     }
@@ -49,23 +45,25 @@ pub fn read(path: &Path) -> Result<SettingsFile, ConfigError> {
     Ok(SettingsFile { path: path.to_owned(), text })
 }
 
-impl SettingsFile {
-    /// A mistake in a `pyproject.toml` that does not concern us is not ours to report.
-    fn has_our_table(&self) -> bool {
-        match DeTable::parse(&self.text) {
-            Ok(root) => child(root.get_ref(), "tool").and_then(|tools| child(tools, "stoker")).is_some(),
-            Err(_) => self.text.contains("[tool.stoker"),
-        }
-    }
+fn read_bytes(path: &Path) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
 
+/// A mistake in a `pyproject.toml` that does not concern us is not ours to report.
+fn has_our_table(pyproject: &str) -> bool {
+    DeTable::parse(pyproject).map_or(pyproject.contains("[tool.stoker"), |root| our_table(root.get_ref()).is_some())
+}
+
+impl SettingsFile {
     pub fn apply(&self, settings: &mut Settings, home: Option<&Path>) -> Result<(), ConfigError> {
         let root = DeTable::parse(&self.text).map_err(|cause| {
             let at = cause.span().map_or(0, |span| span.start);
             self.error_at(at, format!("this is not valid TOML: {}", cause.message()))
         })?;
         if self.path.ends_with("pyproject.toml") {
-            let ours = child(root.get_ref(), "tool").and_then(|tools| child(tools, "stoker"));
-            return ours.map_or(Ok(()), |table| self.apply_table(table, "", settings, home));
+            return our_table(root.get_ref()).map_or(Ok(()), |table| self.apply_table(table, "", settings, home));
         }
         self.apply_table(root.get_ref(), "", settings, home)
     }
@@ -106,8 +104,8 @@ impl SettingsFile {
     }
 }
 
-fn child<'a, 'text>(table: &'a DeTable<'text>, name: &str) -> Option<&'a DeTable<'text>> {
-    table.get(name)?.get_ref().as_table()
+fn our_table<'a, 'text>(pyproject: &'a DeTable<'text>) -> Option<&'a DeTable<'text>> {
+    pyproject.get("tool")?.get_ref().get("stoker")?.get_ref().as_table()
 }
 
 /// The value as it would be written in the environment, so that one reader serves both.

@@ -1,0 +1,159 @@
+//! Trainers, workers and a real queue. Run them with `--include-ignored` and `valkey-server` on PATH.
+
+mod common;
+
+use std::thread;
+
+use common::builds::{Trainer, compiler, eventually};
+use common::{Fleet, PASSWORD};
+use stoker_config::{Secret, Settings};
+
+/// Given a kernel, it leaves a mark and waits for `go`, or for the test to end.
+const WAITS: &str = r#"grep -q kernel_ kernels.c || exec cc "$@"
+touch "$home/building"
+while [ ! -e "$home/go" ]; do [ -e "$home" ] || exit 1; sleep 0.1; done
+exec cc "$@""#;
+
+fn await_build(fleet: &Fleet) {
+    eventually("a worker builds", || fleet.home.path().join("building").exists().then_some(()));
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn what_one_machine_made_serves_every_other() {
+    let fleet = Fleet::start();
+    let _worker = fleet.worker("cc");
+    let (first, second) = (fleet.trainer(), fleet.trainer());
+    assert_eq!(first.counts(0..6), [0, 0, 6]);
+    assert_eq!(second.counts(4..7), [2, 0, 1]);
+
+    first.cache.store_plan(&[1; 32], "forward", b"plan");
+    assert!(first.cache.shared_plans(&[1; 32]).is_empty(), "it has that one already");
+    second.cache.used(&second.cache.shared_plans(&[1; 32])[0]);
+    assert_eq!(second.cache.plans(&[1; 32])[0].bytes, b"plan");
+
+    assert!(first.warnings().is_empty() && second.warnings().is_empty());
+    eventually("the stream is empty", || (fleet.entries("jobs") == 0).then_some(()));
+    for key in fleet.keys("*") {
+        assert_ne!(fleet.ask::<i64>(redis::cmd("TTL").arg(&key)), -1, "{key} would live for ever");
+    }
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn with_no_worker_builds_are_local_and_still_shared_but_only_under_one_secret() {
+    let fleet = Fleet::start();
+    let alone = fleet.trainer();
+    assert_eq!([alone.counts([1]), alone.counts([2])], [[0, 1, 0]; 2]);
+    alone.assert_warned_once("no worker");
+    assert_eq!(fleet.trainer().counts([1, 2]), [2, 0, 0]);
+
+    let _worker = fleet.worker("cc");
+    let stranger = Trainer::new(&Settings { secret: Some(Secret::new("another secret")), ..fleet.settings() });
+    assert_eq!(stranger.counts([1, 2]), [0, 2, 0]);
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn changed_and_swapped_entries_are_ignored_and_made_again() {
+    let fleet = Fleet::start();
+    let _worker = fleet.worker("cc");
+    assert_eq!(fleet.trainer().counts([1, 2]), [0, 0, 2]);
+    let swap = |keys: Vec<String>| {
+        let values: Vec<Vec<u8>> = fleet.ask(redis::cmd("MGET").arg(&keys));
+        fleet.ask(redis::cmd("MSET").arg(&keys[0]).arg(&values[1]).arg(&keys[1]).arg(&values[0]))
+    };
+    let change = |keys: Vec<String>| keys.iter().for_each(|key| fleet.ask(redis::cmd("APPEND").arg(key).arg("x")));
+    for (spoil, kind) in [(&swap as &dyn Fn(_), "kernel"), (&change, "record")] {
+        spoil(fleet.keys(kind));
+        fleet.ask::<()>(redis::cmd("DEL").arg(fleet.keys("claim")));
+        let trainer = fleet.trainer();
+        assert_eq!(trainer.counts([1, 2]), [0, 0, 2]);
+        trainer.assert_warned_once("wrong signature");
+    }
+
+    fleet.ask::<()>(redis::cmd("XADD").arg(&fleet.keys("jobs")[0]).arg("*").arg("job").arg("unsigned"));
+    eventually("the worker drops the job", || (fleet.entries("jobs") == 0).then_some(()));
+    assert_eq!(fleet.finished_jobs().len(), 6);
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn a_killed_workers_job_goes_to_another() {
+    let fleet = Fleet::start();
+    let doomed = fleet.worker(&compiler(fleet.home.path(), "waits", WAITS));
+    thread::scope(|scope| {
+        let training = scope.spawn(|| fleet.trainer().counts([1]));
+        await_build(&fleet);
+        let _heir = fleet.worker("cc");
+        drop(doomed);
+        assert_eq!(training.join().unwrap(), [0, 0, 1]);
+    });
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn a_worker_finishes_its_job_on_sigterm() {
+    let fleet = Fleet::start();
+    let mut worker = fleet.worker(&compiler(fleet.home.path(), "waits", WAITS));
+    thread::scope(|scope| {
+        let training = scope.spawn(|| fleet.trainer().counts([1]));
+        await_build(&fleet);
+        worker.signal("TERM");
+        std::fs::write(fleet.home.path().join("go"), "").unwrap();
+        assert_eq!(training.join().unwrap(), [0, 0, 1]);
+    });
+    assert!(worker.0.wait().unwrap().success());
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn a_job_that_fails_is_set_aside_and_built_locally() {
+    let fleet = Fleet::start();
+    let picky = r#"grep -q kernel_ kernels.c || exec cc "$@"; echo 'error: not today' >&2; exit 1"#;
+    let _worker = fleet.worker(&compiler(fleet.home.path(), "picky", picky));
+    let trainer = fleet.trainer();
+    assert_eq!(trainer.counts([1]), [0, 1, 0]);
+    trainer.assert_warned_once("not today");
+    assert_eq!((fleet.entries("jobs"), fleet.entries("set-aside")), (0, 1));
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn a_queue_that_dies_costs_one_warning_and_is_used_again_when_it_returns() {
+    let mut fleet = Fleet::start();
+    let _worker = fleet.worker(&compiler(fleet.home.path(), "waits", WAITS));
+    let trainer = fleet.trainer();
+    thread::scope(|scope| {
+        let training = scope.spawn(|| trainer.counts([0]));
+        await_build(&fleet);
+        fleet.server = None;
+        assert_eq!(training.join().unwrap(), [0, 1, 0]);
+    });
+    std::fs::write(fleet.home.path().join("go"), "").unwrap();
+    fleet.start_server();
+    let mut numbers = 1..;
+    eventually("a worker builds again", || {
+        thread::sleep(std::time::Duration::from_millis(500));
+        (trainer.counts(numbers.next()) == [0, 0, 1]).then_some(())
+    });
+    trainer.assert_warned_once("cannot be used");
+    assert!(!trainer.warnings()[0].contains(PASSWORD) && !fleet.log().contains(PASSWORD));
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn a_frozen_queue_or_a_wrong_password_means_local_builds() {
+    let fleet = Fleet::start();
+    let wrong = Secret::new(fleet.url().replace(PASSWORD, "not-the-password"));
+    let refused = Trainer::new(&Settings { queue_url: Some(wrong), ..fleet.settings() });
+    assert_eq!(refused.counts([1]), [0, 1, 0]);
+    refused.assert_warned_once("cannot be used");
+    assert!(!refused.warnings()[0].contains("not-the-password"));
+
+    let trainer = fleet.trainer();
+    assert!(trainer.cache.shared_plans(&[1; 32]).is_empty());
+    fleet.server.as_ref().unwrap().signal("STOP");
+    assert_eq!(trainer.counts([1]), [0, 1, 0]);
+    trainer.assert_warned_once("cannot be used");
+}
