@@ -60,7 +60,7 @@ impl SettingsFile {
     pub fn apply(&self, settings: &mut Settings, home: Option<&Path>) -> Result<(), ConfigError> {
         let root = DeTable::parse(&self.text).map_err(|cause| {
             let at = cause.span().map_or(0, |span| span.start);
-            self.error_at(at, format!("this is not valid TOML: {}", cause.message()))
+            self.error_at(at, format!("this is not valid TOML: {}{}", cause.message(), self.lookalike_hint(at)))
         })?;
         if self.path.ends_with("pyproject.toml") {
             return our_table(root.get_ref()).map_or(Ok(()), |table| self.apply_table(table, "", settings, home));
@@ -98,8 +98,21 @@ impl SettingsFile {
         Ok(())
     }
 
+    /// Text pasted from a web page or a document can hold characters that only look like TOML's own.
+    fn lookalike_hint(&self, offset: usize) -> &'static str {
+        match self.text.lines().nth(self.line_of(offset) - 1) {
+            Some(line) if line.contains('\u{a0}') => "; the line has a no-break space, so type it again",
+            Some(line) if line.contains(['“', '”', '‘', '’']) => "; the line has curly quotes, so type it again",
+            _ => "",
+        }
+    }
+
+    fn line_of(&self, offset: usize) -> usize {
+        1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
+    }
+
     fn error_at(&self, offset: usize, problem: String) -> ConfigError {
-        let line = 1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
+        let line = self.line_of(offset);
         ConfigError { place: format!("{}:{line}", self.path.display()), problem }
     }
 }

@@ -66,6 +66,8 @@ fn a_mistake_names_the_file_the_line_and_the_nearest_choice() {
         ("build_timeout = nan", "expected a time"),
         ("cache_dir = ['a']", "found a TOML array"),
         ("cache_dir = '$SCRATCH/x'", "variables are not expanded"),
+        ("stall_ms =\u{a0}1", "no-break space"),
+        ("cc = “gcc”", "curly quotes"),
         ("stall_ms = 1\nbackground = True", "stoker.toml:2: this is not valid TOML"),
     ] {
         let error = from_file("stoker.toml", text).unwrap_err();

@@ -105,16 +105,17 @@ impl Builder {
         for batch in batches {
             let (workshop, answer, failed) = (self.workshop.clone(), answer.clone(), failed.clone());
             let (dispatch, parent, queued) = (Dispatch::default(), Span::current(), Instant::now());
-            self.pool.submit(move || {
+            let job = move || {
                 // One hung compiler is enough to know: the other batches need not each wait out the limit.
-                if failed.load(Ordering::Relaxed) {
-                    return;
+                if !failed.load(Ordering::Relaxed) {
+                    let result = parent.in_scope(|| workshop.build(batch, target, patient, queued.elapsed()));
+                    failed.fetch_or(result.is_err(), Ordering::Relaxed);
+                    // The trace must be free to end as soon as the answer is in.
+                    drop(parent);
+                    answer.send(result).ok();
                 }
-                let build = move || parent.in_scope(|| workshop.build(batch, target, patient, queued.elapsed()));
-                let result = tracing::dispatcher::with_default(&dispatch, build);
-                failed.fetch_or(result.is_err(), Ordering::Relaxed);
-                answer.send(result).ok();
-            })?;
+            };
+            self.pool.submit(move || tracing::dispatcher::with_default(&dispatch, job))?;
         }
         drop(answer);
         for _ in 0..count {
