@@ -56,6 +56,17 @@ def test_an_absent_gradient_is_not_zero() -> None:
     agrees(lambda x, other: (x.sqrt(), x.cos(), other.exp()), use)
 
 
+def test_gradients_that_are_asked_for_change_between_steps() -> None:
+    model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256))
+
+    def use(function: Any) -> Any:
+        x = leaf(200, 256)
+        choices = [[x], [model[2].bias], [x, model[0].weight], [x]]
+        return [torch.autograd.grad(function(x).square().mean(0).sum(), chosen) for chosen in choices]
+
+    agrees(model, use)
+
+
 def test_separate_losses_go_backward_one_after_the_other() -> None:
     def use(function: Any) -> Any:
         x, y = leaf(5), leaf(5)

@@ -89,6 +89,7 @@ symbols! {
     set_autocast_dtype = "_ZN2at8autocast18set_autocast_dtypeEN3c1010DeviceTypeENS1_10ScalarTypeE": fn(i8, u8);
     autocast_cache = "_ZN2at8autocast25is_autocast_cache_enabledEv": fn() -> bool;
     set_autocast_cache = "_ZN2at8autocast26set_autocast_cache_enabledEb": fn(bool);
+    chosen_nodes = "_ZN5torch8autograd32get_current_graph_task_exec_infoEv": fn() -> *const [usize; 4];
     cpu_allocator = "_ZN3c1015GetCPUAllocatorEv": fn() -> *const c_void;
     default_cpu_allocator = "_ZN3c1022GetDefaultCPUAllocatorEv": fn() -> *const c_void;
     set_allocator = "_ZN3c1012SetAllocatorENS_10DeviceTypeEPNS_9AllocatorEh": fn(i8, *const c_void, u8);

@@ -154,6 +154,12 @@ impl Torch {
         self.tls.read().autograd & GRAD != 0
     }
 
+    /// Whether the running backward was given its inputs, as by `torch.autograd.grad`, and so skips some nodes.
+    pub fn backward_is_selective(&self) -> bool {
+        // SAFETY: it gives null or a live `std::unordered_map`, whose fourth word is its length.
+        unsafe { (self.symbols.chosen_nodes)().as_ref() }.is_some_and(|nodes| nodes[3] != 0)
+    }
+
     /// Until the result is dropped, operators skip autograd, view tracking, autocast and every mode.
     pub fn below_autograd(&self) -> Entered {
         self.tls.change(|now| Switches {

@@ -7,7 +7,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use stoker_ir::graph::{Base, Effect, Graph, Op, Value};
 use stoker_ir::program::{Lowered, LoweredBackward, Place, Program, Saved};
-use stoker_ir::{Bindings, TensorType};
+use stoker_ir::{Bindings, Size, TensorType};
 use stoker_torch::{Obj, Tensor, Torch};
 
 use crate::aten::same_places;
@@ -29,6 +29,8 @@ enum Sharing {
 
 pub(crate) struct Variant {
     arrived: Vec<bool>,
+    /// The inputs whose gradients it leaves out.
+    unwanted: Vec<usize>,
     schedule: Schedule,
     sharing: Vec<(usize, Sharing)>,
     /// By saved tensor: whether a later backward through the other results may still use it, as in eager.
@@ -47,6 +49,8 @@ pub(crate) struct Gradients {
     pub saved_inputs: Vec<Option<usize>>,
     /// Extra outputs of the forward that lie in a tensor that the user can write to.
     pub saved_aliases: Vec<(usize, Base)>,
+    /// The multiplications in the matrix products and convolutions of the whole backward.
+    pub product_work: Size,
     /// Whether a replay has been seen to give the compiled gradients.
     pub replay_checked: AtomicBool,
     /// Locked only under the GIL, and never across a call into Python.
@@ -64,6 +68,19 @@ fn saved_aliases(forward: &Program, results: usize) -> Vec<(usize, Base)> {
         _ => (0..results).find(|result| buffer(*result) == buffer(output)).map(Base::Result),
     };
     (results..forward.outputs.len()).filter_map(|output| Some((output, owner(output)?))).collect()
+}
+
+fn product_work(graph: &Graph) -> Size {
+    let first = graph.backward.as_ref().map_or(0, |backward| backward.first_node);
+    graph.nodes[first..].iter().fold(Size::ZERO, |work, node| {
+        let (Op::Aten(op), operands) = (&node.op, node.operands()) else { return work };
+        let sizes = |operand: usize| &graph.ty(operands[operand]).sizes;
+        work + match op.name.as_str() {
+            "aten.mm.default" | "aten.bmm.default" => Size::product(sizes(0).iter().chain(sizes(1).last())),
+            "aten.convolution_backward.default" => Size::product(sizes(0).iter().chain(&sizes(2)[1..])),
+            _ => Size::ZERO,
+        }
+    })
 }
 
 impl Gradients {
@@ -90,11 +107,14 @@ impl Gradients {
             results: present(&recorded.tangents),
             saved_inputs,
             saved_aliases: saved_aliases(&lowered.forward, graph.results.len()),
+            product_work: product_work(graph),
             replay_checked: AtomicBool::new(false),
             variants: Mutex::default(),
         };
-        let variants =
-            backward.variants.iter().map(|built| gradients.link_variant(py, &built.arrived, &built.program, kernels));
+        let variants = backward
+            .variants
+            .iter()
+            .map(|built| gradients.link_variant(py, &built.arrived, &[], &built.program, kernels));
         gradients.variants = Mutex::new(variants.collect::<PyResult<_>>()?);
         crate::node::preload(py)?;
         Ok(Some(gradients))
@@ -113,6 +133,7 @@ impl Gradients {
         &self,
         py: Python<'_>,
         arrived: &[bool],
+        unwanted: &[usize],
         program: &Program,
         kernels: Kernels<'_>,
     ) -> PyResult<Arc<Variant>> {
@@ -132,7 +153,7 @@ impl Gradients {
             earlier.push(output);
         }
         let (schedule, survivors) = (Schedule::link(py, program, kernels)?, self.survivors(arrived));
-        Ok(Arc::new(Variant { arrived: arrived.to_vec(), schedule, sharing, survivors }))
+        Ok(Arc::new(Variant { arrived: arrived.to_vec(), unwanted: unwanted.to_vec(), schedule, sharing, survivors }))
     }
 
     /// Marks each value of the backward that is computed from one of the chosen inputs.
@@ -183,17 +204,20 @@ impl Gradients {
     }
 
     /// A pattern that was not prebuilt gets a program of ATen steps, which is remembered.
-    pub fn variant(&self, py: Python<'_>, arrived: &[bool]) -> Result<Arc<Variant>, Failure> {
+    pub fn variant(&self, py: Python<'_>, arrived: &[bool], unwanted: &[usize]) -> Result<Arc<Variant>, Failure> {
         /// A model whose outputs are used in ever new combinations must not fill the memory.
         const MOST_VARIANTS: usize = 64;
         let variants = || self.variants.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = variants().iter().find(|variant| variant.arrived == arrived) {
+        if let Some(known) =
+            variants().iter().find(|variant| variant.arrived == arrived && variant.unwanted == unwanted)
+        {
             return Ok(known.clone());
         }
-        let wanted: Vec<bool> = self.recorded.iter().map(Option::is_some).collect();
+        let mut wanted: Vec<bool> = self.recorded.iter().map(Option::is_some).collect();
+        unwanted.iter().for_each(|input| wanted[*input] = false);
         let program = py.detach(|| stoker_passes::variant(&self.lowered, arrived, &wanted));
         let program = program.map_err(|error| Failure::Fault(error.to_string()))?;
-        let variant = self.link_variant(py, arrived, &program, Kernels { kernels: &[], code: &[] })?;
+        let variant = self.link_variant(py, arrived, unwanted, &program, Kernels { kernels: &[], code: &[] })?;
         let mut variants = variants();
         if variants.len() < MOST_VARIANTS {
             variants.push(variant.clone());

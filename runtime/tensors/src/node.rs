@@ -183,6 +183,33 @@ impl Node {
         context.call_method0(intern!(py, "maybe_clear_saved_tensors")).map(drop)
     }
 
+    /// The parameters, when none of their gradients is asked for, as in saliency maps and adversarial examples.
+    ///
+    /// A pruned backward runs unfused, which pays only where it leaves out large products. Otherwise autograd
+    /// just drops what it did not ask for.
+    fn unwanted(&self, context: &Obj<'_>) -> PyResult<Vec<usize>> {
+        const WORTH_PRUNING: i64 = 32 << 20;
+        let (py, torch, gradients) = (context.py(), self.executable.torch, node_gradients(&self.executable));
+        let mut unwanted = Vec::new();
+        if !torch.backward_is_selective() || gradients.product_work.eval(&self.bindings.ints) < WORTH_PRUNING {
+            return Ok(unwanted);
+        }
+        let will_run =
+            torch.module(py).getattr(intern!(py, "_C"))?.getattr(intern!(py, "_will_engine_execute_node"))?;
+        for (input, edge) in gradients.inputs.iter().zip(context.getattr(intern!(py, "next_functions"))?.try_iter()?) {
+            let next = edge?.get_item(0)?;
+            let leaf = next.getattr_opt(intern!(py, "variable"))?;
+            if leaf.is_some_and(|leaf| leaf.get_type().is(torch.parameter_type(py))) {
+                // It raises for a leaf whose gradient `torch.autograd.grad` returns.
+                if will_run.call1((next,)).and_then(|runs| runs.is_truthy()).unwrap_or(true) {
+                    return Ok(Vec::new());
+                }
+                unwanted.push(*input);
+            }
+        }
+        Ok(unwanted)
+    }
+
     /// By the graph's inputs. `tangents` goes by its results.
     fn gradients<'py>(
         &self,
@@ -190,7 +217,8 @@ impl Node {
         tangents: &[Option<Obj<'py>>],
     ) -> Result<Vec<Option<Obj<'py>>>, Failure> {
         let (py, gradients) = (context.py(), node_gradients(&self.executable));
-        let variant = gradients.variant(py, &tangents.iter().map(Option::is_some).collect::<Vec<_>>())?;
+        let unwanted = self.unwanted(context)?;
+        let variant = gradients.variant(py, &tangents.iter().map(Option::is_some).collect::<Vec<_>>(), &unwanted)?;
         let objects: Vec<_> = self.objects.iter().map(|object| object.bind(py).clone()).collect();
         let mut saved = self.unpack(context)?;
         let compiled = |mut saved: Vec<_>| {
@@ -220,7 +248,7 @@ impl Node {
             }
         };
         if let Some(replayed) = replayed {
-            let found = replayed.backward(py, gradients, tangents, state.grad_enabled())?;
+            let found = replayed.backward(py, gradients, &unwanted, tangents, state.grad_enabled())?;
             if ordinary && state.allows_plans() {
                 crate::replay::check_once(gradients, &found, || compiled(saved.clone()))?;
             }

@@ -160,6 +160,7 @@ impl<'py> Replayed<'py> {
         self,
         py: Python<'py>,
         gradients: &Gradients,
+        unwanted: &[usize],
         tangents: &[Option<Obj<'py>>],
         create_graph: bool,
     ) -> PyResult<Vec<Option<Obj<'py>>>> {
@@ -167,8 +168,12 @@ impl<'py> Replayed<'py> {
         let arrived = self.results.iter().zip(tangents).filter(|(result, _)| tracked(result));
         let (roots, seeds): (Vec<_>, Vec<_>) =
             arrived.filter_map(|(result, seed)| Some((result, seed.as_ref()?))).unzip();
-        let wanted: Vec<usize> =
-            gradients.inputs.iter().copied().filter(|input| tracked(&self.inputs[*input])).collect();
+        let wanted: Vec<usize> = gradients
+            .inputs
+            .iter()
+            .copied()
+            .filter(|input| tracked(&self.inputs[*input]) && !unwanted.contains(input))
+            .collect();
         let mut found = vec![None; self.inputs.len()];
         if roots.is_empty() || wanted.is_empty() {
             return Ok(found);

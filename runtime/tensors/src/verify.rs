@@ -102,7 +102,7 @@ fn trial<'py>(
     for &result in &gradients.results {
         tangents[result] = Some(module.call_method("rand", (tensor(&outputs[result])?.sizes(),), Some(&options))?);
     }
-    let variant = gradients.variant(py, &tangents.iter().map(Option::is_some).collect::<Vec<_>>())?;
+    let variant = gradients.variant(py, &tangents.iter().map(Option::is_some).collect::<Vec<_>>(), &[])?;
     trial.gradients = gradients.run(py, &variant, saved.collect(), &tangents, objects, &mut bindings)?;
     Ok(trial)
 }
