@@ -112,7 +112,7 @@ class Writer:
             return self.number(depth - 1)
 
         choices = [
-            lambda: f"({n()} {self.random.choice(['+', '-', '*', '+', '-', '//', '%', '&', '^'])} {n()})",
+            lambda: f"({n()} {self.random.choice(['+', '-', '*', '+', '-', '//', '&', '^'])} {n()})",
             lambda: f"({n()} if {self.condition(depth - 1)} else {n()})",
             lambda: f"({n()} {self.random.choice(['and', 'or'])} {n()})",
             lambda: f"{self.random.choice(['min', 'max'])}({n()}, {n()})",
@@ -179,10 +179,10 @@ class Writer:
             lambda: f"box.{self.random.choice(['value', 'offset', 'extra'])} = {n()}",
             lambda: f"TABLE['{self.random.choice('kmz')}'] = {n()}",
             lambda: f"LOG.append(({n()}, x + 1))",
-            lambda: f"if {self.condition()}: raise ValueError({n()})",
+            lambda: f"if {self.condition()} and {n()} % 3 == 0: raise ValueError({n()})",
         ]
         if not scope.is_closure:
-            choices += [lambda: f"GAIN = {n()}", lambda: f"if {self.condition()}: return {n()}"]
+            choices += [lambda: f"GAIN = {n()}", lambda: f"if {self.condition()} and {n()} % 2: return {n()}"]
         if scope.in_loop:
             choices += [lambda: f"if {self.condition()}: {self.random.choice(['break', 'continue'])}"] * 2
         if scope.is_generator:

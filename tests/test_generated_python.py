@@ -12,10 +12,9 @@ from collections.abc import Callable
 from typing import Any
 
 import pytest
+import stoker
 import torch
 from python_programs import Writer
-
-import stoker
 
 PROGRAMS = int(os.environ.get("GENERATED_PROGRAMS", "30"))
 ROUNDS = 4

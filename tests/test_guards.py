@@ -10,11 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pytest
+import stoker
 import torch
 from conftest import assert_same
 from torch import nn
-
-import stoker
 
 Counted = Callable[[], stoker.Stats]
 

@@ -11,10 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 import pytest
+import stoker
 import torch
 from conftest import assert_same
-
-import stoker
 
 Counted = Callable[[], stoker.Stats]
 SINK = io.StringIO()
