@@ -1,1 +1,123 @@
 //! Records the ATen operators that torch runs on stand-in tensors.
+//!
+//! The interpreter calls torch's real functions through a [`Recorder`]. torch parses the arguments, expands
+//! composites, applies autocast and records autograd; what reaches the dispatcher is typed here and appended to a
+//! pure graph. Running the autograd engine on the same stand-ins then gives the backward.
+
+mod arguments;
+mod builtins;
+mod custom;
+mod dispatch;
+mod finish;
+mod infer;
+mod layout;
+mod mutation;
+mod numbers;
+mod operator;
+mod recorder;
+mod renumber;
+mod roles;
+mod rules;
+mod segments;
+mod session;
+mod tape;
+mod torch;
+
+use std::fmt;
+
+use pyo3::prelude::*;
+use stoker_ir::graph::Graph;
+use stoker_ir::{Bindings, Cond, Real, Size};
+
+pub use recorder::Recorder;
+
+type Obj<'py> = Bound<'py, PyAny>;
+
+stoker_ir::index_type!(
+    /// One stand-in object.
+    TensorId, "t"
+);
+
+/// Does the recorder's imports, and builds its tables.
+pub fn preload(py: Python<'_>) -> PyResult<()> {
+    torch::Torch::get(py)?;
+    roles::Roles::get(py).map(drop)
+}
+
+/// Why a call was not recorded. After any but `Raised`, the recorder may hold part of that call.
+#[derive(Debug)]
+pub enum Failure {
+    Unsupported(String),
+    /// It needs a value that exists only while the graph runs.
+    DataDependent(String),
+    /// Eager would raise this too.
+    Raised(PyErr),
+    /// A bug of ours.
+    Fault(String),
+}
+
+impl Failure {
+    fn needs_value() -> Failure {
+        Failure::DataDependent("this needs a value that is computed from a tensor's data".into())
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Failure::Unsupported(reason) | Failure::DataDependent(reason) | Failure::Fault(reason) => reason.fmt(f),
+            Failure::Raised(error) => error.fmt(f),
+        }
+    }
+}
+
+/// For the recorder's own use of Python, which should never raise.
+impl From<PyErr> for Failure {
+    fn from(error: PyErr) -> Failure {
+        Failure::Fault(error.to_string())
+    }
+}
+
+fn unsupported<T>(reason: impl Into<String>) -> Result<T, Failure> {
+    Err(Failure::Unsupported(reason.into()))
+}
+
+/// What an object of the trace stands for.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Symbolic {
+    Tensor(TensorId),
+    Int(Size),
+    Real(Real),
+    Bool(Cond),
+}
+
+/// What one of torch's C callables does. All three kinds go through [`Recorder::call`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Takes or makes tensors.
+    Operator,
+    /// Is pure, or reads only what `State::key` covers.
+    Query,
+    /// Changes this thread's state, so a plan must repeat the call.
+    Setter,
+}
+
+pub struct Recording {
+    /// One more than there were cuts. A graph may be empty.
+    pub segments: Vec<Segment>,
+    pub conditions: Vec<Cond>,
+    /// The caller's tensors whose memory some segment writes.
+    pub written: Vec<TensorId>,
+    /// One entry for each symbol.
+    pub hints: Bindings,
+}
+
+pub struct Segment {
+    pub graph: Graph,
+    /// By [`Graph::inputs`].
+    pub inputs: Vec<TensorId>,
+    /// What the graph's `Arg::Object`s refer to.
+    pub objects: Vec<Py<PyAny>>,
+    /// By [`Graph::outputs`]. The script has none of them before.
+    pub outputs: Vec<TensorId>,
+}

@@ -1,0 +1,202 @@
+//! Functions of torch that read memory or demand plain numbers, done again in terms that a trace can follow.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyTuple};
+use stoker_ir::{Cond, Size};
+
+use crate::arguments::{Operand, requires_grad};
+use crate::dispatch::item;
+use crate::numbers::{Number, arithmetic, eq, from_python, to_python};
+use crate::session::Session;
+use crate::{Failure, Obj, unsupported};
+
+/// Each element of `tolist` is a node of the graph.
+const LONGEST_LIST: i64 = 1024;
+/// torch's own limit on the dims of nested sequences.
+const DEEPEST_DATA: usize = 128;
+
+pub struct Invocation<'a, 'py> {
+    pub this: &'a Bound<'py, Session>,
+    pub callable: &'a Obj<'py>,
+    pub args: &'a Bound<'py, PyTuple>,
+    pub kwargs: Option<&'a Bound<'py, PyDict>>,
+}
+
+impl<'py> Invocation<'_, 'py> {
+    pub fn run(&self, name: &str) -> Result<Obj<'py>, Failure> {
+        if self.argument(usize::MAX, "requires_grad").is_some_and(|wanted| wanted.is_truthy().unwrap_or(true))
+            && name != "requires_grad_"
+        {
+            return unsupported("making a tensor that requires grad");
+        }
+        match self.replacement(name)? {
+            Some(result) => Ok(result),
+            None => Session::record(self.this, || self.callable.call(self.args, self.kwargs)),
+        }
+    }
+
+    fn argument(&self, position: usize, keyword: &str) -> Option<Obj<'py>> {
+        if position < self.args.len() {
+            return self.args.get_item(position).ok();
+        }
+        self.kwargs?.get_item(keyword).ok().flatten()
+    }
+
+    fn tensor(&self, position: usize, keyword: &str) -> Option<(Obj<'py>, Operand)> {
+        let object = self.argument(position, keyword)?;
+        let tape = self.this.get().tape();
+        tape.find(&object).map(|tensor| (object, Operand::of(&tape, tensor)))
+    }
+
+    /// `None` where the real function will do, if only to raise its error.
+    fn replacement(&self, name: &str) -> Result<Option<Obj<'py>>, Failure> {
+        let (py, session) = (self.this.py(), self.this.get());
+        match name {
+            "tensor" | "as_tensor" | "asarray" => return self.with_symbolic_data(0),
+            "new_tensor" => return self.with_symbolic_data(1),
+            _ => {}
+        }
+        let Some((object, tensor)) = self.tensor(0, "input") else { return Ok(None) };
+        let is_single = || session.symbols.expect(eq(tensor.ty.numel(), 1)).is_some();
+        let converted = |conversion| arithmetic(&session.symbols, conversion, &[item(session, py, &tensor)?]);
+        let is_input = || {
+            let tape = session.tape();
+            tape.storage(tape.storage_of(tensor.id)).input.is_some()
+        };
+        let is_integral = !tensor.ty.dtype.is_float() && !tensor.ty.dtype.is_complex();
+        Ok(Some(match name {
+            "item" if is_single() => item(session, py, &tensor)?,
+            "__bool__" | "__nonzero__" | "is_nonzero" if is_single() => converted("bool")?,
+            "__float__" if is_single() => converted("float")?,
+            "__int__" | "__long__" if is_single() => converted("int")?,
+            "__index__" if is_integral && is_single() => converted("int")?,
+            "__len__" if !tensor.ty.sizes.is_empty() => {
+                to_python(py, &session.symbols, &Number::Int(tensor.ty.sizes[0].clone()))?
+            }
+            "tolist" if session.symbols.hint(&tensor.ty.numel()) > LONGEST_LIST => {
+                return unsupported(format!("tolist of more than {LONGEST_LIST} elements"));
+            }
+            "tolist" => self.list(&object)?,
+            "equal" | "allclose" => return self.all_alike(name, &object, &tensor),
+            "requires_grad_" => {
+                let wanted = self.argument(1, "requires_grad").map_or(Ok(true), |wanted| wanted.is_truthy())?;
+                return set_requires_grad(&object, wanted).map(|()| Some(object));
+            }
+            "detach_" if is_input() && requires_grad(&object)? => return unsupported("detach_ on an input"),
+            "as_strided" | "as_strided_" | "as_strided_copy" | "as_strided_scatter" if is_input() => {
+                let position = if name == "as_strided_scatter" { 4 } else { 3 };
+                if self.argument(position, "storage_offset").is_some_and(|offset| !offset.is_none()) {
+                    return unsupported("an offset into the storage of an input");
+                }
+                return Ok(None);
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    fn list(&self, tensor: &Obj<'py>) -> Result<Obj<'py>, Failure> {
+        let session = self.this.get();
+        let id = session.tape().find(tensor).ok_or_else(|| Failure::Fault("a row is not a stand-in".into()))?;
+        let operand = Operand::of(&session.tape(), id);
+        if operand.ty.sizes.is_empty() {
+            return item(session, tensor.py(), &operand);
+        }
+        let rows: Vec<Obj<'py>> = Session::record(self.this, || tensor.call_method0("unbind")?.extract())?;
+        let rows = rows.iter().map(|row| self.list(row)).collect::<Result<Vec<_>, _>>()?;
+        Ok(PyList::new(tensor.py(), rows)?.into_any())
+    }
+
+    fn all_alike(&self, name: &str, object: &Obj<'py>, tensor: &Operand) -> Result<Option<Obj<'py>>, Failure> {
+        let (py, session) = (self.this.py(), self.this.get());
+        let Some((other_object, other)) = self.tensor(1, "other") else { return Ok(None) };
+        let pairs = || tensor.ty.sizes.iter().zip(&other.ty.sizes).map(|(a, b): (&Size, &Size)| eq(a, b)).collect();
+        if name == "equal"
+            && (tensor.ty.sizes.len() != other.ty.sizes.len()
+                || !session.symbols.decide(&Cond::All(pairs())).ok_or_else(Failure::needs_value)?)
+        {
+            return Ok(Some(to_python(py, &session.symbols, &Number::Bool(Cond::Const(false)))?));
+        }
+        let all = Session::record(self.this, || {
+            let each = match name {
+                "equal" => object.call_method1("eq", (other_object,))?,
+                _ => session.torch.module(py).getattr("isclose")?.call(self.args, self.kwargs)?,
+            };
+            each.call_method0("all")
+        })?;
+        self.list(&all).map(Some)
+    }
+
+    /// `torch.tensor` on nested sequences with symbolic leaves: makes the rest as a constant, then fills those in.
+    fn with_symbolic_data(&self, position: usize) -> Result<Option<Obj<'py>>, Failure> {
+        let (py, session) = (self.this.py(), self.this.get());
+        let Ok(data) = self.args.get_item(position) else { return Ok(None) };
+        if session.torch.is_stand_in(&data) {
+            return Ok(None);
+        }
+        let mut holes = Vec::new();
+        let data = self.without_holes(&data, &mut Vec::new(), &mut holes)?;
+        if holes.is_empty() {
+            return Ok(None);
+        }
+        let mut args: Vec<Obj<'py>> = self.args.iter().collect();
+        args[position] = data;
+        let args = PyTuple::new(py, args)?;
+        let _untracked = session.torch.with_grad(false);
+        Session::record(self.this, || {
+            let tensor = self.callable.call(args, self.kwargs)?;
+            for (index, leaf) in holes {
+                let element =
+                    index.into_iter().try_fold(tensor.clone(), |rows, row| rows.call_method1("select", (0, row)))?;
+                let leaf = if session.torch.is_stand_in(&leaf) { leaf.call_method1("reshape", ((),))? } else { leaf };
+                element.call_method1("fill_", (leaf,))?;
+            }
+            Ok(Some(tensor))
+        })
+    }
+
+    fn without_holes(
+        &self,
+        data: &Obj<'py>,
+        index: &mut Vec<usize>,
+        holes: &mut Vec<(Vec<usize>, Obj<'py>)>,
+    ) -> Result<Obj<'py>, Failure> {
+        let (py, session) = (self.this.py(), self.this.get());
+        if (data.is_instance_of::<PyList>() || data.is_instance_of::<PyTuple>()) && index.len() < DEEPEST_DATA {
+            let mut items = Vec::new();
+            for (position, item) in data.try_iter()?.enumerate() {
+                index.push(position);
+                items.push(self.without_holes(&item?, index, holes)?);
+                index.pop();
+            }
+            return Ok(PyList::new(py, items)?.into_any());
+        }
+        let tensor = session.tape().find(data);
+        let filler = match (tensor, from_python(&session.symbols, data)) {
+            (Some(tensor), _) => {
+                let ty = Operand::of(&session.tape(), tensor).ty;
+                if ty.numel() != Size::ONE {
+                    return unsupported("torch.tensor on a sequence of tensors with several elements");
+                }
+                return session.torch.filled(py, &session.symbols, &ty, 0).map_err(Failure::from).inspect(|_| {
+                    holes.push((index.clone(), data.clone()));
+                });
+            }
+            (None, Some(Number::Int(size))) if size.as_const().is_none() => Number::Int(Size::ZERO),
+            (None, Some(number)) if !number.is_const() => match number {
+                Number::Real(_) => Number::Real(0.0.into()),
+                _ => return Ok(to_python(py, &session.symbols, &session.symbols.specialise(&number)?)?),
+            },
+            (None, Some(number)) if session.torch.is_symbolic_number(data) => {
+                return Ok(to_python(py, &session.symbols, &number)?);
+            }
+            _ => return Ok(data.clone()),
+        };
+        holes.push((index.clone(), data.clone()));
+        Ok(to_python(py, &session.symbols, &filler)?)
+    }
+}
+
+/// A new leaf would need a `grad` of its own, which a graph cannot give it.
+pub fn set_requires_grad(tensor: &Obj<'_>, wanted: bool) -> Result<(), Failure> {
+    if requires_grad(tensor)? == wanted { Ok(()) } else { unsupported("changing whether a tensor requires grad") }
+}

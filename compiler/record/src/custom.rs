@@ -1,0 +1,82 @@
+//! Operators of other libraries. Their `register_fake` function gives the types of their results.
+
+use pyo3::prelude::*;
+use stoker_ir::graph::Arg;
+
+use crate::arguments::{Operand, call_as, to_object};
+use crate::infer::{Inferred, new_results};
+use crate::operator::Operator;
+use crate::session::Session;
+use crate::torch::Torch;
+use crate::{Failure, Obj, layout, unsupported};
+
+/// Given an operator's name as `library::name.overload`.
+fn fake_of<'py>(name: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
+    let registry = Torch::get(name.py())?.module(name.py()).getattr("_library")?.getattr("simple_registry")?;
+    let kernel =
+        registry.getattr("singleton")?.call_method1("find", (name,))?.getattr("fake_impl")?.getattr("kernel")?;
+    if kernel.is_none() { Ok(None) } else { kernel.getattr("func").map(Some) }
+}
+
+/// Checks an overload or a packet before torch runs any of its kernels, which may be the user's Python.
+pub fn admit(callable: &Obj<'_>, needs_grad: bool) -> Result<(), Failure> {
+    let native = Torch::get(callable.py())?.native.bind(callable.py());
+    let overloads = if callable.hasattr("_schema")? {
+        vec![callable.clone()]
+    } else {
+        let names: Vec<String> = callable.call_method0("overloads")?.extract()?;
+        names.iter().map(|name| callable.getattr(name)).collect::<PyResult<_>>()?
+    };
+    for overload in overloads {
+        let name = overload.call_method0("name")?;
+        if fake_of(&name)?.is_none() {
+            return unsupported(format!("the operator {name}, which has no register_fake function"));
+        }
+        let expands =
+            native.call_method1("_dispatch_has_kernel_for_dispatch_key", (&name, "CompositeImplicitAutograd"))?;
+        if expands.is_truthy()? || overload.getattr("is_view")?.is_truthy()? {
+            return unsupported(format!("the operator {name}, which is a composite or a view"));
+        }
+        if needs_grad {
+            return unsupported(format!("the operator {name} on tensors that require grad: its formula must run late"));
+        }
+    }
+    Ok(())
+}
+
+pub fn infer(this: &Bound<'_, Session>, operator: &Operator, args: &[Arg<Operand>]) -> Result<Inferred, Failure> {
+    let (py, session) = (this.py(), this.get());
+    let Some(fake) = fake_of(&operator.object.bind(py).call_method0("name")?)? else {
+        return unsupported(format!("the operator {}, which has no register_fake function", operator.name));
+    };
+    session.tape().flush_assertions();
+    let (nodes, ints) = (session.tape().draft().graph.nodes.len(), session.symbols.int_count());
+    // It works on tensors of its own, so that all it does can be dropped.
+    let mut objects = Vec::new();
+    for arg in args {
+        objects.push(to_object(py, &session.symbols, arg, &mut |operand| match operand {
+            Some(operand) => Ok(session.placeholder(py, operand.ty.clone())?.0),
+            None => Ok(py.None().into_bound(py)),
+        })?);
+    }
+    let result = Session::record(this, || call_as(&fake, operator, objects)).map_err(|failure| {
+        Failure::Unsupported(format!("the register_fake function of {} failed: {failure}", operator.name))
+    })?;
+    let mut tape = session.tape();
+    tape.flush_assertions();
+    let dropped = tape.draft().graph.nodes.split_off(nodes);
+    if session.symbols.int_count() != ints {
+        return Err(Failure::DataDependent(format!("the sizes of the result of {} depend on data", operator.name)));
+    }
+    let assertions = dropped.into_iter().filter(|node| matches!(node.op, stoker_ir::graph::Op::Assert(_)));
+    tape.draft().graph.nodes.extend(assertions);
+    let mut types = Vec::new();
+    for result in new_results(operator, result)? {
+        types.push(match tape.find(&result) {
+            Some(tensor) => Some(layout::like(&session.symbols, &Operand::of(&tape, tensor).ty)),
+            None if result.is_none() => None,
+            None => return unsupported(format!("{} returns something other than tensors", operator.name)),
+        });
+    }
+    Ok(Inferred { types, binds: Vec::new(), by_rule: false })
+}

@@ -1,0 +1,271 @@
+//! What the dispatch mode does with each operator.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyDict, PyTuple};
+use stoker_ir::graph::{Arg, Aten, Binds, Effect, Op, Value, View};
+use stoker_ir::{Cond, DType, Real, Size};
+use stoker_torch::TensorRef;
+
+use crate::arguments::{Operand, operands, parse, read_all, type_of};
+use crate::infer::{Inferred, assemble, trial};
+use crate::numbers::{Number, eq, ge, le, ne, to_python};
+use crate::operator::{Kind, Operator};
+use crate::rules::{self, Call, ViewRule, Viewed};
+use crate::session::Session;
+use crate::tape::{WindowId, pure};
+use crate::{Failure, Obj, custom, layout, mutation, unsupported};
+
+pub fn handle<'py>(
+    this: &Bound<'py, Session>,
+    operator: &'static Operator,
+    args: &Bound<'py, PyTuple>,
+    kwargs: Option<&Bound<'py, PyDict>>,
+) -> Result<Obj<'py>, Failure> {
+    let (py, session) = (this.py(), this.get());
+    let parsed = || parse(session, operator, args, kwargs);
+    let stand_ins = |windows: Vec<WindowId>| -> PyResult<Vec<Obj<'py>>> {
+        windows.into_iter().map(|window| Ok(session.stand_in(py, window)?.0)).collect()
+    };
+    let (args, new) = match operator.kind {
+        Kind::Refused => return unsupported(format!("the operator {}", operator.name)),
+        Kind::Foreach => return expand_foreach(this, operator, args, kwargs),
+        Kind::Item => return item(session, py, first(&parsed()?)?),
+        Kind::SameSize => return same_size(session, py, &parsed()?),
+        Kind::Custom => {
+            let args = parsed()?;
+            let inferred = custom::infer(this, operator, &args)?;
+            let values = record(session, operator, &args, inferred)?;
+            (args, new_tensors(session, py, values)?)
+        }
+        Kind::Compute if std::mem::take(&mut session.tape().next_clone_aliases) => {
+            let args = parsed()?;
+            let window = session.tape().window_of(first(&args)?.id);
+            (args, stand_ins(vec![window])?)
+        }
+        Kind::Compute => {
+            let (canonical, args) = canonical(py, operator, parsed()?)?;
+            let values = mutation::compute(session, py, canonical, &args)?;
+            (args, new_tensors(session, py, values)?)
+        }
+        Kind::View(rule) => {
+            let args = parsed()?;
+            let windows = views(session, py, operator, rule, &args)?;
+            (args, stand_ins(windows)?)
+        }
+        Kind::UnsafeView(rule) => {
+            let args = parsed()?;
+            let windows = views(session, py, operator, Some(rule), &args)?;
+            let values = windows.into_iter().map(|window| Some(session.tape().read(window))).collect();
+            (args, new_tensors(session, py, values)?)
+        }
+        Kind::Restride(rule) => {
+            let args = parsed()?;
+            let windows = views(session, py, operator, Some(rule), &args)?;
+            mutation::rebind(session, py, first(&args)?.id, windows[0])?;
+            (args, Vec::new())
+        }
+        Kind::Resize => {
+            let args = parsed()?;
+            mutation::resize(session, py, first(&args)?, &args[1..])?;
+            (args, Vec::new())
+        }
+        Kind::Lazy(name) => {
+            let args = parsed()?;
+            let window = eager_copy(session, name, first(&args)?);
+            (args, stand_ins(vec![window])?)
+        }
+    };
+    assemble(session, py, operator, &args, new)
+}
+
+fn first(args: &[Arg<Operand>]) -> Result<&Operand, Failure> {
+    match args.first() {
+        Some(Arg::Tensor(operand)) => Ok(operand),
+        _ => unsupported("a number where only a tensor will do"),
+    }
+}
+
+fn new_tensors<'py>(session: &Session, py: Python<'py>, values: Vec<Option<Value>>) -> PyResult<Vec<Obj<'py>>> {
+    let tensor = |value: Option<Value>| match value {
+        Some(value) => Ok(session.holding(py, value)?.0),
+        None => Ok(py.None().into_bound(py)),
+    };
+    values.into_iter().map(tensor).collect()
+}
+
+/// Replaces autograd's private spellings by the public ones.
+fn canonical(
+    py: Python<'_>,
+    operator: &'static Operator,
+    mut args: Vec<Arg<Operand>>,
+) -> Result<(&'static Operator, Vec<Arg<Operand>>), Failure> {
+    let name = match operator.name.as_str() {
+        "aten._efficientzerotensor.default" => "aten.zeros.default",
+        "aten._unsafe_index.Tensor" => "aten.index.Tensor",
+        "aten._unsafe_index_put.default" => "aten.index_put.default",
+        "aten._index_put_impl_.default" => {
+            args.pop();
+            "aten.index_put_.default"
+        }
+        // In training it ignores the running statistics, which the next step changes.
+        "aten.native_batch_norm_backward.default" if args[7] == Arg::Bool(true) => {
+            args[3..5].fill(Arg::None);
+            return Ok((operator, args));
+        }
+        _ => return Ok((operator, args)),
+    };
+    Ok((Operator::named(py, name)?, args))
+}
+
+/// Appends the call, and makes its writes. Gives its other results.
+pub fn record(
+    session: &Session,
+    operator: &Operator,
+    args: &[Arg<Operand>],
+    Inferred { types, mut binds, by_rule }: Inferred,
+) -> Result<Vec<Option<Value>>, Failure> {
+    let mutated = operator.mutated(args);
+    let targets = operands(mutated.iter().map(|&position| &args[position]));
+    let mut tape = session.tape();
+    let effect = match operator.kind {
+        Kind::Custom => Effect::Opaque,
+        _ if operator.is_random => Effect::Random,
+        // A gradient that nobody wants is not computed by eager either.
+        _ if tape.in_backward => Effect::Pure,
+        _ if !by_rule || rules::checks_values(operator, args) => Effect::Checks,
+        _ => Effect::Pure,
+    };
+    for bind in &mut binds {
+        if let Binds::Dim { result, .. } = bind {
+            *result += targets.len();
+        }
+    }
+    let values = read_all(&mut tape, args);
+    let types = targets.iter().map(|target| Some(target.ty.clone())).chain(types).collect();
+    let mut results = tape.emit(Op::Aten(Aten { name: operator.name.clone(), mutated, effect, binds }), values, types);
+    let new = results.split_off(targets.len());
+    for (target, value) in targets.iter().zip(results.into_iter().flatten()) {
+        let window = tape.window_of(target.id);
+        tape.write(window, value)?;
+    }
+    Ok(new)
+}
+
+fn views(
+    session: &Session,
+    py: Python<'_>,
+    operator: &Operator,
+    rule: Option<ViewRule>,
+    args: &[Arg<Operand>],
+) -> Result<Vec<WindowId>, Failure> {
+    let (symbols, source) = (&session.symbols, first(args)?);
+    let call = Call { operator, args, symbols, default_dtype: session.default_dtype };
+    let viewed = match rule.and_then(|rule| rule(&call, source)) {
+        Some(viewed) => viewed,
+        None if operator.base.starts_with("as_strided") => return unsupported("as_strided with these arguments"),
+        None => tried_views(session, py, operator, source, args)?,
+    };
+    let mut tape = session.tape();
+    let (whole, _) = tape.geometry(tape.storage(tape.storage_of(source.id)).whole);
+    let mut windows = Vec::new();
+    for Viewed { view, ty, offset } in viewed {
+        if operator.base.starts_with("as_strided") && !symbols.holds(eq(ty.numel(), 0)) {
+            let end = (&offset + layout::span(&ty)) * ty.dtype.bytes() as i64;
+            let inside = vec![ge(&offset, 0), le(end, layout::span(&whole) * whole.dtype.bytes() as i64)];
+            if symbols.expect(Cond::All(inside)).is_none() {
+                return unsupported("as_strided beyond the tensor that its argument is a view of");
+            }
+        }
+        let window = tape.window_of(source.id);
+        windows.push(tape.add_view(window, view, ty, offset));
+    }
+    Ok(windows)
+}
+
+fn tried_views(
+    session: &Session,
+    py: Python<'_>,
+    operator: &Operator,
+    source: &Operand,
+    args: &[Arg<Operand>],
+) -> Result<Vec<Viewed>, Failure> {
+    let viewed = |result: &Obj<'_>| {
+        let ty = type_of(result).filter(|ty| ty.dtype == source.ty.dtype)?;
+        let offset = &source.offset + TensorRef::of(result)?.storage_offset();
+        Some(Viewed { view: View::AsStrided { offset: offset.clone() }, ty, offset })
+    };
+    let found: Option<Vec<Viewed>> = trial(session, py, operator, args)?.iter().map(viewed).collect();
+    match found {
+        Some(found) if !matches!(operator.kind, Kind::Restride(_)) => Ok(found),
+        _ => unsupported(format!("{} with these arguments", operator.name)),
+    }
+}
+
+fn eager_copy(session: &Session, name: &str, source: &Operand) -> WindowId {
+    let mut tape = session.tape();
+    let value = tape.read_tensor(source.id);
+    let value = tape.emit_one(pure(name), vec![Arg::Tensor(value)], layout::like(&session.symbols, &source.ty));
+    let window = tape.add_storage(value);
+    for storage in [tape.storage_of(source.id), tape.window(window).storage] {
+        tape.storage_mut(storage).frozen = true;
+    }
+    window
+}
+
+fn same_size<'py>(session: &Session, py: Python<'py>, args: &[Arg<Operand>]) -> Result<Obj<'py>, Failure> {
+    let (left, right) = (&first(args)?.ty.sizes, &first(&args[1..])?.ty.sizes);
+    let equal = Cond::All(left.iter().zip(right).map(|(left, right)| eq(left, right)).collect());
+    let same = left.len() == right.len() && session.symbols.decide(&equal).ok_or_else(Failure::needs_value)?;
+    Ok(PyBool::new(py, same).to_owned().into_any())
+}
+
+/// A tensor's one element, as a Python number.
+pub fn item<'py>(session: &Session, py: Python<'py>, source: &Operand) -> Result<Obj<'py>, Failure> {
+    let symbols = &session.symbols;
+    let mut tape = session.tape();
+    let storage = tape.storage(tape.storage_of(source.id));
+    if let (Some(flat), 0, Size::Const(offset)) = (&storage.constant, storage.version, &source.offset) {
+        let (flat, whole) = (flat.bind(py).clone(), tape.geometry(storage.whole).0);
+        if whole == layout::contiguous(&source.ty, whole.sizes.clone()) {
+            let _below = session.torch.below_autograd();
+            return Ok(flat.get_item(*offset)?.call_method0("item")?);
+        }
+    }
+    let (binds, number) = match source.ty.dtype {
+        _ if source.ty.device == stoker_ir::Device::Meta => return unsupported("the value of a meta tensor"),
+        dtype if dtype.is_complex() || dtype == DType::U64 => {
+            return unsupported(format!("a {} as a number", dtype.name()));
+        }
+        dtype if dtype.is_float() => {
+            let sym = symbols.new_late_real();
+            (Binds::Real(sym), Number::Real(Real::Sym(sym)))
+        }
+        DType::Bool => {
+            let sym = symbols.new_late_int(0, 1);
+            (Binds::Int(sym), Number::Bool(ne(sym, 0)))
+        }
+        _ => {
+            let sym = symbols.new_late_int(i64::MIN, i64::MAX);
+            (Binds::Int(sym), Number::Int(sym.into()))
+        }
+    };
+    let name = "aten._local_scalar_dense.default".into();
+    let value = tape.read_tensor(source.id);
+    let op = Op::Aten(Aten { name, mutated: Vec::new(), effect: Effect::Pure, binds: vec![binds] });
+    tape.emit(op, vec![Arg::Tensor(value)], Vec::new());
+    Ok(to_python(py, symbols, &number)?)
+}
+
+/// Runs the kernel that loops over the lists, so that the graph gets operators that can be fused.
+fn expand_foreach<'py>(
+    this: &Bound<'py, Session>,
+    operator: &Operator,
+    args: &Bound<'py, PyTuple>,
+    kwargs: Option<&Bound<'py, PyDict>>,
+) -> Result<Obj<'py>, Failure> {
+    let py = this.py();
+    let key = this.get().torch.native.bind(py).getattr("DispatchKey")?.getattr("CompositeExplicitAutograd")?;
+    let args = PyTuple::new(py, [key].into_iter().chain(args).collect::<Vec<_>>())?;
+    let kernel = operator.object.bind(py).getattr("_op_dk")?;
+    Session::record(this, || kernel.call(args, kwargs))
+}

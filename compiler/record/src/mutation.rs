@@ -1,0 +1,211 @@
+//! Operators that write: in place, into `out` arguments, or to a tensor's sizes.
+
+use pyo3::prelude::*;
+use stoker_ir::graph::{Arg, Value, View};
+use stoker_ir::{Cond, Size, TensorType};
+
+use crate::arguments::{Operand, category, operands};
+use crate::dispatch::record;
+use crate::infer::{infer, trial};
+use crate::layout::{self, Format};
+use crate::numbers::{Symbols, eq, gt, lt};
+use crate::operator::Operator;
+use crate::session::Session;
+use crate::tape::{WindowId, pure};
+use crate::{Failure, TensorId, unsupported};
+
+/// Records any ATen operator that is not a view, and gives its new results.
+pub fn compute(
+    session: &Session,
+    py: Python<'_>,
+    operator: &Operator,
+    args: &[Arg<Operand>],
+) -> Result<Vec<Option<Value>>, Failure> {
+    let mutated = operator.mutated(args);
+    let targets = operands(mutated.iter().map(|&position| &args[position]));
+    if !targets.is_empty() {
+        targets.iter().try_for_each(|target| check_overlap(session, operator, target, args))?;
+        if let Some(twin) = operator.functional_twin(py)? {
+            return through_twin(session, py, operator, twin, args, &targets).map(|()| Vec::new());
+        }
+    }
+    record(session, operator, args, infer(session, py, operator, args)?)
+}
+
+/// Eager rejects these writes, or gives a result that depends on the order of its loops.
+fn check_overlap(
+    session: &Session,
+    operator: &Operator,
+    target: &Operand,
+    args: &[Arg<Operand>],
+) -> Result<(), Failure> {
+    let (symbols, tape) = (&session.symbols, session.tape());
+    if overlaps_itself(symbols, &target.ty) {
+        return unsupported("a write to a tensor whose elements share memory");
+    }
+    let storage = tape.storage_of(target.id);
+    for other in operands(args).into_iter().filter(|other| tape.storage_of(other.id) == storage) {
+        let same = other.ty == target.ty && other.offset == target.offset;
+        if std::ptr::eq(other, target) || same && (operator.is_pointwise || operator.base == "copy_") {
+            continue;
+        }
+        if may_meet(symbols, target, other) {
+            return unsupported(format!("{} on tensors that overlap in memory", operator.name));
+        }
+    }
+    Ok(())
+}
+
+/// True unless each dim steps over all those with smaller strides.
+fn overlaps_itself(symbols: &Symbols, ty: &TensorType) -> bool {
+    if layout::is_dense(symbols, ty) {
+        return false;
+    }
+    let mut dims: Vec<usize> = (0..ty.sizes.len()).filter(|&dim| !symbols.holds(eq(&ty.sizes[dim], 1))).collect();
+    dims.sort_by_key(|&dim| symbols.hint(&ty.strides[dim]));
+    let mut last = Size::ZERO;
+    !dims.into_iter().all(|dim| {
+        let clears = symbols.expect(gt(&ty.strides[dim], &last)).is_some();
+        last = &last + (&ty.sizes[dim] - 1) * &ty.strides[dim];
+        clears
+    })
+}
+
+/// False if the two lie apart, as wholes or within each stretch that one of the target's strides steps over.
+fn may_meet(symbols: &Symbols, target: &Operand, other: &Operand) -> bool {
+    if target.ty.dtype.bytes() != other.ty.dtype.bytes() {
+        return true;
+    }
+    let apart_within = |period: Option<&Size>| {
+        let bounds = |operand: &Operand| {
+            let is_inner = |stride: &Size| period.is_none_or(|period| !symbols.holds(eq(stride.modulo(period), 0)));
+            let inner = operand.ty.sizes.iter().zip(&operand.ty.strides).filter(|(_, stride)| is_inner(stride));
+            let start = period.map_or(operand.offset.clone(), |period| operand.offset.modulo(period));
+            (inner.fold(start.clone(), |last, (size, stride)| last + (size - 1) * stride), start)
+        };
+        let ((a_last, a_start), (b_last, b_start)) = (bounds(target), bounds(other));
+        period.is_none_or(|period| symbols.holds(Cond::All(vec![lt(&a_last, period), lt(&b_last, period)])))
+            && symbols.holds(Cond::Any(vec![lt(&a_last, b_start), lt(&b_last, a_start)]))
+    };
+    let is_empty = |operand: &Operand| symbols.holds(eq(operand.ty.numel(), 0));
+    let periods = target.ty.strides.iter().filter(|stride| symbols.hint(stride) > 1);
+    !(is_empty(target) || is_empty(other) || periods.map(Some).chain([None]).any(apart_within))
+}
+
+fn through_twin(
+    session: &Session,
+    py: Python<'_>,
+    operator: &Operator,
+    twin: &Operator,
+    args: &[Arg<Operand>],
+    targets: &[&Operand],
+) -> Result<(), Failure> {
+    let symbols = &session.symbols;
+    let inputs = &args[..twin.parameters.len()];
+    let has_out = inputs.len() < args.len();
+    let mut inferred = infer(session, py, twin, inputs)?;
+    let mut resized = Vec::new();
+    for (target, ty) in targets.iter().zip(&mut inferred.types) {
+        let converts = |ty: &TensorType| {
+            let widens = category(ty.dtype) <= category(target.ty.dtype);
+            ty.dtype == target.ty.dtype || widens && (twin.is_pointwise || twin.base.starts_with("cum"))
+        };
+        let resizes = has_out && target.ty.sizes.contains(&Size::ZERO);
+        let fits = |ty: &&mut TensorType| converts(ty) && (resizes || same_sizes(symbols, &ty.sizes, &target.ty.sizes));
+        let Some(ty) = ty.as_mut().filter(fits) else {
+            return match trial(session, py, operator, args) {
+                Ok(_) => unsupported(format!("{} into a tensor of another size or dtype", operator.name)),
+                Err(failure) => Err(failure),
+            };
+        };
+        resized.push(resizes && ty.sizes != target.ty.sizes);
+        if !resizes && ty.dtype == target.ty.dtype {
+            *ty = layout::like(symbols, &target.ty);
+        }
+    }
+    let values = record(session, twin, inputs, inferred)?;
+    for ((target, value), resized) in targets.iter().zip(values.into_iter().flatten()).zip(resized) {
+        let mut tape = session.tape();
+        let (window, ty) = (tape.window_of(target.id), tape.draft().graph.ty(value).clone());
+        let value = if ty.dtype == target.ty.dtype {
+            value
+        } else if resized {
+            return unsupported(format!("{} into an empty tensor of another dtype", operator.name));
+        } else {
+            let old = tape.read(window);
+            tape.emit_copy(old, value, layout::like(symbols, &target.ty))
+        };
+        if resized {
+            let window = tape.add_storage(value);
+            drop(tape);
+            replace_memory(session, py, target, window)?;
+        } else {
+            tape.write(window, value)?;
+        }
+    }
+    Ok(())
+}
+
+fn same_sizes(symbols: &Symbols, left: &[Size], right: &[Size]) -> bool {
+    left.len() == right.len() && left.iter().zip(right).all(|(left, right)| symbols.expect(eq(left, right)).is_some())
+}
+
+/// Makes a stand-in mean another window.
+pub fn rebind(session: &Session, py: Python<'_>, tensor: TensorId, window: WindowId) -> Result<(), Failure> {
+    let mut tape = session.tape();
+    if tape.window_of(tensor) == window {
+        return Ok(());
+    }
+    if tape.draft().inputs.iter().any(|input| input.stand_in == tensor) {
+        return unsupported("changing the sizes or strides of a tensor that was made outside the graph");
+    }
+    tape.rebind(tensor, window);
+    tape.effects += 1;
+    let (object, (ty, offset)) = (tape.object(py, tensor), tape.geometry(window));
+    drop(tape);
+    Ok(session.torch.restride(&object, &session.symbols, &ty, &offset)?)
+}
+
+/// Grows an empty tensor. Eager would reuse the memory of one that is a view.
+fn replace_memory(session: &Session, py: Python<'_>, target: &Operand, window: WindowId) -> Result<(), Failure> {
+    let tape = session.tape();
+    let storage = tape.storage(tape.storage_of(target.id));
+    if storage.input.is_some() || !tape.window(storage.whole).ty.sizes.contains(&Size::ZERO) {
+        return unsupported("resizing a view, or a tensor that was made outside the graph");
+    }
+    drop(tape);
+    rebind(session, py, target.id, window)
+}
+
+/// `resize_` and `resize_as_`, given the arguments after the target.
+pub fn resize(session: &Session, py: Python<'_>, target: &Operand, args: &[Arg<Operand>]) -> Result<(), Failure> {
+    let symbols = &session.symbols;
+    let size = |arg: &Arg<Operand>| match arg {
+        Arg::Int(size) if symbols.expect(crate::numbers::ge(size, 0)).is_some() => Some(size.clone()),
+        _ => None,
+    };
+    let sizes = match args {
+        [Arg::List(sizes), Arg::None] => sizes.iter().map(size).collect(),
+        [Arg::Tensor(model), Arg::None] => Some(model.ty.sizes.clone()),
+        _ => None,
+    };
+    let Some(sizes) = sizes else { return unsupported("resizing with these arguments") };
+    if sizes == target.ty.sizes {
+        return Ok(());
+    }
+    let ty = layout::contiguous(&target.ty, sizes);
+    let mut tape = session.tape();
+    if symbols.holds(eq(ty.numel(), target.ty.numel())) && layout::is_in_format(symbols, &target.ty, Format::Contiguous)
+    {
+        let source = tape.window_of(target.id);
+        let window = tape.add_view(source, View::Reshape, ty, target.offset.clone());
+        drop(tape);
+        return rebind(session, py, target.id, window);
+    }
+    let sizes = Arg::List(ty.sizes.iter().cloned().map(Arg::Int).collect());
+    let args = vec![sizes, Arg::DType(ty.dtype), Arg::None, Arg::Device(ty.device), Arg::None, Arg::None];
+    let value = tape.emit_one(pure("aten.empty.memory_format"), args, ty);
+    let window = tape.add_storage(value);
+    drop(tape);
+    replace_memory(session, py, target, window)
+}

@@ -1,0 +1,63 @@
+//! Python numbers that change from call to call, or get their value while a graph runs.
+
+mod arithmetic;
+mod facts;
+mod node;
+mod substitute;
+mod symbols;
+
+use stoker_ir::{Compare, Cond, Real, Size};
+
+pub use arithmetic::arithmetic;
+pub use facts::solve;
+pub use node::{from_python, to_python};
+pub use substitute::{Replacements, Substitute};
+pub use symbols::Symbols;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Number {
+    Int(Size),
+    Real(Real),
+    Bool(Cond),
+}
+
+impl Number {
+    pub fn is_const(&self) -> bool {
+        matches!(self, Number::Int(Size::Const(_)) | Number::Real(Real::Const(_)) | Number::Bool(Cond::Const(_)))
+    }
+
+    /// Python's `bool`.
+    pub fn truth(&self) -> Cond {
+        match self {
+            Number::Int(size) => ne(size, 0),
+            Number::Real(real) => Cond::Reals(Compare::Ne, real.clone(), 0.0.into()),
+            Number::Bool(cond) => cond.clone(),
+        }
+    }
+}
+
+macro_rules! comparisons {
+    ($($name:ident $compare:ident),*) => {$(
+        pub fn $name(left: impl Into<Size>, right: impl Into<Size>) -> Cond {
+            Cond::Ints(Compare::$compare, left.into(), right.into())
+        }
+    )*};
+}
+comparisons!(eq Eq, ne Ne, lt Lt, le Le, gt Gt, ge Ge);
+
+pub fn not(cond: Cond) -> Cond {
+    match cond {
+        Cond::Const(value) => Cond::Const(!value),
+        Cond::Not(inner) => *inner,
+        Cond::Ints(Compare::Eq, a, b) => ne(a, b),
+        Cond::Ints(Compare::Ne, a, b) => eq(a, b),
+        Cond::Ints(Compare::Lt, a, b) => ge(a, b),
+        Cond::Ints(Compare::Le, a, b) => gt(a, b),
+        Cond::Ints(Compare::Gt, a, b) => le(a, b),
+        Cond::Ints(Compare::Ge, a, b) => lt(a, b),
+        Cond::All(conds) => Cond::Any(conds.into_iter().map(not).collect()),
+        Cond::Any(conds) => Cond::All(conds.into_iter().map(not).collect()),
+        // NaN fails both a comparison and its opposite.
+        Cond::Reals(..) => Cond::Not(Box::new(cond)),
+    }
+}

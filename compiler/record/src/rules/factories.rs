@@ -1,0 +1,118 @@
+//! Operators that make a tensor from sizes and options.
+
+use stoker_ir::graph::Arg;
+use stoker_ir::{DType, Device, Size, TensorType};
+
+use super::Dtypes::Ruled;
+use super::{Call, Table, Types, one, require};
+use crate::arguments::{Operand, category};
+use crate::layout;
+use crate::numbers::{ge, le, lt};
+
+pub const RULES: Table = &[
+    (
+        "empty zeros ones full new_empty new_zeros new_ones new_full rand randn randint normal.float_float",
+        Ruled,
+        |call| {
+            let ty = made(call, call.lengths("size")?)?;
+            require(*call.arg("memory_format") != Arg::Named("preserve_format".into()))?;
+            one(call.in_asked_format(&ty)?)
+        },
+    ),
+    ("empty_strided new_empty_strided", Ruled, |call| {
+        let (sizes, strides) = (call.lengths("size")?, call.lengths("stride")?);
+        require(sizes.len() == strides.len())?;
+        one(TensorType { strides, ..made(call, sizes)? })
+    }),
+    ("empty_like zeros_like ones_like full_like rand_like randn_like randint_like _to_copy", Ruled, |call| {
+        let model = call.tensor("self")?;
+        let TensorType { dtype, device, .. } = made(call, Vec::new())?;
+        require(call.operator.base != "_to_copy" || model.device != Device::Meta || device == Device::Meta)?;
+        one(TensorType { dtype, device, ..call.in_asked_format(model)? })
+    }),
+    ("scalar_tensor", Ruled, |call| one(made(call, Vec::new())?)),
+    ("randperm", Ruled, |call| {
+        one(made(call, call.lengths("n")?)
+            .filter(|ty| matches!(ty.dtype, DType::I32 | DType::I64 | DType::F32 | DType::F64))?)
+    }),
+    ("linspace.default", Ruled, |call| one(made(call, call.lengths("steps")?).filter(|ty| ty.dtype.is_float())?)),
+    ("eye", Ruled, |call| {
+        let columns = call.lengths(if call.has("m") { "m" } else { "n" })?;
+        one(made(call, [call.lengths("n")?, columns].concat())?)
+    }),
+    ("arange", Ruled, arange),
+];
+
+/// A contiguous tensor with the call's dtype and device.
+fn made(call: &Call<'_>, sizes: Vec<Size>) -> Option<TensorType> {
+    let (model, base) = (call.tensor("self"), call.operator.base.as_str());
+    let value = if base == "scalar_tensor" { call.arg("s") } else { call.arg("fill_value") };
+    let dtype = match (call.arg("dtype"), model, value) {
+        (Arg::DType(dtype), ..) => *dtype,
+        (_, Some(model), _) => model.dtype,
+        (_, _, Arg::Bool(_)) if base == "full" => DType::Bool,
+        (_, _, Arg::Int(_)) if base == "full" => DType::I64,
+        _ if matches!(base, "randint" | "randperm") => return None,
+        _ => call.default_dtype,
+    };
+    let device = match call.arg("device") {
+        Arg::Device(device) => *device,
+        _ => model.map_or(Device::Cpu, |model| model.device),
+    };
+    require(dtype.fits_kernels() || !call.operator.is_random || dtype.is_complex())?;
+    require(!matches!(base, "rand" | "randn" | "rand_like" | "randn_like" | "normal") || category(dtype) >= 2)?;
+    require(!matches!(call.arg("start"), Arg::Complex(..)) && !matches!(call.arg("end"), Arg::Complex(..)))?;
+    if let Some(high) = call.size("high") {
+        call.expect(lt(call.size("low").unwrap_or(Size::ZERO), high))?;
+    }
+    fits(call, value, dtype)?;
+    Some(TensorType::contiguous(dtype, device, sizes))
+}
+
+/// Whether a number surely converts without an overflow error.
+pub fn fits(call: &Call<'_>, value: &Arg<Operand>, dtype: DType) -> Option<()> {
+    let (low, high) = match dtype {
+        DType::Bool | DType::F64 | DType::C128 => (f64::NEG_INFINITY, f64::INFINITY),
+        DType::F32 | DType::C64 => (f32::MIN.into(), f32::MAX.into()),
+        DType::BF16 => (-3.389_531_389_251_535_5e38, 3.389_531_389_251_535_5e38),
+        DType::F16 => (-65504.0, 65504.0),
+        DType::I64 => (-(2f64.powi(63)), 2f64.powi(63) - 1024.0),
+        DType::I32 => (i32::MIN.into(), i32::MAX.into()),
+        DType::I16 => (i16::MIN.into(), i16::MAX.into()),
+        DType::U8 => (0.0, 255.0),
+        DType::I8 => (-128.0, 127.0),
+        _ => (0.0, 127.0),
+    };
+    match value {
+        Arg::Int(size) if high < 1e18 => {
+            call.expect(ge(size, low as i64)).and_then(|()| call.expect(le(size, high as i64)))
+        }
+        Arg::Real(real) => {
+            let value = call.symbols.real_hint(real);
+            require((low..=high).contains(&value) || !value.is_finite() && category(dtype) >= 2)
+        }
+        Arg::Complex(..) => None,
+        _ => Some(()),
+    }
+}
+
+fn arange(call: &Call<'_>) -> Option<Types> {
+    let whole = |name: &str, default: i64| match call.arg(name) {
+        Arg::None => Some(Size::Const(default)),
+        Arg::Int(size) => Some(size.clone()),
+        Arg::Real(stoker_ir::Real::Const(value)) if value.get().fract() == 0.0 && value.get().abs() < 1e9 => {
+            Some(Size::Const(value.get() as i64))
+        }
+        Arg::Real(stoker_ir::Real::FromInt(size)) => Some(size.clone()),
+        _ => None,
+    };
+    let (start, end, step) = (whole("start", 0)?, whole("end", 0)?, call.symbols.fix(&whole("step", 1)?)?);
+    let distance = (end - start) * step.signum();
+    require(step != 0)?;
+    call.expect(ge(&distance, 0))?;
+    let ty = made(call, vec![distance.ceil_div(&step.checked_abs()?.into())])?;
+    let all_ints = ["start", "end", "step"].iter().all(|name| !matches!(call.arg(name), Arg::Real(_)));
+    let dtype = if all_ints && !call.has("dtype") { DType::I64 } else { ty.dtype };
+    require(dtype.fits_kernels() && dtype != DType::Bool)?;
+    one(layout::contiguous(&TensorType { dtype, ..ty.clone() }, ty.sizes))
+}

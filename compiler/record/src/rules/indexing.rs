@@ -1,0 +1,183 @@
+//! Operators that pick or place elements by index or by mask.
+
+use stoker_ir::graph::Arg;
+use stoker_ir::{DType, Size, TensorType};
+
+use super::Dtypes::{Ruled, Sampled};
+use super::elementwise::contiguous_first;
+use super::{Call, Table, Types, one, require};
+use crate::layout;
+use crate::numbers::{eq, ge, le};
+
+pub const RULES: Table = &[
+    ("embedding", Ruled, |call| {
+        let (weight, indices) = (call.tensor("weight")?, call.tensor("indices").filter(|ty| is_index(ty))?);
+        let [_, width] = weight.sizes.as_slice() else { return None };
+        one(layout::contiguous(weight, [indices.sizes.as_slice(), std::slice::from_ref(width)].concat()))
+    }),
+    ("embedding_dense_backward", Ruled, |call| {
+        let gradient = call.first()?;
+        one(layout::contiguous(gradient, vec![call.size("num_weights")?, gradient.sizes.last()?.clone()]))
+    }),
+    ("index_select", Sampled, |call| call.each(layout::contiguous(call.first()?, along_index(call)?))),
+    ("index_add index_copy index_reduce", Sampled, |call| {
+        call.same(&call.tensor("source")?.sizes, &along_index(call)?)?;
+        contiguous_first(call)
+    }),
+    ("index_fill", Sampled, |call| call.each(call.like(call.first()?))),
+    ("take", Sampled, |call| call.each(layout::contiguous(call.first()?, call.tensor("index")?.sizes.clone()))),
+    ("gather", Sampled, |call| call.each(layout::contiguous(call.first()?, checked_index(call)?.sizes.clone()))),
+    ("scatter scatter_add scatter_reduce", Sampled, |call| checked_index(call).and_then(|_| contiguous_first(call))),
+    ("masked_scatter", Ruled, |call| {
+        let (tensor, mask) = (call.first()?, call.tensor("mask")?);
+        require(mask.dtype == DType::Bool && call.tensor("source")?.dtype == tensor.dtype)?;
+        one(layout::contiguous(tensor, call.broadcast(&tensor.sizes, &mask.sizes)?))
+    }),
+    ("masked_scatter_backward", Ruled, |call| one(layout::contiguous(call.first()?, call.lengths("sizes")?))),
+    ("index.Tensor", Ruled, |call| one(indexed(call, None)?)),
+    ("index_put", Ruled, index_put),
+    ("nonzero", Ruled, |call| {
+        let tensor = call.first()?;
+        let sizes = vec![late_size(call), Size::Const(tensor.sizes.len() as i64)];
+        one(as_indices(layout::ordered(tensor, sizes, &[0, 1])))
+    }),
+    ("masked_select", Ruled, |call| {
+        let (tensor, mask) = (call.first()?, call.tensor("mask").filter(|mask| mask.dtype == DType::Bool)?);
+        call.broadcast(&tensor.sizes, &mask.sizes)?;
+        one(layout::contiguous(tensor, vec![late_size(call)]))
+    }),
+    ("_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive", Ruled, unique),
+    ("repeat_interleave.Tensor", Ruled, |call| {
+        let repeats = call.first().filter(|ty| is_index(ty) && ty.sizes.len() == 1)?;
+        one(layout::contiguous(repeats, vec![call.size("output_size").unwrap_or_else(|| late_size(call))]))
+    }),
+    ("bincount", Sampled, |call| {
+        let tensor = call.first()?;
+        call.tensor("weights").map_or(Some(()), |weights| call.same(&weights.sizes, &tensor.sizes))?;
+        one(layout::contiguous(tensor, vec![late_size(call)]))
+    }),
+];
+
+pub fn as_indices(ty: TensorType) -> TensorType {
+    TensorType { dtype: DType::I64, ..ty }
+}
+
+fn is_index(ty: &TensorType) -> bool {
+    matches!(ty.dtype, DType::I32 | DType::I64)
+}
+
+fn late_size(call: &Call<'_>) -> Size {
+    call.symbols.new_late_size().into()
+}
+
+/// The sizes of `self`, with as many along `dim` as `index` has elements.
+fn along_index(call: &Call<'_>) -> Option<Vec<Size>> {
+    let mut sizes = call.first()?.sizes.clone();
+    let dim = call.dim("dim", sizes.len())?;
+    sizes[dim] = call.tensor("index")?.numel();
+    Some(sizes)
+}
+
+/// The index of a gather or a scatter, if it fits the other tensors.
+fn checked_index<'a>(call: &Call<'a>) -> Option<&'a TensorType> {
+    let (tensor, index) = (call.first()?, call.tensor("index")?);
+    let along = call.dim("dim", tensor.sizes.len())?;
+    require(call.tensors().iter().all(|ty| ty.sizes.len() == index.sizes.len()))?;
+    for (dim, size) in index.sizes.iter().enumerate() {
+        let bounds = call.tensor("src").into_iter().chain((dim != along).then_some(tensor));
+        bounds.into_iter().try_for_each(|bound| call.expect(le(size, &bound.sizes[dim])))?;
+    }
+    Some(index)
+}
+
+/// What advanced indexing selects. A mask selects `selected` elements, or a number that the call binds.
+fn indexed(call: &Call<'_>, selected: Option<&Size>) -> Option<TensorType> {
+    let tensor = call.first()?;
+    let (mut dims, mut indices, mut has_mask, mut next) = (Vec::new(), Vec::new(), false, 0);
+    for index in call.list("indices")? {
+        let Arg::Tensor(index) = index else {
+            next += 1;
+            continue;
+        };
+        let covered = if index.ty.dtype == DType::Bool { index.ty.sizes.len() } else { 1 };
+        let sizes = tensor.sizes.get(next..next + covered).filter(|sizes| !sizes.is_empty())?;
+        if index.ty.dtype == DType::Bool {
+            call.same(&index.ty.sizes, sizes)?;
+            has_mask = true;
+        } else {
+            require(is_index(&index.ty))?;
+            call.expect(ge(&sizes[0], 1))?;
+            indices.push(&index.ty);
+        }
+        dims.extend(next..next + covered);
+        next += covered;
+    }
+    require(next <= tensor.sizes.len())?;
+    let mut picked = indices.iter().try_fold(Vec::new(), |sizes, index| call.broadcast(&sizes, &index.sizes))?;
+    if has_mask {
+        picked.pop();
+        picked.push(selected.cloned().unwrap_or_else(|| late_size(call)));
+    }
+    // The picked dims stay in place if they are adjacent, and otherwise go first.
+    let at = if dims.last()? - dims[0] < dims.len() { dims[0] } else { 0 };
+    let splice = |all: &[Size], new: Vec<Size>| {
+        let mut kept: Vec<Size> =
+            (0..all.len()).filter(|dim| !dims.contains(dim)).map(|dim| all[dim].clone()).collect();
+        kept.splice(at..at, new);
+        kept
+    };
+    let (sizes, strides) =
+        (splice(&tensor.sizes, picked.clone()), splice(&tensor.strides, vec![Size::ZERO; picked.len()]));
+    let after = sizes.len() - at - picked.len();
+    let aligned = indices.iter().map(|&index| TensorType {
+        sizes: [index.sizes.clone(), vec![Size::ONE; after]].concat(),
+        strides: [index.strides.clone(), vec![Size::ZERO; after]].concat(),
+        ..*index
+    });
+    let operands: Vec<_> =
+        [TensorType { sizes: sizes.clone(), strides, ..*tensor }].into_iter().chain(aligned).collect();
+    let order = layout::loop_order(call.symbols, &sizes, &operands.iter().collect::<Vec<_>>());
+    Some(layout::ordered(tensor, sizes, &order))
+}
+
+fn index_put(call: &Call<'_>) -> Option<Types> {
+    let (tensor, values) = (call.first()?, call.tensor("values")?);
+    require(values.dtype == tensor.dtype)?;
+    // How many a mask selects is left for the call to check.
+    let unknown = Size::Const(i64::from(i32::MAX));
+    let target = indexed(call, Some(&unknown))?;
+    require(values.sizes.len() <= target.sizes.len())?;
+    for (size, wanted) in values.sizes.iter().rev().zip(target.sizes.iter().rev()) {
+        if *wanted != unknown && (size == wanted || !call.is_one(size)) {
+            call.expect(eq(size, wanted))?;
+        }
+    }
+    one(call.like(tensor))
+}
+
+fn unique(call: &Call<'_>) -> Option<Types> {
+    let tensor = call.first().filter(|ty| ty.dtype.fits_kernels() && !ty.sizes.is_empty())?;
+    let dim = if call.has("dim") { Some(call.dim("dim", tensor.sizes.len())?) } else { None };
+    let count = late_size(call);
+    let (values, inverse) = match dim {
+        Some(dim) => {
+            call.expect(ge(tensor.numel(), 1))?;
+            let mut sizes = tensor.sizes.clone();
+            sizes[dim] = count.clone();
+            // Eager moves the dim to the front, and back again as a view.
+            let order: Vec<usize> = (0..sizes.len()).rev().filter(|other| *other != dim).chain([dim]).collect();
+            (layout::ordered(tensor, sizes, &order), vec![tensor.sizes[dim].clone()])
+        }
+        None => (layout::contiguous(tensor, vec![count.clone()]), tensor.sizes.clone()),
+    };
+    let optional = |wanted: bool, sizes| {
+        Some(as_indices(layout::contiguous(tensor, if wanted { sizes } else { vec![Size::ZERO] })))
+    };
+    let mut types = vec![
+        Some(values),
+        optional(dim.is_some() || call.flag("return_inverse"), inverse),
+        optional(dim.is_some() || call.flag("return_counts"), vec![count]),
+    ];
+    types.truncate(call.operator.returns.len());
+    Some(types)
+}

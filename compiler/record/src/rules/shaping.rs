@@ -1,0 +1,130 @@
+//! Operators that copy tensors into larger ones.
+
+use stoker_ir::{Size, TensorType};
+
+use super::Dtypes::{Ruled, Sampled};
+use super::factories::fits;
+use super::{Call, Table, Types, one, require};
+use crate::layout::{self, Format};
+use crate::numbers::{ge, lt};
+
+pub const RULES: Table = &[
+    ("cat", Ruled, cat),
+    ("stack", Ruled, stack),
+    ("repeat", Ruled, |call| {
+        let (tensor, mut sizes) = (call.first()?, call.lengths("repeats")?);
+        require(sizes.len() >= tensor.sizes.len())?;
+        sizes.iter_mut().rev().zip(tensor.sizes.iter().rev()).for_each(|(count, size)| *count = &*count * size);
+        one(layout::contiguous(tensor, sizes))
+    }),
+    ("constant_pad_nd", Ruled, constant_pad),
+    (
+        "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d",
+        Ruled,
+        edge_pad,
+    ),
+    (
+        "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward
+         replication_pad2d_backward replication_pad3d_backward",
+        Ruled,
+        |call| call.tensor("self").and_then(|input| one(call.in_format_of(input, input.sizes.clone()))),
+    ),
+    ("slice_backward select_backward diagonal_backward unfold_backward", Ruled, |call| {
+        one(layout::contiguous(call.first()?, call.lengths("input_sizes")?))
+    }),
+    ("glu", Ruled, |call| {
+        let (tensor, two) = (call.uniform_floats().and(call.first())?, Size::Const(2));
+        let (dim, mut sizes) = (call.dim("dim", tensor.sizes.len())?, tensor.sizes.clone());
+        call.expect(crate::numbers::eq(sizes[dim].modulo(&two), 0))?;
+        sizes[dim] = sizes[dim].floor_div(&two);
+        one(layout::ordered(tensor, sizes, &layout::loop_order(call.symbols, &tensor.sizes, &[tensor])))
+    }),
+    ("glu_backward", Ruled, |call| {
+        call.tensor("self").and_then(|input| one(layout::contiguous(input, input.sizes.clone())))
+    }),
+    ("isin.Tensor_Tensor isin.Tensor_Scalar bucketize.Tensor", Sampled, super::elementwise::contiguous_first),
+];
+
+/// The tensor whose dtype the others promote to, for the usual dtypes.
+fn promoted<'a>(tensors: &[&'a TensorType]) -> Option<&'a TensorType> {
+    use stoker_ir::DType::{BF16, F16, I8, U8};
+    let widest = *tensors.iter().max_by_key(|ty| ty.dtype)?;
+    let promotes = |ty: &&TensorType| {
+        ty.dtype == widest.dtype
+            || widest.dtype.fits_kernels() && !matches!((ty.dtype, widest.dtype), (U8, I8) | (F16, BF16))
+    };
+    tensors.iter().all(promotes).then_some(widest)
+}
+
+fn cat(call: &Call<'_>) -> Option<Types> {
+    let tensors = call.tensors();
+    // For old times' sake, a vector with no elements joins anything.
+    let parts: Vec<_> = tensors.iter().filter(|ty| ty.sizes != [Size::ZERO]).collect();
+    let mut sizes = parts.first()?.sizes.clone();
+    let dim = call.dim("dim", sizes.len())?;
+    for part in &parts[1..] {
+        require(part.sizes.len() == sizes.len())?;
+        call.same(&part.sizes[..dim], &sizes[..dim])?;
+        call.same(&part.sizes[dim + 1..], &sizes[dim + 1..])?;
+        sizes[dim] = &sizes[dim] + &part.sizes[dim];
+    }
+    let channels_last = tensors.iter().all(|ty| layout::suggests(call.symbols, ty, Format::ChannelsLast));
+    one(layout::formatted(
+        promoted(&tensors)?,
+        sizes,
+        if channels_last { Format::ChannelsLast } else { Format::Contiguous },
+    ))
+}
+
+fn stack(call: &Call<'_>) -> Option<Types> {
+    let tensors = call.tensors();
+    let mut sizes = tensors.first()?.sizes.clone();
+    tensors.iter().try_for_each(|ty| call.same(&ty.sizes, &sizes))?;
+    let dim = call.dim("dim", sizes.len() + 1)?;
+    let channels_last = dim < sizes.len()
+        && tensors
+            .iter()
+            .all(|ty| layout::suggests(call.symbols, &super::views::unsqueezed(ty, dim), Format::ChannelsLast));
+    sizes.insert(dim, Size::Const(tensors.len() as i64));
+    one(layout::formatted(
+        promoted(&tensors)?,
+        sizes,
+        if channels_last { Format::ChannelsLast } else { Format::Contiguous },
+    ))
+}
+
+/// Pads come in pairs, from the last dim back.
+fn padded(tensor: &TensorType, pads: &[Size]) -> Option<Vec<Size>> {
+    require(pads.len().is_multiple_of(2) && pads.len() <= 2 * tensor.sizes.len())?;
+    let mut sizes = tensor.sizes.clone();
+    sizes.iter_mut().rev().zip(pads.chunks(2)).for_each(|(size, pair)| *size = &*size + &pair[0] + &pair[1]);
+    Some(sizes)
+}
+
+fn constant_pad(call: &Call<'_>) -> Option<Types> {
+    let (tensor, pads) = (call.first()?, call.sizes("pad")?);
+    let sizes = padded(tensor, &pads)?;
+    fits(call, call.arg("value"), tensor.dtype)?;
+    for (size, pair) in tensor.sizes.iter().rev().zip(pads.chunks(2)) {
+        // A negative pad cuts, and cannot cut more than there is.
+        for cut in [pair[0].clone(), pair[1].clone(), &pair[0] + &pair[1]] {
+            call.expect(ge(size + cut, 0))?;
+        }
+    }
+    if pads.iter().all(|pad| call.symbols.hint(pad) <= 0) {
+        return one(layout::ordered(tensor, sizes, &layout::loop_order(call.symbols, &tensor.sizes, &[tensor])));
+    }
+    one(call.in_format_of(tensor, sizes))
+}
+
+fn edge_pad(call: &Call<'_>) -> Option<Types> {
+    let (tensor, pads) = (call.uniform_floats().and(call.first())?, call.lengths("padding")?);
+    let dims = super::spatial::spatial_dims(call)?;
+    require(pads.len() == 2 * dims && (dims + 1..=dims + 2).contains(&tensor.sizes.len()))?;
+    tensor.sizes.iter().try_for_each(|size| call.expect(ge(size, 1)))?;
+    if call.operator.base.starts_with("reflection") {
+        let sizes = tensor.sizes.iter().rev().flat_map(|size| [size, size]);
+        pads.iter().zip(sizes).try_for_each(|(pad, size)| call.expect(lt(pad, size)))?;
+    }
+    one(call.in_format_of(tensor, padded(tensor, &pads)?))
+}

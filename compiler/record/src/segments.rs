@@ -1,0 +1,101 @@
+//! Inputs, and the stand-ins that outlive their segment.
+//!
+//! Each segment has an autograd graph of its own. So a stand-in from an earlier one is only a *handle*: in every call
+//! it is swapped for an input of the current segment, and swapped back in the result.
+
+use std::ops::Range;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::TensorType;
+
+use crate::arguments::{Operand, requires_grad};
+use crate::session::Session;
+use crate::tape::{Input, StorageId};
+use crate::{Failure, Obj, TensorId, unsupported};
+
+/// How autograd sees an input.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tracking {
+    Untracked,
+    /// Requires grad, and may not be written while autograd is on.
+    Leaf,
+    WithHistory,
+}
+
+impl Tracking {
+    /// Needs the mode for a stand-in: a view may rebuild its history when asked for it.
+    pub fn of(tensor: &Obj<'_>) -> PyResult<Tracking> {
+        Ok(if !requires_grad(tensor)? {
+            Tracking::Untracked
+        } else if tensor.getattr(intern!(tensor.py(), "is_leaf"))?.is_truthy()? {
+            Tracking::Leaf
+        } else {
+            Tracking::WithHistory
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Handles {
+    /// For each handle, what stood for it last.
+    latest: FxHashMap<TensorId, TensorId>,
+    /// The caller's tensors, with the addresses that they spanned.
+    pub callers: Vec<(TensorId, Range<usize>)>,
+    pub exported: FxHashSet<TensorId>,
+}
+
+/// A new input of the current segment. Without a handle, it is its own.
+pub fn add_input<'py>(
+    this: &Bound<'py, Session>,
+    ty: TensorType,
+    tracking: Tracking,
+    handle: Option<TensorId>,
+    family: Option<StorageId>,
+) -> Result<(Obj<'py>, TensorId), Failure> {
+    let (py, session) = (this.py(), this.get());
+    let _normal = session.outside_inference(py)?;
+    let (mut object, first, value) = session.placeholder(py, ty)?;
+    if tracking != Tracking::Untracked {
+        object.setattr(intern!(py, "requires_grad"), true)?;
+    }
+    if tracking == Tracking::WithHistory {
+        let _grad = session.torch.with_grad(true);
+        session.tape().next_clone_aliases = true;
+        object = Session::record(this, || object.call_method0(intern!(py, "clone")))?;
+    }
+    let history = object.getattr(intern!(py, "grad_fn"))?.unbind();
+    let mut tape = session.tape();
+    let stand_in = tape.find(&object).ok_or_else(|| Failure::Fault("an input lost its stand-in".into()))?;
+    let (storage, position) = (tape.storage_of(stand_in), tape.draft().inputs.len());
+    tape.storage_mut(storage).input = Some(position);
+    if let Some(family) = family {
+        tape.storage_mut(storage).family = family;
+        let inputs = &tape.drafts[tape.segment].inputs;
+        if inputs.iter().map(|input| tape.storage(input.storage)).any(|own| own.family == family && own.version > 0) {
+            return unsupported("an input that shares memory with another that the graph has written");
+        }
+    }
+    let leaf = (tracking != Tracking::Untracked).then_some(first);
+    tape.draft().inputs.push(Input { handle: handle.unwrap_or(stand_in), stand_in, leaf, history, storage, value });
+    Ok((object, stand_in))
+}
+
+impl Handles {
+    /// What stands for this handle in the current segment.
+    pub fn current(&mut self, this: &Bound<'_, Session>, handle: TensorId) -> Result<TensorId, Failure> {
+        let latest = self.latest.get(&handle).copied().unwrap_or(handle);
+        let tape = this.get().tape();
+        let storage = tape.storage(tape.storage_of(latest));
+        if storage.segment == tape.segment {
+            return Ok(latest);
+        }
+        let (family, ty, object) = (storage.family, Operand::of(&tape, latest).ty, tape.object(this.py(), latest));
+        drop(tape);
+        let tracking = Session::record(this, || Tracking::of(&object))?;
+        let (_, stand_in) = add_input(this, ty, tracking, Some(handle), Some(family))?;
+        self.latest.insert(handle, stand_in);
+        Ok(stand_in)
+    }
+}

@@ -1,0 +1,115 @@
+//! The state of one trace, which is also the dispatch mode that torch calls.
+
+use std::sync::{Mutex, MutexGuard, TryLockError};
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use stoker_ir::graph::Value;
+use stoker_ir::{DType, TensorType};
+
+use crate::infer::Samples;
+use crate::numbers::Symbols;
+use crate::operator::Operator;
+use crate::tape::{Tape, WindowId};
+use crate::torch::{Context, NO_DATA, Torch};
+use crate::{Failure, Obj, TensorId, dispatch};
+
+#[pyclass(frozen, module = "stoker")]
+pub struct Session {
+    pub torch: &'static Torch,
+    pub symbols: Symbols,
+    pub default_dtype: DType,
+    tape: Mutex<Tape>,
+    samples: Mutex<Samples>,
+}
+
+#[pymethods]
+impl Session {
+    #[pyo3(signature = (operator, _types, args, kwargs = None))]
+    fn __torch_dispatch__<'py>(
+        this: &Bound<'py, Session>,
+        operator: &Obj<'py>,
+        _types: &Obj<'py>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Obj<'py>> {
+        Operator::of(operator)
+            .and_then(|operator| dispatch::handle(this, operator, args, kwargs))
+            .map_err(|failure| this.get().symbols.raise(failure))
+    }
+}
+
+/// Only the tracer's thread takes these locks, so one that is held means that torch has called us back.
+fn borrow<T>(lock: &Mutex<T>) -> MutexGuard<'_, T> {
+    match lock.try_lock() {
+        Ok(guard) => guard,
+        Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+        Err(TryLockError::WouldBlock) => panic!("the recorder was re-entered"),
+    }
+}
+
+impl Session {
+    pub fn new(py: Python<'_>) -> PyResult<Bound<'_, Session>> {
+        let (torch, symbols) = (Torch::get(py)?, Symbols::default());
+        let default_dtype = torch.dtype_of(&torch.module(py).call_method0("get_default_dtype")?).unwrap_or(DType::F32);
+        let tape = Mutex::new(Tape::new(symbols.clone()));
+        Bound::new(py, Session { torch, symbols, default_dtype, tape, samples: Mutex::default() })
+    }
+
+    pub fn tape(&self) -> MutexGuard<'_, Tape> {
+        borrow(&self.tape)
+    }
+
+    pub fn samples(&self) -> MutexGuard<'_, Samples> {
+        borrow(&self.samples)
+    }
+
+    pub fn stand_in<'py>(&self, py: Python<'py>, window: WindowId) -> PyResult<(Obj<'py>, TensorId)> {
+        let (ty, offset) = self.tape().geometry(window);
+        let object = self.torch.new_stand_in(py, &self.symbols, &ty, &offset)?;
+        let tensor = self.tape().add_stand_in(&object, window);
+        Ok((object, tensor))
+    }
+
+    /// A stand-in with memory of its own.
+    pub fn holding<'py>(&self, py: Python<'py>, value: Value) -> PyResult<(Obj<'py>, TensorId)> {
+        let window = self.tape().add_storage(value);
+        self.stand_in(py, window)
+    }
+
+    /// A stand-in for a value that no node makes.
+    pub fn placeholder<'py>(&self, py: Python<'py>, ty: TensorType) -> PyResult<(Obj<'py>, TensorId, Value)> {
+        let value = self.tape().draft().graph.add_value(ty);
+        let (object, tensor) = self.holding(py, value)?;
+        Ok((object, tensor, value))
+    }
+
+    /// Runs torch with the mode active. An exception is the user's unless it came from the recorder.
+    pub fn record<'py, T>(this: &Bound<'py, Session>, run: impl FnOnce() -> PyResult<T>) -> Result<T, Failure> {
+        let session = this.get();
+        let result = {
+            let _mode = session.torch.push_mode(this)?;
+            run()
+        };
+        if let Some(failure) = session.symbols.take_failure() {
+            return Err(failure);
+        }
+        result.map_err(|error| match error.to_string() {
+            text if text.contains(NO_DATA) => Failure::DataDependent("this function reads a tensor's memory".into()),
+            text if text.contains("INTERNAL ASSERT") => Failure::Unsupported(text),
+            _ => Failure::Raised(error),
+        })
+    }
+
+    /// Turns inference mode into `no_grad`. It would skip the dispatch keys at which composites expand.
+    pub fn outside_inference<'py>(&self, py: Python<'py>) -> PyResult<Option<Context<'py>>> {
+        let native = self.torch.native.bind(py);
+        if !native.call_method0(intern!(py, "is_inference_mode_enabled"))?.is_truthy()? {
+            return Ok(None);
+        }
+        let context = Context::enter(native.call_method1("_InferenceMode", (false,))?)?;
+        native.call_method1("_set_grad_enabled", (false,))?;
+        Ok(Some(context))
+    }
+}

@@ -1,0 +1,317 @@
+//! The graphs under construction, and what each stand-in means in them.
+//!
+//! A storage has one current value. A stand-in is a chain of views on a storage, so reading it applies the chain to
+//! that value, and writing through it gives the storage a new one.
+
+use pyo3::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::graph::{Arg, Aten, Effect, Graph, Node, Op, Value, View};
+use stoker_ir::{Size, TensorType};
+
+use crate::numbers::Symbols;
+use crate::{Failure, Obj, TensorId, unsupported};
+
+stoker_ir::index_type!(
+    /// The memory that a tensor shares with its views, within one segment.
+    StorageId, "m"
+);
+
+stoker_ir::index_type!(
+    /// A storage as a whole, or a view of another window.
+    WindowId, "w"
+);
+
+pub struct Storage {
+    pub segment: usize,
+    pub whole: WindowId,
+    pub value: Value,
+    /// Counts the writes.
+    pub version: u32,
+    /// The first of the storages that may be the same memory at run time. Each segment has its own for it.
+    pub family: StorageId,
+    /// Its position among the segment's inputs.
+    pub input: Option<usize>,
+    /// Its first contents, if the code wrote them out.
+    pub constant: Option<Py<PyAny>>,
+    /// Eager shares it with a lazily conjugated or negated tensor, which the graph holds as a copy.
+    pub frozen: bool,
+}
+
+pub struct Window {
+    pub storage: StorageId,
+    parent: Option<(WindowId, View)>,
+    pub ty: TensorType,
+    /// From the storage's first element.
+    pub offset: Size,
+    /// Its value at one version of the storage.
+    cached: Option<(u32, Value)>,
+}
+
+pub struct Input {
+    /// The script's name for the real tensor.
+    pub handle: TensorId,
+    /// What this segment computes with.
+    pub stand_in: TensorId,
+    /// Where gradients end, if it requires them. It is `stand_in` unless that has a history.
+    pub leaf: Option<TensorId>,
+    /// Its `grad_fn` when the segment began.
+    pub history: Py<PyAny>,
+    pub storage: StorageId,
+    pub value: Value,
+}
+
+/// A segment under construction.
+#[derive(Default)]
+pub struct Draft {
+    pub graph: Graph,
+    pub inputs: Vec<Input>,
+    pub objects: Vec<Py<PyAny>>,
+}
+
+pub struct Tape {
+    symbols: Symbols,
+    stand_ins: Vec<(Py<PyAny>, WindowId)>,
+    by_address: FxHashMap<usize, TensorId>,
+    windows: Vec<Window>,
+    storages: Vec<Storage>,
+    pub drafts: Vec<Draft>,
+    /// The segment that new nodes join.
+    pub segment: usize,
+    pub in_backward: bool,
+    /// Counts the writes and the nodes with effects.
+    pub effects: usize,
+    /// Families with several of the caller's tensors in them.
+    pub overlapping: FxHashSet<StorageId>,
+    pub written: FxHashSet<StorageId>,
+    /// Set while an input is given a history, by a `clone` that the graph must not see.
+    pub next_clone_aliases: bool,
+}
+
+pub fn pure(name: &str) -> Op {
+    Op::Aten(Aten { name: name.into(), mutated: Vec::new(), effect: Effect::Pure, binds: Vec::new() })
+}
+
+impl Tape {
+    pub fn new(symbols: Symbols) -> Tape {
+        Tape {
+            symbols,
+            stand_ins: Vec::new(),
+            by_address: FxHashMap::default(),
+            windows: Vec::new(),
+            storages: Vec::new(),
+            drafts: vec![Draft::default()],
+            segment: 0,
+            in_backward: false,
+            effects: 0,
+            overlapping: FxHashSet::default(),
+            written: FxHashSet::default(),
+            next_clone_aliases: false,
+        }
+    }
+
+    pub fn draft(&mut self) -> &mut Draft {
+        &mut self.drafts[self.segment]
+    }
+
+    pub fn find(&self, object: &Obj<'_>) -> Option<TensorId> {
+        self.by_address.get(&(object.as_ptr() as usize)).copied()
+    }
+
+    pub fn object<'py>(&self, py: Python<'py>, tensor: TensorId) -> Obj<'py> {
+        self.stand_ins[tensor.index()].0.bind(py).clone()
+    }
+
+    pub fn window_of(&self, tensor: TensorId) -> WindowId {
+        self.stand_ins[tensor.index()].1
+    }
+
+    pub fn window(&self, window: WindowId) -> &Window {
+        &self.windows[window.index()]
+    }
+
+    pub fn storage_of(&self, tensor: TensorId) -> StorageId {
+        self.window(self.window_of(tensor)).storage
+    }
+
+    pub fn storage(&self, storage: StorageId) -> &Storage {
+        &self.storages[storage.index()]
+    }
+
+    pub fn storage_mut(&mut self, storage: StorageId) -> &mut Storage {
+        &mut self.storages[storage.index()]
+    }
+
+    /// The type and offset, as simple as the guards so far make them.
+    pub fn geometry(&self, window: WindowId) -> (TensorType, Size) {
+        let window = self.window(window);
+        (self.symbols.simplify(&window.ty), self.symbols.simplify(&window.offset))
+    }
+
+    pub fn add_stand_in(&mut self, object: &Obj<'_>, window: WindowId) -> TensorId {
+        let tensor = TensorId::new(self.stand_ins.len());
+        self.by_address.insert(object.as_ptr() as usize, tensor);
+        self.stand_ins.push((object.clone().unbind(), window));
+        tensor
+    }
+
+    pub fn rebind(&mut self, tensor: TensorId, window: WindowId) {
+        self.stand_ins[tensor.index()].1 = window;
+    }
+
+    /// New memory that holds this value.
+    pub fn add_storage(&mut self, value: Value) -> WindowId {
+        let (storage, whole) = (StorageId::new(self.storages.len()), WindowId::new(self.windows.len()));
+        let ty = self.draft().graph.ty(value).clone();
+        self.windows.push(Window { storage, parent: None, ty, offset: Size::ZERO, cached: None });
+        let (segment, family) = (self.segment, storage);
+        self.storages.push(Storage {
+            segment,
+            whole,
+            value,
+            version: 0,
+            family,
+            input: None,
+            constant: None,
+            frozen: false,
+        });
+        whole
+    }
+
+    /// `offset` counts from the storage's first element, whatever the view.
+    pub fn add_view(&mut self, source: WindowId, view: View, ty: TensorType, offset: Size) -> WindowId {
+        let window = self.window(source);
+        if window.ty == ty && window.offset == offset && !matches!(view, View::Permute(_)) {
+            return source;
+        }
+        let storage = window.storage;
+        let parent = if matches!(view, View::AsStrided { .. }) { self.storage(storage).whole } else { source };
+        self.windows.push(Window { storage, parent: Some((parent, view)), ty, offset, cached: None });
+        WindowId::new(self.windows.len() - 1)
+    }
+
+    pub fn flush_assertions(&mut self) {
+        for cond in self.symbols.take_assertions() {
+            self.draft().graph.nodes.push(Node { op: Op::Assert(cond), args: Vec::new(), results: Vec::new() });
+        }
+    }
+
+    pub fn emit(&mut self, op: Op, args: Vec<Arg<Value>>, types: Vec<Option<TensorType>>) -> Vec<Option<Value>> {
+        self.flush_assertions();
+        self.effects += usize::from(matches!(&op, Op::Aten(Aten { effect: Effect::Random | Effect::Opaque, .. })));
+        let graph = &mut self.draft().graph;
+        let results: Vec<Option<Value>> = types.into_iter().map(|ty| ty.map(|ty| graph.add_value(ty))).collect();
+        graph.nodes.push(Node { op, args, results: results.clone() });
+        results
+    }
+
+    pub fn emit_one(&mut self, op: Op, args: Vec<Arg<Value>>, ty: TensorType) -> Value {
+        self.emit(op, args, vec![Some(ty)])[0].expect("a type was given")
+    }
+
+    pub fn emit_view(&mut self, view: View, source: Value, ty: TensorType) -> Value {
+        self.emit_one(Op::View(view), vec![Arg::Tensor(source)], ty)
+    }
+
+    /// The window's current value. Views enter the graph only here, so those that nothing reads never do.
+    pub fn read(&mut self, window: WindowId) -> Value {
+        let &Storage { version, value, segment, .. } = self.storage(self.window(window).storage);
+        assert_eq!(segment, self.segment, "a stand-in was used outside its segment");
+        let mut unread = Vec::new();
+        let mut next = window;
+        let mut value = loop {
+            match self.window(next) {
+                Window { cached: Some((seen, value)), .. } if *seen == version => break *value,
+                Window { parent: Some((parent, view)), .. } => {
+                    unread.push((next, view.clone()));
+                    next = *parent;
+                }
+                Window { parent: None, .. } => break value,
+            }
+        };
+        for (window, view) in unread.into_iter().rev() {
+            value = self.emit_view(view, value, self.window(window).ty.clone());
+            self.windows[window.index()].cached = Some((version, value));
+        }
+        value
+    }
+
+    pub fn read_tensor(&mut self, tensor: TensorId) -> Value {
+        self.read(self.window_of(tensor))
+    }
+
+    /// Whether another input of this segment may be the same memory.
+    pub fn has_rival(&self, storage: StorageId) -> bool {
+        let family = self.storage(storage).family;
+        let inputs = &self.drafts[self.segment].inputs;
+        self.overlapping.contains(&family)
+            || inputs.iter().any(|input| input.storage != storage && self.storage(input.storage).family == family)
+    }
+
+    /// Replaces the window's elements by a value of its sizes and dtype.
+    pub fn write(&mut self, window: WindowId, new: Value) -> Result<(), Failure> {
+        let id = self.window(window).storage;
+        let storage = self.storage(id);
+        if storage.frozen {
+            return unsupported("a write to a tensor that has a lazily conjugated or negated view");
+        }
+        if storage.input.is_some() && self.in_backward {
+            return unsupported("a backward that writes to an input");
+        }
+        if storage.input.is_some() && self.has_rival(id) {
+            return unsupported("a write to an input that shares memory with another input");
+        }
+        let value = self.written_back(window, new);
+        let storage = self.storage_mut(id);
+        (storage.value, storage.version) = (value, storage.version + 1);
+        let (version, family) = (storage.version, storage.family);
+        if self.drafts[self.segment].graph.ty(new) == &self.window(window).ty {
+            self.windows[window.index()].cached = Some((version, new));
+        }
+        self.written.insert(family);
+        self.effects += 1;
+        Ok(())
+    }
+
+    /// The whole storage after that write.
+    fn written_back(&mut self, mut window: WindowId, mut new: Value) -> Value {
+        // A reshape or a permutation loses no element, so it can be undone rather than written through.
+        while let Some((parent, view)) = self.window(window).parent.clone() {
+            let inverse = match view {
+                View::Reshape => View::Reshape,
+                View::Permute(dims) => {
+                    let mut inverse: Vec<usize> = (0..dims.len()).collect();
+                    inverse.sort_by_key(|&dim| dims[dim]);
+                    View::Permute(inverse)
+                }
+                _ => break,
+            };
+            new = self.emit_view(inverse, new, self.window(parent).ty.clone());
+            window = parent;
+        }
+        let storage = self.storage(self.window(window).storage);
+        let (old, ty) = (storage.value, self.window(storage.whole).ty.clone());
+        let mut chain = Vec::new();
+        let mut next = self.window(window);
+        while let Some((parent, view)) = &next.parent {
+            chain.push((view.clone(), next.ty.clone()));
+            next = self.window(*parent);
+        }
+        chain.reverse();
+        if chain.iter().any(|(view, _)| *view == View::Expand) {
+            let Window { ty, offset, .. } = self.window(window);
+            chain = vec![(View::AsStrided { offset: offset.clone() }, ty.clone())];
+        }
+        if !chain.is_empty() {
+            self.emit_one(Op::Update(chain), vec![Arg::Tensor(old), Arg::Tensor(new)], ty)
+        } else if self.symbols.simplify(self.drafts[self.segment].graph.ty(new)) == self.symbols.simplify(&ty) {
+            new
+        } else {
+            self.emit_copy(old, new, ty)
+        }
+    }
+
+    /// `source`, broadcast and converted to the type of the tensor that it replaces.
+    pub fn emit_copy(&mut self, replaced: Value, source: Value, ty: TensorType) -> Value {
+        self.emit_one(pure("aten.copy.default"), vec![Arg::Tensor(replaced), Arg::Tensor(source), Arg::Bool(false)], ty)
+    }
+}
