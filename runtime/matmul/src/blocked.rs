@@ -1,0 +1,146 @@
+//! The general product. A block of `right` is packed into panels that stay in the second-level cache, while
+//! strips of `left` pass over it. Rows of `left` are read in place; only a transposed `left` is copied.
+
+use std::ops::Range;
+
+use crate::ahead::Ahead;
+use crate::microkernels::{ROWS, TURN, Tile};
+use crate::packing::{Panels, gather};
+use crate::workspace::{Purpose, Workspace};
+use crate::{Finished, Kernels, Product, even_length, pieces};
+
+/// Rows of `left` that are copied or prefetched together: whole strips, and whole vectors.
+const BAND: usize = 48;
+/// Streamed rows of `right` that are read side by side, few enough for the processor's own prefetcher.
+const STREAMS: usize = 16;
+/// Floats of `right` that stay in the first-level cache wherever they lie.
+const SMALL: usize = 8 << 10;
+
+/// A block of `right`.
+#[derive(Clone)]
+struct Span {
+    depth: Range<usize>,
+    columns: Range<usize>,
+}
+
+struct Blocked<'a> {
+    kernels: &'a Kernels,
+    product: &'a Product,
+    /// Whether panels of whole vectors are read in place.
+    in_place: bool,
+    left_copy: Workspace,
+    right_copy: Workspace,
+    /// For `left` and for `right`.
+    ahead: [Ahead; 2],
+}
+
+/// # Safety
+/// As [`Kernels::multiply`], for one item. With `streamed`, `right` must have unit column stride.
+pub unsafe fn multiply(kernels: &Kernels, product: &Product, streamed: bool, finished: Finished<'_>) {
+    let Product { rows, columns, depth, right, .. } = *product;
+    let small = right.column == 1 && right.row.unsigned_abs().saturating_mul(depth) <= SMALL;
+    let panel = kernels.panel_width();
+    let block_depth = even_length(depth, if streamed && !small { STREAMS } else { kernels.block_depth }, 1);
+    let block_columns = even_length(columns, (kernels.block_floats / block_depth / panel).max(1) * panel, panel);
+    let mut blocked = Blocked {
+        kernels,
+        product,
+        in_place: streamed || small,
+        left_copy: Workspace::new(Purpose::Left, BAND * block_depth),
+        right_copy: Workspace::new(Purpose::Right, block_columns * block_depth),
+        ahead: [Ahead::NOTHING, Ahead::NOTHING],
+    };
+    let depths = || pieces(depth, block_depth).chain((depth == 0).then_some(0..0));
+    let spans = pieces(columns, block_columns)
+        .flat_map(|columns| depths().map(move |depth| Span { depth, columns: columns.clone() }));
+    let mut spans = spans.peekable();
+    while let Some(span) = spans.next() {
+        let next = spans.peek();
+        let turns_per_strip = span.columns.len().div_ceil(panel) * span.depth.len().div_ceil(TURN);
+        if let Some(Span { depth, columns }) = next.filter(|_| !streamed) {
+            let turns = rows.div_ceil(ROWS) * turns_per_strip;
+            blocked.ahead[1] = Ahead::new(right.from(depth.start, columns.start), depth.len(), columns.len(), turns);
+        }
+        // SAFETY: the span lies within `right`, and the workspace has room for it.
+        let panels = unsafe { blocked.pack_right(&span) };
+        for band in pieces(rows, BAND) {
+            let next_band = if band.end < rows { Some((band.end, &span)) } else { next.map(|next| (0, next)) };
+            if let Some((top, Span { depth, .. })) = next_band {
+                let (block, turns) = (product.left.from(top, depth.start), band.len().div_ceil(ROWS) * turns_per_strip);
+                blocked.ahead[0] = Ahead::new(block, BAND.min(rows - top), depth.len(), turns);
+            }
+            // SAFETY: the band and the span lie within the product, and the span's panels are packed.
+            unsafe { blocked.multiply_band(band.clone(), &span, panels) };
+            if span.depth.end == depth {
+                finished(band, span.columns.clone());
+            }
+        }
+    }
+}
+
+impl Blocked<'_> {
+    /// How many of the span's first columns are read in place.
+    fn columns_in_place(&self, span: &Span) -> usize {
+        let (columns, panel) = (span.columns.len(), self.kernels.panel_width());
+        match self.in_place {
+            true if columns.is_multiple_of(self.kernels.lanes) => columns,
+            true => columns - columns % panel,
+            false => 0,
+        }
+    }
+
+    unsafe fn pack_right(&mut self, span: &Span) -> Panels {
+        let skipped = self.columns_in_place(span);
+        let panels =
+            Panels { data: self.right_copy.floats(), rows: span.depth.len(), width: self.kernels.panel_width() };
+        if skipped < span.columns.len() {
+            let source = self.product.right.from(span.depth.start, span.columns.start + skipped);
+            // SAFETY: as the caller promises.
+            unsafe { (self.kernels.pack)(source, span.columns.len() - skipped, panels) };
+        }
+        panels
+    }
+
+    unsafe fn multiply_band(&mut self, band: Range<usize>, span: &Span, panels: Panels) {
+        let (kernels, product, depth) = (self.kernels, self.product, span.depth.len());
+        let mut left = product.left.from(band.start, span.depth.start);
+        let out = product.out.from(band.start, span.columns.start);
+        let first_addend = product.addend.map(|addend| addend.from(band.start, span.columns.start));
+        let mut addend = if span.depth.start == 0 { first_addend } else { Some(out) };
+        // SAFETY: each step stays within the band and the span, which the caller vouches for.
+        unsafe {
+            // Each step along the depth would touch a page of its own.
+            if left.column.unsigned_abs() > 1 && left.column.unsigned_abs().saturating_mul(depth) > SMALL {
+                let copy = Panels { data: self.left_copy.floats(), rows: depth, width: BAND };
+                (kernels.pack)(left.transposed(), band.len(), copy);
+                left = copy.panel(0).transposed();
+            }
+            if let Some(strided) = addend.filter(|addend| addend.column != 1) {
+                gather(strided, out, band.len(), span.columns.len(), span.columns.len());
+                addend = Some(out);
+            }
+            let in_place = self.columns_in_place(span);
+            for strip in pieces(band.len(), ROWS) {
+                let mut packed = panels.panel(0);
+                for columns in pieces(span.columns.len(), panels.width) {
+                    let source = product.right.from(span.depth.start, span.columns.start + columns.start);
+                    let tile = Tile {
+                        depth,
+                        columns: columns.len(),
+                        left: left.from(strip.start, 0),
+                        right: if columns.start < in_place { source } else { packed },
+                        addend: addend.map(|addend| addend.from(strip.start, columns.start)),
+                        out: out.from(strip.start, columns.start),
+                    };
+                    kernels.outer[(columns.len() - 1) >> kernels.lanes.ilog2()][strip.len() - 1](
+                        &tile,
+                        &mut self.ahead,
+                    );
+                    if columns.start >= in_place {
+                        packed = packed.from(depth, 0);
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! Prebuilt `f32` matrix products for AVX-512, AVX2 and NEON.
+//!
+//! The output is cut into parts, and each thread does its parts alone, with no barriers. How an element is summed
+//! depends on the sizes and strides but never on the cut, so results do not change with the number of threads.
+#![allow(unsafe_code, reason = "vector instructions on tensors behind raw pointers")]
+
+mod ahead;
+mod blocked;
+mod dots;
+mod microkernels;
+mod packing;
+mod share;
+mod simd;
+mod swapped;
+mod workspace;
+
+use std::ops::Range;
+
+pub use simd::Kernels;
+
+/// Strides count elements, and may be anything.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Matrix {
+    pub data: *const f32,
+    pub batch: isize,
+    pub row: isize,
+    pub column: isize,
+}
+
+impl Matrix {
+    /// The matrix that starts at this element.
+    fn from(self, row: usize, column: usize) -> Matrix {
+        Matrix { data: self.data.wrapping_offset(row as isize * self.row + column as isize * self.column), ..self }
+    }
+
+    fn item(self, item: usize) -> Matrix {
+        Matrix { data: self.data.wrapping_offset(item as isize * self.batch), ..self }
+    }
+
+    fn transposed(self) -> Matrix {
+        Matrix { row: self.column, column: self.row, ..self }
+    }
+
+    fn dense(data: *const f32, row: usize) -> Matrix {
+        Matrix { data, batch: 0, row: row as isize, column: 1 }
+    }
+}
+
+/// `out = left @ right + addend`, for each item of a batch. Any size may be zero.
+#[derive(Clone, Copy, Debug)]
+pub struct Product {
+    pub batches: usize,
+    pub rows: usize,
+    pub columns: usize,
+    pub depth: usize,
+    pub left: Matrix,
+    pub right: Matrix,
+    pub addend: Option<Matrix>,
+    /// Is written. Its column stride is one, unless it has one column.
+    pub out: Matrix,
+}
+
+// SAFETY: it is only addresses. `multiply` gives each thread its own part of the output.
+unsafe impl Sync for Product {}
+
+/// A rectangle of one item's output.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Block {
+    pub item: usize,
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+/// Runs once on each block of the output, on the thread that has just finished it and still has it in cache.
+pub type Epilogue<'a> = &'a (dyn Fn(Block) + Sync);
+
+/// Calls its second argument once with each number below its first, and returns when all those calls have.
+pub type ParallelFor<'a> = &'a dyn Fn(usize, &(dyn Fn(usize) + Sync));
+
+/// The caller's threads.
+#[derive(Clone, Copy)]
+pub struct Pool<'a> {
+    pub threads: usize,
+    pub run: ParallelFor<'a>,
+}
+
+impl Pool<'_> {
+    pub const SERIAL: Pool<'static> = Pool { threads: 1, run: &|tasks, task| (0..tasks).for_each(task) };
+}
+
+/// Reports finished rows and columns, counted from the start of a part.
+type Finished<'a> = &'a dyn Fn(Range<usize>, Range<usize>);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Method {
+    /// Packs panels of `right`, and multiplies them by strips of `left`.
+    Blocked,
+    /// The same without packing, where `right` is used too few times to pay for it.
+    Streamed,
+    /// Dot products along the depth, for few rows or few columns.
+    Dots,
+    /// The transposed product, which packs a small `left` rather than a large transposed `right`.
+    Swapped,
+}
+
+impl Product {
+    fn part(&self, block: &Block) -> Product {
+        let (row, column) = (block.rows.start, block.columns.start);
+        Product {
+            batches: 1,
+            rows: block.rows.len(),
+            columns: block.columns.len(),
+            depth: self.depth,
+            left: self.left.item(block.item).from(row, 0),
+            right: self.right.item(block.item).from(0, column),
+            addend: self.addend.map(|addend| addend.item(block.item).from(row, column)),
+            out: self.out.item(block.item).from(row, column),
+        }
+    }
+
+    fn transposed(&self) -> Product {
+        Product {
+            rows: self.columns,
+            columns: self.rows,
+            left: self.right.transposed(),
+            right: self.left.transposed(),
+            addend: self.addend.map(Matrix::transposed),
+            out: self.out.transposed(),
+            ..*self
+        }
+    }
+
+    fn method(&self, kernels: &Kernels) -> Method {
+        let Product { rows, columns, depth, left, right, .. } = *self;
+        let fills_vectors = rows.next_multiple_of(kernels.lanes) * 7 <= rows * 8;
+        if depth == 0 {
+            Method::Blocked
+        } else if right.row == 1 && (rows <= 2 || rows <= dots::FEW && depth >= 4 * kernels.lanes)
+            || left.column == 1 && columns <= kernels.lanes / 4 && depth >= kernels.lanes
+        {
+            Method::Dots
+        } else if right.column == 1 && rows <= 2 * microkernels::ROWS {
+            Method::Streamed
+        } else if right.row == 1 && rows <= swapped::MOST_ROWS && fills_vectors && columns.min(depth) >= 4 * rows {
+            Method::Swapped
+        } else {
+            Method::Blocked
+        }
+    }
+}
+
+impl Kernels {
+    /// # Safety
+    /// Every element of each matrix must be valid. `out` must overlap neither itself nor an operand, except that
+    /// it may be the same matrix as `addend`.
+    pub unsafe fn multiply(&self, product: &Product, pool: Pool<'_>, epilogue: Option<Epilogue<'_>>) {
+        if product.batches == 0 || product.rows == 0 || product.columns == 0 {
+            return;
+        }
+        // One column is one row of the transposed product, and the vectors run along rows.
+        let flipped = product.columns == 1 && product.out.row == 1;
+        let product = &if flipped { product.transposed() } else { *product };
+        let method = product.method(self);
+        share::among_threads(product, self.lanes, pool, &|block| {
+            let finished = |rows: Range<usize>, columns: Range<usize>| {
+                let Some(epilogue) = epilogue else { return };
+                let rows = block.rows.start + rows.start..block.rows.start + rows.end;
+                let columns = block.columns.start + columns.start..block.columns.start + columns.end;
+                let (rows, columns) = if flipped { (columns, rows) } else { (rows, columns) };
+                epilogue(Block { item: block.item, rows, columns });
+            };
+            let part = product.part(&block);
+            // SAFETY: the part lies within the caller's matrices, and no other thread has its output.
+            unsafe {
+                match method {
+                    Method::Blocked => blocked::multiply(self, &part, false, &finished),
+                    Method::Streamed => blocked::multiply(self, &part, true, &finished),
+                    Method::Dots => dots::multiply(self, &part, &finished),
+                    Method::Swapped => swapped::multiply(self, &part, &finished),
+                }
+            }
+        });
+    }
+}
+
+/// `0..total` in pieces of `length`, the last perhaps shorter.
+fn pieces(total: usize, length: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    let piece = move |start: usize| (start < total).then(|| start..total.min(start + length));
+    std::iter::successors(piece(0), move |last| piece(last.end))
+}
+
+/// A multiple of `unit` that cuts `total` as evenly as it can into the fewest pieces of about `most`.
+fn even_length(total: usize, most: usize, unit: usize) -> usize {
+    if total <= most { total.max(1) } else { total.div_ceil(total.div_ceil(most)) }.next_multiple_of(unit)
+}

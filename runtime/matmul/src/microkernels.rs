@@ -1,0 +1,131 @@
+//! The innermost loops, whose sums stay in registers. `simd` builds them for each instruction set.
+#![allow(clippy::needless_range_loop, reason = "constant ranges over register arrays unroll reliably")]
+
+use crate::Matrix;
+use crate::ahead::Ahead;
+use crate::simd::{Vector, prefetch};
+
+/// Rows in a full tile.
+pub const ROWS: usize = 6;
+/// Steps along the depth between prefetches.
+pub const TURN: usize = 16;
+/// Columns in a block of dot products.
+pub const DOT_COLUMNS: usize = 4;
+
+/// A product small enough for registers.
+pub struct Tile {
+    pub depth: usize,
+    pub columns: usize,
+    pub left: Matrix,
+    pub right: Matrix,
+    pub addend: Option<Matrix>,
+    pub out: Matrix,
+}
+
+/// Sums outer products. `right` has whole vectors in each row, and `addend` has unit column stride.
+#[inline(always)]
+pub unsafe fn outer<V: Vector, const R: usize, const W: usize>(tile: &Tile, ahead: &mut [Ahead; 2]) {
+    let Tile { depth, columns, mut left, mut right, addend, out } = *tile;
+    // SAFETY: the caller's matrices cover `R` rows, and columns that end in the last of `W` vectors.
+    unsafe {
+        let mut sums = [[V::splat(0.0); W]; R];
+        let (mut done, mut out_row) = (0, 0);
+        while done < depth {
+            ahead[0].turn();
+            ahead[1].turn();
+            if out_row < R {
+                for vector in 0..W {
+                    prefetch(out.from(out_row, 0).data.wrapping_add(vector * V::LANES).cast());
+                }
+                out_row += 1;
+            }
+            for _ in 0..TURN.min(depth - done) {
+                let mut across = [V::splat(0.0); W];
+                for vector in 0..W {
+                    across[vector] = V::load(right.data.add(vector * V::LANES));
+                }
+                for row in 0..R {
+                    let factor = V::splat(*left.from(row, 0).data);
+                    for vector in 0..W {
+                        sums[row][vector] = factor.mul_add(across[vector], sums[row][vector]);
+                    }
+                }
+                (left, right) = (left.from(0, 1), right.from(1, 0));
+            }
+            done += TURN;
+        }
+        let last_lanes = columns - (W - 1) * V::LANES;
+        for row in 0..R {
+            for vector in 0..W {
+                let lanes = if vector + 1 < W { V::LANES } else { last_lanes };
+                let mut sum = sums[row][vector];
+                if let Some(addend) = addend {
+                    sum = sum.add(V::load_first(addend.from(row, 0).data.add(vector * V::LANES), lanes));
+                }
+                sum.store_first(out.from(row, 0).data.add(vector * V::LANES).cast_mut(), lanes);
+            }
+        }
+    }
+}
+
+/// Dot products of `R` rows with up to [`DOT_COLUMNS`] columns. Both operands have unit stride along the depth.
+#[inline(always)]
+pub unsafe fn inner<V: Vector, const R: usize>(tile: &Tile) {
+    let Tile { depth, columns, left, right, addend, out } = *tile;
+    // SAFETY: the caller's matrices cover `R` rows. Missing columns repeat the last, and are not stored.
+    unsafe {
+        let mut starts = [right.data; DOT_COLUMNS];
+        for column in 0..DOT_COLUMNS {
+            starts[column] = right.from(0, column.min(columns - 1)).data;
+        }
+        let mut sums = [[V::splat(0.0); DOT_COLUMNS]; R];
+        let whole = depth - depth % V::LANES;
+        for vector in 0..depth / V::LANES {
+            add_products(&mut sums, left, starts, vector * V::LANES, V::LANES);
+        }
+        if whole < depth {
+            add_products(&mut sums, left, starts, whole, depth - whole);
+        }
+        for row in 0..R {
+            let mut totals = V::sum_each(sums[row]);
+            let place = out.from(row, 0).data.cast_mut();
+            match addend {
+                Some(addend) if addend.column == 1 => {
+                    totals = totals.add(V::load_first(addend.from(row, 0).data, columns))
+                }
+                Some(addend) => {
+                    let mut values = [0.0; DOT_COLUMNS];
+                    for column in 0..columns {
+                        values[column] = *addend.from(row, column).data;
+                    }
+                    totals = totals.add(V::load_first(values.as_ptr(), DOT_COLUMNS));
+                }
+                None => {}
+            }
+            totals.store_first(place, columns);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn add_products<V: Vector, const R: usize>(
+    sums: &mut [[V; DOT_COLUMNS]; R],
+    left: Matrix,
+    columns: [*const f32; DOT_COLUMNS],
+    start: usize,
+    lanes: usize,
+) {
+    // SAFETY: the caller's operands cover `start..start + lanes` of the depth.
+    unsafe {
+        let mut down = [V::splat(0.0); DOT_COLUMNS];
+        for column in 0..DOT_COLUMNS {
+            down[column] = V::load_first(columns[column].add(start), lanes);
+        }
+        for row in 0..R {
+            let across = V::load_first(left.from(row, 0).data.add(start), lanes);
+            for column in 0..DOT_COLUMNS {
+                sums[row][column] = across.mul_add(down[column], sums[row][column]);
+            }
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Copies a block of any strides into rows of whole vectors.
+#![allow(clippy::needless_range_loop, reason = "constant ranges over register arrays unroll reliably")]
+
+use crate::Matrix;
+use crate::simd::Vector;
+
+/// Where [`pack`] writes: panels of `width` columns, each with all the rows, one after another.
+#[derive(Clone, Copy)]
+pub struct Panels {
+    pub data: *mut f32,
+    pub rows: usize,
+    /// A whole number of vectors.
+    pub width: usize,
+}
+
+impl Panels {
+    pub fn panel(self, panel: usize) -> Matrix {
+        Matrix::dense(self.data.wrapping_add(panel * self.rows * self.width), self.width)
+    }
+}
+
+/// The last vector of each row is filled with zeros. `N` is `V::LANES`.
+#[inline(always)]
+pub unsafe fn pack<V: Vector, const N: usize>(source: Matrix, columns: usize, panels: Panels) {
+    /// Rows that are copied to one panel before the next, so that reads run along the source's rows.
+    const BAND: usize = 8;
+    let Panels { rows, width, .. } = panels;
+    let band = if source.column == 1 { BAND } else { rows.max(1) };
+    for top in (0..rows).step_by(band) {
+        for (panel, first) in (0..columns).step_by(width).enumerate() {
+            let (source, target) = (source.from(top, first), panels.panel(panel).from(top, 0));
+            let (rows, columns) = (band.min(rows - top), width.min(columns - first));
+            // SAFETY: the caller's source and panels cover these rows and columns.
+            unsafe {
+                match source {
+                    Matrix { column: 1, .. } => copy_rows::<V>(source, target, rows, columns),
+                    Matrix { row: 1, .. } => transpose::<V, N>(source, target, rows, columns, true, None),
+                    _ => gather(source, target, rows, columns, columns.next_multiple_of(N)),
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn copy_rows<V: Vector>(source: Matrix, target: Matrix, rows: usize, columns: usize) {
+    for row in 0..rows {
+        let (from, to) = (source.from(row, 0).data, target.from(row, 0).data.cast_mut());
+        for first in (0..columns).step_by(V::LANES) {
+            // SAFETY: the target's rows are whole vectors.
+            unsafe { V::load_first(from.add(first), V::LANES.min(columns - first)).store(to.add(first)) };
+        }
+    }
+}
+
+/// Copies a source of unit row stride to a target of unit column stride, which is also the addend's.
+/// With `padded`, the target's last vector is filled with zeros.
+#[inline(always)]
+pub unsafe fn transpose<V: Vector, const N: usize>(
+    source: Matrix,
+    target: Matrix,
+    rows: usize,
+    columns: usize,
+    padded: bool,
+    addend: Option<Matrix>,
+) {
+    for first in (0..columns).step_by(N) {
+        for top in (0..rows).step_by(N) {
+            let (source, target) = (source.from(top, first), target.from(top, first));
+            let addend = addend.map(|addend| addend.from(top, first));
+            let (rows, columns) = (N.min(rows - top), N.min(columns - first));
+            // SAFETY: the square is cut off at the edges of the caller's matrices.
+            unsafe {
+                if rows == N && columns == N {
+                    transpose_square::<V, N>(source, target, [N, N, N], addend);
+                } else {
+                    transpose_square::<V, N>(source, target, [rows, columns, if padded { N } else { columns }], addend);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn transpose_square<V: Vector, const N: usize>(
+    source: Matrix,
+    target: Matrix,
+    [rows, columns, stored_columns]: [usize; 3],
+    addend: Option<Matrix>,
+) {
+    // SAFETY: no lane past `rows` or `columns` is read, and none past `stored_columns` is written.
+    unsafe {
+        let mut square = [V::splat(0.0); N];
+        for column in 0..N {
+            if column < columns {
+                square[column] = V::load_first(source.from(0, column).data, rows);
+            }
+        }
+        // Each round rotates the bits of an element's position by one, so these swap its row and column.
+        for _ in 0..N.ilog2() {
+            let before = square;
+            for pair in 0..N / 2 {
+                (square[2 * pair], square[2 * pair + 1]) = before[pair].interleave(before[pair + N / 2]);
+            }
+        }
+        for row in 0..N {
+            if row < rows {
+                let mut values = square[row];
+                if let Some(addend) = addend {
+                    values = values.add(V::load_first(addend.from(row, 0).data, columns));
+                }
+                values.store_first(target.from(row, 0).data.cast_mut(), stored_columns);
+            }
+        }
+    }
+}
+
+/// Copies element by element, and fills the columns up to `padded_columns` with zeros.
+pub unsafe fn gather(source: Matrix, target: Matrix, rows: usize, columns: usize, padded_columns: usize) {
+    for row in 0..rows {
+        for column in 0..padded_columns {
+            // SAFETY: the caller's matrices cover these elements.
+            unsafe {
+                let value = if column < columns { *source.from(row, column).data } else { 0.0 };
+                *target.from(row, 0).data.add(column).cast_mut() = value;
+            }
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Each instruction set's vector type, and the table of microkernels that is built from it.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+
+use std::sync::LazyLock;
+
+use crate::Matrix;
+use crate::ahead::Ahead;
+use crate::microkernels::{DOT_COLUMNS, ROWS, Tile};
+use crate::packing::Panels;
+
+/// A register of floats. Every method needs its instruction set, and pointers to the lanes that it touches.
+pub trait Vector: Copy {
+    const LANES: usize;
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load(from: *const f32) -> Self;
+    unsafe fn store(self, to: *mut f32);
+    /// At least one. The other lanes are zero.
+    unsafe fn load_first(from: *const f32, lanes: usize) -> Self;
+    unsafe fn store_first(self, to: *mut f32, lanes: usize);
+    unsafe fn add(self, other: Self) -> Self;
+    unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// Lanes of the two in turn: their first halves, and their second halves.
+    unsafe fn interleave(self, other: Self) -> (Self, Self);
+    /// The first lanes get the sum of each vector's lanes, each added in the same order.
+    unsafe fn sum_each(vectors: [Self; DOT_COLUMNS]) -> Self;
+}
+
+type Outer = unsafe fn(&Tile, &mut [Ahead; 2]);
+
+/// The microkernels of one instruction set that this processor has.
+pub struct Kernels {
+    pub name: &'static str,
+    pub(crate) lanes: usize,
+    /// The most depth and the most floats in a packed block of `right`.
+    pub(crate) block_depth: usize,
+    pub(crate) block_floats: usize,
+    /// By vectors and then rows, each less one.
+    pub(crate) outer: &'static [[Outer; ROWS]],
+    /// By rows, less one.
+    pub(crate) inner: &'static [unsafe fn(&Tile)],
+    pub(crate) pack: unsafe fn(Matrix, usize, Panels),
+    pub(crate) transpose: unsafe fn(Matrix, Matrix, usize, usize, Option<Matrix>),
+}
+
+impl Kernels {
+    /// The fastest first.
+    pub fn available() -> Vec<&'static Kernels> {
+        #[cfg(target_arch = "x86_64")]
+        let known = [
+            (&avx512::KERNELS, is_x86_feature_detected!("avx512f")),
+            (&avx2::KERNELS, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")),
+        ];
+        #[cfg(target_arch = "aarch64")]
+        let known = [(&neon::KERNELS, true)];
+        known.into_iter().filter_map(|(kernels, present)| present.then_some(kernels)).collect()
+    }
+
+    /// `None` on a processor with no fused multiply-add, where a library does better.
+    pub fn best() -> Option<&'static Kernels> {
+        static BEST: LazyLock<Option<&Kernels>> = LazyLock::new(|| Kernels::available().first().copied());
+        *BEST
+    }
+
+    /// Columns in a full tile.
+    pub(crate) fn panel_width(&self) -> usize {
+        self.outer.len() * self.lanes
+    }
+}
+
+/// Into the second-level cache. The address need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// Defines `KERNELS`, compiling each generic microkernel for one instruction set.
+macro_rules! kernels {
+    ($name:literal, $features:literal, $vector:ty, vectors $($vectors:literal)+, dot rows $($dot_rows:literal)+,
+     block depth $block_depth:expr, block bytes $block_bytes:expr) => {
+        use $crate::microkernels::{self, Tile};
+        use $crate::packing::{self, Panels};
+        use $crate::{Kernels, Matrix};
+
+        const LANES: usize = <$vector>::LANES;
+
+        #[target_feature(enable = $features)]
+        unsafe fn outer<const R: usize, const W: usize>(tile: &Tile, ahead: &mut [$crate::ahead::Ahead; 2]) {
+            // SAFETY: the caller's promises are passed on.
+            unsafe { microkernels::outer::<$vector, R, W>(tile, ahead) }
+        }
+
+        #[target_feature(enable = $features)]
+        unsafe fn inner<const R: usize>(tile: &Tile) {
+            // SAFETY: the caller's promises are passed on.
+            unsafe { microkernels::inner::<$vector, R>(tile) }
+        }
+
+        #[target_feature(enable = $features)]
+        unsafe fn pack(source: Matrix, columns: usize, panels: Panels) {
+            // SAFETY: the caller's promises are passed on.
+            unsafe { packing::pack::<$vector, LANES>(source, columns, panels) }
+        }
+
+        #[target_feature(enable = $features)]
+        unsafe fn transpose(source: Matrix, target: Matrix, rows: usize, columns: usize, addend: Option<Matrix>) {
+            // SAFETY: the caller's promises are passed on.
+            unsafe { packing::transpose::<$vector, LANES>(source, target, rows, columns, false, addend) }
+        }
+
+        pub static KERNELS: Kernels = Kernels {
+            name: $name,
+            lanes: LANES,
+            block_depth: $block_depth,
+            block_floats: $block_bytes / size_of::<f32>(),
+            outer: &[$([
+                outer::<1, $vectors>, outer::<2, $vectors>, outer::<3, $vectors>,
+                outer::<4, $vectors>, outer::<5, $vectors>, outer::<6, $vectors>,
+            ]),+],
+            inner: &[$(inner::<$dot_rows>),+],
+            pack,
+            transpose,
+        };
+    };
+}
+use kernels;
