@@ -1,10 +1,12 @@
-//! Matrix products: directly when tiny, in MKL where it takes the layout, and otherwise in ATen.
+//! Matrix products. Float32 runs on our own kernels. Doubles, and old processors, go directly when tiny, to MKL
+//! where it takes the layout, and otherwise to ATen.
 
 use std::ops::{Add, Mul};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
 use stoker_ir::{DType, Device, program};
+use stoker_matmul::{Kernels, Pool};
 use stoker_torch::{Gemm, Tensor, Torch};
 
 use crate::failure::Failure;
@@ -107,6 +109,25 @@ impl Operands {
         }
     }
 
+    fn as_float32(&self) -> stoker_matmul::Product {
+        let matrix = |Matrix { data, batch, row, column }| stoker_matmul::Matrix {
+            data: data.cast(),
+            batch: batch as isize,
+            row: row as isize,
+            column: column as isize,
+        };
+        stoker_matmul::Product {
+            batches: self.batches as usize,
+            rows: self.rows as usize,
+            columns: self.columns as usize,
+            depth: self.depth as usize,
+            left: matrix(self.left),
+            right: matrix(self.right),
+            addend: self.addend.map(matrix),
+            out: matrix(self.out),
+        }
+    }
+
     fn as_gemm(&self) -> Option<Gemm> {
         let (left_pitch, left_transposed) = self.left.pitch(self.rows, self.depth)?;
         let (right_pitch, right_transposed) = self.right.pitch(self.depth, self.columns)?;
@@ -164,6 +185,12 @@ impl Operands {
     /// # Safety
     /// Each matrix must lie in live memory, and `out` may overlap only an `addend` that equals it.
     unsafe fn multiply(&self, torch: &'static Torch, threads: usize) -> Option<()> {
+        if let Some(kernels) = Kernels::best().filter(|_| self.dtype == DType::F32) {
+            let pool = Pool { threads, run: &|tasks, task| torch.parallel(tasks, task) };
+            // SAFETY: the caller promises the same.
+            unsafe { kernels.multiply(&self.as_float32(), pool, None) };
+            return Some(());
+        }
         let work = self.batches * self.rows * self.columns * self.depth;
         let threads = (work / WORK_PER_THREAD).clamp(1, threads as i64);
         // SAFETY: the caller vouches for every item.
