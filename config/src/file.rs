@@ -102,7 +102,9 @@ impl SettingsFile {
     fn lookalike_hint(&self, offset: usize) -> &'static str {
         match self.text.lines().nth(self.line_of(offset) - 1) {
             Some(line) if line.contains('\u{a0}') => "; the line has a no-break space, so type it again",
-            Some(line) if line.contains(['“', '”', '‘', '’']) => "; the line has curly quotes, so type it again",
+            Some(line) if line.contains(['“', '”', '‘', '’']) => {
+                "; the line has curly quotes, so type it again"
+            }
             _ => "",
         }
     }

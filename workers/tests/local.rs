@@ -106,7 +106,8 @@ fn a_hung_compiler_ends_at_the_time_limit() {
 #[test]
 fn stopping_ends_running_and_queued_builds_in_silence() {
     let (home, settings) = home();
-    let trainer = Trainer::new(&Settings { build_jobs: 1, ..with_cc(&settings, compiler(home.path(), "hangs", HANGS)) });
+    let trainer =
+        Trainer::new(&Settings { build_jobs: 1, ..with_cc(&settings, compiler(home.path(), "hangs", HANGS)) });
     thread::scope(|scope| {
         let building = scope.spawn(|| trainer.build(0..40));
         eventually("the compiler runs", || home.path().join("stuck").exists().then_some(()));

@@ -58,7 +58,8 @@ pub fn code(cache: &Cache, kernel: u8) -> Option<Library> {
 
 pub fn files_in(folder: &Path) -> Vec<PathBuf> {
     let children = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
-    let mut files: Vec<_> = children.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect();
+    let mut files: Vec<_> =
+        children.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect();
     files.sort();
     files
 }

@@ -63,7 +63,16 @@ impl Fleet {
 
     pub fn start_server(&mut self) {
         let mut command = Command::new("valkey-server");
-        command.args(["--bind", "127.0.0.1", "--port", &self.port.to_string(), "--save", "", "--requirepass", PASSWORD]);
+        command.args([
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            &self.port.to_string(),
+            "--save",
+            "",
+            "--requirepass",
+            PASSWORD,
+        ]);
         let server = command.current_dir(&self.home).stdout(Stdio::null()).spawn();
         self.server = Some(Process(server.expect("valkey-server is on PATH")));
         eventually("the server listens", || TcpStream::connect(("127.0.0.1", self.port)).ok());
