@@ -199,7 +199,7 @@ impl Operator {
         let written_inputs = inputs.iter().filter(|parameter| parameter.written).count();
         let base = match self.base.strip_suffix('_') {
             Some(base) if written_inputs == 1 && inputs[0].written && inputs[0].ty == "Tensor" => base,
-            None if written_inputs == 0 => &self.base,
+            None if written_inputs == 0 && inputs.len() < self.parameters.len() => &self.base,
             _ => return Ok(None),
         };
         // What a random fill draws depends on its target's layout.
