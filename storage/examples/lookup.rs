@@ -33,9 +33,9 @@ fn main() -> Result<(), Error> {
         let open = || Cache::open(&settings, Vec::new(), Warnings::new(|text| panic!("{text}")));
         let (cache, folder) = (open(), Folder::open(&settings)?);
         (0..plans).for_each(|number| cache.store_plan(&key(number), "forward", &[0; PLAN_BYTES]));
-        Index::open(&folder)?.close()?;
+        Index::open(&folder)?.close();
 
-        let index = median(5, |_| Index::open(&folder).and_then(Index::close).expect("an index"));
+        let index = median(5, |_| Index::open(&folder).expect("an index").close());
         let lookup = median(100, |run| {
             let cache = open();
             cache.used(&cache.plans(&key(run * (plans / 100)))[0]);

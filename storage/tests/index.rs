@@ -10,7 +10,7 @@ use stoker_storage::index::{Index, Totals, verify};
 fn with_index<T>(lab: &Lab, work: impl FnOnce(&Index) -> T) -> T {
     let index = Index::open(&lab.folder()).unwrap();
     let result = work(&index);
-    index.close().unwrap();
+    index.close();
     result
 }
 
@@ -88,6 +88,16 @@ fn collecting_removes_damage_and_finds_what_the_journal_missed() {
     assert_eq!(with_index(&lab, |index| index.remove_damaged().unwrap()).records, 1);
     let (after, verdict) = (totals(&lab), verify(&lab.folder()));
     assert_eq!((after.plans, after.libraries, verdict.checked, verdict.problems.len()), (5, 0, 5, 0));
+}
+
+#[test]
+fn a_folder_that_takes_no_writes_can_still_be_counted_and_emptied() {
+    let lab = filled();
+    fs::remove_dir_all(lab.path("tmp")).unwrap();
+    fs::write(lab.path("tmp"), "a file in the way of a folder stops even root").unwrap();
+    assert_eq!(totals(&lab).plans, 4);
+    assert_eq!(with_index(&lab, |index| index.evict(0).unwrap()).records, 5);
+    assert!(files_in(&lab.path("plans")).is_empty() && !lab.path("index").exists());
 }
 
 #[test]

@@ -59,14 +59,11 @@ impl Action {
 fn change<T>(folder: &Folder, work: impl FnOnce(&Index) -> Result<T, Error>) -> Result<T, Error> {
     let index = Index::open(folder)?;
     let result = work(&index)?;
-    index.close().map(|()| result)
+    index.close();
+    Ok(result)
 }
 
-/// Works on a read-only cache too.
 fn inspect(folder: &Folder, read: impl FnOnce(&Index) -> Result<Report, Error>) -> Result<Report, Error> {
-    if folder.check_writable().is_err() {
-        return read(&Index::temporary(folder)?);
-    }
     change(folder, |index| index.reconcile().and_then(|()| read(index)))
 }
 

@@ -4,6 +4,7 @@
 //! starts its own.
 
 mod context;
+mod ids;
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -72,11 +73,13 @@ impl Telemetry {
         let (spans, meters) = (spans.transpose().map_err(failed)?, meters.transpose().map_err(failed)?);
 
         let resource = resource(service);
-        let traces = spans
-            .map(|exporter| SdkTracerProvider::builder().with_resource(resource.clone()).with_batch_exporter(exporter));
-        let metrics =
-            meters.map(|exporter| SdkMeterProvider::builder().with_resource(resource).with_periodic_exporter(exporter));
-        let (traces, metrics) = (traces.map(|builder| builder.build()), metrics.map(|builder| builder.build()));
+        let traces = spans.map(|exporter| {
+            let builder = SdkTracerProvider::builder().with_id_generator(ids::FromSystem);
+            builder.with_resource(resource.clone()).with_batch_exporter(exporter).build()
+        });
+        let metrics = meters.map(|exporter| {
+            SdkMeterProvider::builder().with_resource(resource).with_periodic_exporter(exporter).build()
+        });
         Ok(Some(Self { dispatch: traces.as_ref().map_or_else(Dispatch::none, subscriber), traces, metrics }))
     }
 

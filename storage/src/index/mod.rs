@@ -25,13 +25,30 @@ const LOCK_WAIT: Duration = Duration::from_secs(20);
 pub struct Index {
     folder: Folder,
     tables: Tables,
-    /// `None` in a read-only cache, whose index is built in a temporary folder.
+    /// `None` for a temporary index.
     lock: Option<File>,
 }
 
 impl Index {
     /// Opens the index and brings it up to date with the journal. Unless it is closed, the next open rebuilds it.
+    ///
+    /// A folder that is read-only, full or without locks cannot keep one. It gets a temporary index of its records,
+    /// so that they can still be listed and evicted.
     pub fn open(folder: &Folder) -> Result<Self, Error> {
+        match Self::open_kept(folder) {
+            Err(Error::Io { .. } | Error::Index(_)) => {
+                let tables = Tables::open(sled::Config::new().temporary(true))?;
+                let index = Self { folder: folder.clone(), tables, lock: None };
+                index.reconcile()?;
+                index.read_journal().ok();
+                Ok(index)
+            }
+            opened => opened,
+        }
+    }
+
+    fn open_kept(folder: &Folder) -> Result<Self, Error> {
+        folder.check_writable()?;
         let lock = lock(folder)?;
         let (files, seal) = (folder.join("index"), folder.join("index.seal"));
         let is_intact = fs::read(&seal).is_ok_and(|sealed| fingerprint(&files).is_ok_and(|now| sealed == now));
@@ -48,20 +65,12 @@ impl Index {
         Ok(index)
     }
 
-    /// An index of a folder that cannot be written to.
-    pub fn temporary(folder: &Folder) -> Result<Self, Error> {
-        let tables = Tables::open(sled::Config::new().temporary(true))?;
-        let index = Self { folder: folder.clone(), tables, lock: None };
-        index.reconcile()?;
-        Ok(index)
-    }
-
-    pub fn close(self) -> Result<(), Error> {
-        self.tables.close()?;
-        if self.lock.is_none() {
-            return Ok(());
+    /// If this fails, the index stays unsealed and nothing else is lost.
+    pub fn close(self) {
+        if self.tables.close().is_ok() && self.lock.is_some() {
+            let seal = fingerprint(&self.folder.join("index"));
+            seal.and_then(|seal| self.folder.publish(&self.folder.join("index.seal"), &seal)).ok();
         }
-        self.folder.publish(&self.folder.join("index.seal"), &fingerprint(&self.folder.join("index"))?)
     }
 
     pub fn totals(&self) -> Result<Totals, Error> {

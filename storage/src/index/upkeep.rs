@@ -72,7 +72,7 @@ impl Index {
     /// Removes all that stoker stored. Other files in the cache's folder stay.
     pub fn clear(self) -> Result<Removed, Error> {
         let totals = self.totals()?;
-        self.tables.close()?;
+        drop(self.tables);
         for part in ["plans", "kernels", "libraries", "journal", "tmp", "index"] {
             remove_folder(&self.folder.join(part))?;
         }
