@@ -1,5 +1,7 @@
 //! One kernel as one C function: its arguments, its grid and its statements.
 
+use std::collections::HashMap;
+
 use stoker_ir::loops::{Binary, Expr, Kernel, Reg, Stmt, Target, Unary, Varying};
 use stoker_ir::{Compare, DType, Size, Sym};
 
@@ -18,6 +20,8 @@ pub struct VectorLoop {
     pub ragged: bool,
     /// The loops that enclose its body.
     pub depth: usize,
+    /// Which of an iteration's interleaved vectors is being written.
+    pub copy: usize,
 }
 
 pub struct Function<'a> {
@@ -28,7 +32,8 @@ pub struct Function<'a> {
     pub vector: Option<VectorLoop>,
     /// For each enclosing loop.
     pub partials: Vec<Vec<Partial>>,
-    regs: Vec<Option<Value>>,
+    /// By register and [`VectorLoop::copy`]. Values from outside the loop have only the first copy.
+    regs: HashMap<(Reg, usize), Value>,
     names: usize,
     indent: usize,
 }
@@ -41,12 +46,12 @@ pub fn write(kernel: &Kernel, name: &str, target: Target) -> String {
         ops: Ops::new(1),
         vector: None,
         partials: Vec::new(),
-        regs: vec![None; kernel.regs.len()],
+        regs: HashMap::new(),
         names: 0,
         indent: 0,
     };
     let parameters = "void *const *buffers, const i64 *ints, const f64 *reals, i64 begin, i64 end, void *scratch";
-    function.open(format!("\ni32 {name}({parameters})"));
+    function.open(&format!("\ni32 {name}({parameters})"));
     function.line("if (begin >= end) return 0;");
     function.unpack_arguments();
     function.walk_grid();
@@ -60,8 +65,8 @@ impl Function<'_> {
         self.text += &format!("{:indent$}{}\n", "", code.as_ref(), indent = 2 * self.indent);
     }
 
-    pub fn open(&mut self, head: String) {
-        self.line(head + " {");
+    pub fn open(&mut self, head: &str) {
+        self.line(format!("{head} {{").trim_start_matches(' '));
         self.indent += 1;
     }
 
@@ -85,28 +90,39 @@ impl Function<'_> {
         self.line(format!("{} = {};", variable.code, self.ops.shaped(value, variable.varies())));
     }
 
-    pub fn define(&mut self, reg: Reg, value: Value) {
-        self.line(format!(
-            "const {} {reg} = {};",
-            self.ops.c_type(value.dtype, value.shape == Shape::Vector),
-            value.code
-        ));
-        self.regs[reg.index()] = Some(Value { code: reg.to_string(), ..value });
+    pub fn copy(&self) -> usize {
+        self.vector.as_ref().map_or(0, |vector| vector.copy)
     }
 
-    fn reg(&self, reg: Reg) -> Value {
-        self.regs[reg.index()].clone().expect("a register is assigned before it is read")
+    pub fn define(&mut self, reg: Reg, value: Value) {
+        let name = if self.copy() == 0 { reg.to_string() } else { format!("{reg}_{}", self.copy()) };
+        let kind = self.ops.c_type(value.dtype, value.shape == Shape::Vector);
+        self.line(format!("const {kind} {name} = {};", value.code));
+        self.regs.insert((reg, self.copy()), Value { code: name, ..value });
+    }
+
+    pub fn reg(&self, reg: Reg) -> Value {
+        self.regs.get(&(reg, self.copy())).unwrap_or_else(|| &self.regs[&(reg, 0)]).clone()
+    }
+
+    fn first_lane(&self, symbol: Sym) -> String {
+        match &self.vector {
+            Some(VectorLoop { lanes, copy: copy @ 1.., .. }) if lanes.var == symbol => {
+                format!("({symbol} + {})", *copy as i64 * lanes.count)
+            }
+            _ => symbol.to_string(),
+        }
     }
 
     /// The index in the first lane.
     pub fn index(&self, index: &Size) -> String {
-        IndexWriter { ints: self.kernel.ints, symbol: &|symbol| symbol.to_string() }.size(index)
+        IndexWriter { ints: self.kernel.ints, symbol: &|symbol| self.first_lane(symbol) }.size(index)
     }
 
     /// The index in the lane that the C variable `lane` names.
     pub fn lane_index(&self, index: &Size) -> String {
         let symbol = |symbol: Sym| match &self.vector {
-            Some(vector) if vector.lanes.var == symbol => format!("({symbol} + lane)"),
+            Some(vector) if vector.lanes.var == symbol => format!("({} + lane)", self.first_lane(symbol)),
             Some(vector) if vector.lanes.gathered.contains(&symbol) => format!("{symbol}[lane]"),
             _ => symbol.to_string(),
         };
@@ -146,7 +162,7 @@ impl Function<'_> {
             self.line(format!("i64 {var} = rest % {var}_extent;"));
             self.line(format!("rest /= {var}_extent;"));
         }
-        self.open("for (i64 point = begin; point < end; point++)".to_owned());
+        self.open("for (i64 point = begin; point < end; point++)");
         self.block(&self.kernel.body);
         for (axis, (var, _)) in grid.iter().enumerate().rev() {
             if axis == 0 {

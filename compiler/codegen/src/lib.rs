@@ -5,6 +5,7 @@
 
 mod function;
 mod index;
+mod interleave;
 mod library;
 mod loops;
 mod memory;

@@ -9,6 +9,8 @@
 //!
 //! The first template that fits is taken. An empty list fits all, and the stem `_` is the vector type itself.
 //! [`Helper::placeholder`] lists what `$` stands for. `${...}` is a list with one entry for each lane, `#`.
+//!
+//! A stem that ends in `_by4` is the plain one on four vectors at once: see [`interleaved`].
 
 use std::collections::HashSet;
 use std::sync::LazyLock;
@@ -145,12 +147,39 @@ impl<'a> Helper<'a> {
     }
 
     fn definition(&self) -> Option<String> {
+        if let Some((stem, copies)) = self.stem.rsplit_once("_by") {
+            let plain = Helper { stem, ..*self }.definition()?;
+            return Some(interleaved(&plain, self.stem, &self.placeholder('V', ""), copies.parse().ok()?));
+        }
         TEMPLATES.iter().find_map(|template| Some(self.expand(&template.text, template.argument_for(self)?)))
     }
 }
 
+/// Makes `void stem_V(V x0, V *result0, V x1, ...)` of `V plain(V x)`, by writing each line once for each operand.
+///
+/// The plain function must be straight-line code, whose variables alone are named by lower-case letters only.
+fn interleaved(plain: &str, stem: &str, vector: &str, copies: usize) -> String {
+    let parameters: Vec<_> = (0..copies).map(|copy| format!("{vector} x{copy}, {vector} *result{copy}")).collect();
+    let mut text = format!("INLINE void {stem}_{vector}({}) {{\n", parameters.join(", "));
+    for line in plain.lines().filter(|line| line.starts_with(' ')) {
+        for copy in 0..copies {
+            for piece in line.replace("return", "*result =").split_inclusive(ends_name) {
+                let (name, mark) = piece.split_at(piece.trim_end_matches(ends_name).len());
+                let is_variable = !name.is_empty() && name.bytes().all(|letter| letter.is_ascii_lowercase());
+                text += &if is_variable { format!("{name}{copy}{mark}") } else { piece.to_owned() };
+            }
+            text += "\n";
+        }
+    }
+    text + "}\n"
+}
+
+fn ends_name(c: char) -> bool {
+    !c.is_ascii_alphanumeric() && c != '_'
+}
+
 fn define_names_in(code: &str, target: Target, seen: &mut HashSet<String>, file: &mut String) {
-    for name in code.split(|c: char| !c.is_ascii_alphanumeric() && c != '_') {
+    for name in code.split(ends_name) {
         if let Some(helper) = Helper::named(name, target)
             && !seen.contains(name)
         {

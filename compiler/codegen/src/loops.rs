@@ -3,7 +3,7 @@
 //! Each loop keeps its own partial result for every reduction that it feeds, and hands it outwards when it
 //! ends. So a sum is a tree as deep as its loops, and a long loop adds two more levels of its own.
 //!
-//! A vector loop has one body. Where its extent may not fill the last vector, the mask `tail` guards it.
+//! A vector loop needs no second body for its end. Where its extent may not fill the last vector, the mask `tail` guards it.
 
 use std::collections::BTreeSet;
 
@@ -30,7 +30,7 @@ pub struct Partial {
 }
 
 /// Roughly the instructions in one pass through the statements.
-fn weight(body: &[Stmt]) -> i64 {
+pub fn weight(body: &[Stmt]) -> i64 {
     let of = |stmt: &Stmt| match stmt {
         Stmt::Let(_, Expr::Int(_) | Expr::Float(_) | Expr::Param(_)) => 0,
         Stmt::Let(_, Expr::Unary(Unary::Neg | Unary::Abs | Unary::Not, _)) => 1,
@@ -52,8 +52,13 @@ impl Function<'_> {
             self.ops = Ops::new(count);
             let lanes = Lanes { var: the_loop.var, count, gathered: BTreeSet::new() };
             let ragged = !lanes.aligns(&the_loop.extent);
-            self.vector =
-                Some(VectorLoop { lanes, varying: Varying::of(the_loop), ragged, depth: self.partials.len() + 1 });
+            self.vector = Some(VectorLoop {
+                lanes,
+                varying: Varying::of(the_loop),
+                ragged,
+                depth: self.partials.len() + 1,
+                copy: 0,
+            });
             self.write_iterations(the_loop);
             if !self.ops.used_64_bits.get() {
                 break;
@@ -152,36 +157,39 @@ impl Function<'_> {
         self.line(format!("const i64 {extent} = {};", self.index(&the_loop.extent)));
 
         let cascades = partials.iter().any(|partial| partial.levels.is_some());
+        self.open("");
+        self.line(format!("i64 {var} = 0;"));
+        let stop = if cascades { self.fresh_name("stop") } else { extent.clone() };
         if cascades {
-            let stop = self.fresh_name("stop");
-            self.open(format!("for (i64 {var} = 0; {var} < {extent};)"));
+            self.open(&format!("while ({var} < {extent})"));
             self.line(format!("const i64 {stop} = min_i64({var} + {}, {extent});", CASCADE * step));
-            self.open(format!("for (; {var} < {stop}; {var} += {step})"));
-        } else {
+        }
+        self.partials.push(partials.clone());
+        if !self.write_interleaved(the_loop, trips, &stop) {
             let short = the_loop.extent.as_const().is_some() && (2..=9).contains(&trips);
             if !the_loop.vector && short && weight(&the_loop.body) <= UNROLLED_WEIGHT / trips {
                 self.line(format!("#pragma GCC unroll {trips}"));
             }
-            self.open(format!("for (i64 {var} = 0; {var} < {extent}; {var} += {step})"));
+            self.open(&format!("for (; {var} < {stop}; {var} += {step})"));
+            if the_loop.vector && self.active(None).is_some() {
+                self.line(format!("const i32 whole = {extent} - {var} >= {step};"));
+                self.line(format!("const maskx{step} tail = first_maskx{step}({extent} - {var});"));
+            }
+            self.block(&the_loop.body);
+            partials.iter().for_each(|partial| self.rotate(&partial.accumulators));
+            self.close();
         }
-        if the_loop.vector && self.active(None).is_some() {
-            self.line(format!("const i32 whole = {extent} - {var} >= {step};"));
-            self.line(format!("const maskx{step} tail = first_maskx{step}({extent} - {var});"));
-        }
-        self.partials.push(partials.clone());
-        self.block(&the_loop.body);
         self.partials.pop();
-        partials.iter().for_each(|partial| self.rotate(&partial.accumulators));
-        self.close();
 
         if cascades {
             let long_sums = || partials.iter().filter_map(|partial| Some((partial, partial.levels.as_ref()?)));
             long_sums().for_each(|(partial, [block, _])| self.pass_on(&partial.accumulators, block));
-            self.open(format!("if ({var} % {} == 0)", CASCADE * CASCADE * step));
+            self.open(&format!("if ({var} % {} == 0)", CASCADE * CASCADE * step));
             long_sums().for_each(|(_, [block, total])| self.pass_on(std::slice::from_ref(block), total));
             self.close();
             self.close();
         }
+        self.close();
         partials.iter().for_each(|partial| self.finish(the_loop, partial));
     }
 

@@ -70,21 +70,17 @@ impl Function<'_> {
         };
         let Some(active) = self.active(mask) else { return whole };
         let active = self.ops.shaped(&active, true);
-        let free_masks = self.target == Target::Avx512;
         let partial = match (stride, &pieces) {
             (Size::Const(1), _) => format!("load_where_{kind}({first}, {active})"),
-            (Size::Const(stride), Some(offsets)) if free_masks => {
+            (Size::Const(stride), Some(offsets)) if self.target == Target::Avx512 => {
                 let spread: u64 = (0..lanes).map(|lane| 1 << (lane * stride)).sum();
                 let elements = format!("__builtin_ia32_pdep_di({active}, {spread:#x}ull)");
                 shuffled(offsets, &|offset| format!("load_where_{kind}({first} + {offset}, {elements} >> {offset})"))
             }
             _ => format!("gather_where_{kind}({first}, {}, {active})", self.index(stride)),
         };
-        if mask.is_some() || free_masks && *stride == Size::ONE {
-            partial
-        } else {
-            format!("(LIKELY(whole) ? {whole} : {partial})")
-        }
+        // Even where a mask costs nothing itself, masked accesses stream from memory at half the speed.
+        if mask.is_some() { partial } else { format!("(LIKELY(whole) ? {whole} : {partial})") }
     }
 
     /// The head of a C loop over the lanes that are on.
@@ -137,7 +133,6 @@ impl Function<'_> {
             (format!("store_{kind}({arguments});"), format!("store_where_{kind}({arguments}, tail);"));
         self.line(match self.active(None) {
             None => whole,
-            Some(_) if self.target == Target::Avx512 => partial,
             Some(_) => format!("if (LIKELY(whole)) {whole} else {partial}"),
         });
     }

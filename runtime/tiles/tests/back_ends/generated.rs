@@ -263,7 +263,7 @@ impl Generator {
     }
 
     fn write_loop(&mut self, vector: bool) {
-        let extents = if vector { [0, 1, 5, 16, 17, 32, 45, 70] } else { [0, 1, 2, 2, 3, 3, 4, 17] };
+        let extents = if vector { [0, 1, 5, 16, 17, 64, 45, 150] } else { [0, 1, 2, 2, 3, 3, 4, 17] };
         let extent = if vector && self.rng.bool() { Sym(1).into() } else { Size::Const(self.pick(&extents)) };
         let (outside, var) = (self.scope.clone(), self.symbol());
         let mut head = format!("{} {var} < {extent}", if vector { "vector" } else { "for" });
@@ -299,6 +299,14 @@ impl Generator {
                 let (value, dtype) = self.value();
                 self.observe(&value, dtype);
             }
+        }
+        if self.scope.in_vector && self.rng.u8(..3) == 0 {
+            // This makes the loop run several vectors at once. Whether it is NaN is exact, though its value is not.
+            let operand = self.operand(F32);
+            let inexact = self.define(F32, format!("log {operand}"));
+            self.scope.regs.pop();
+            let is_nan = self.define(Bool, format!("isnan {inexact}"));
+            self.observe(&is_nan, Bool);
         }
         self.accumulate();
     }
