@@ -1,0 +1,174 @@
+//! Runs the interpreter until a run ends in a capture: at the entry's return, at a break, or with nothing.
+
+use pyo3::prelude::*;
+use stoker_ir::guard::Guards;
+use stoker_ir::plan::{Capture, Entry, History, Location, Stop, StopKind};
+use stoker_ir::script::{Ending, Script};
+use stoker_record::{Failure, Recorder, Recording};
+
+use crate::breaks::{self, BreakCode};
+use crate::frames::Unwound;
+use crate::known::Known;
+use crate::natives::callbacks;
+use crate::script::Draft;
+use crate::tracer::{Args, Checkpoint, Halt, Tracer};
+use crate::{Fault, Obj, Request};
+
+/// Each further run stops earlier than the last, so few are ever needed.
+const RUN_LIMIT: usize = 12;
+
+/// A decision to break the graph.
+struct Cut {
+    at: Checkpoint,
+    stop: Stop,
+    rest_eagerly: bool,
+}
+
+enum Outcome {
+    Captured(Box<Capture>),
+    Again(Cut),
+}
+
+/// Traces a call. Breaks and the user's exceptions are no faults: they come as [`Capture::stop`].
+pub fn trace(py: Python<'_>, request: &Request) -> Result<Capture, Fault> {
+    let known = Known::new(py)?;
+    let mut cut = None;
+    for run in 1..=RUN_LIMIT {
+        match attempt(request, &known, cut.as_ref(), run == RUN_LIMIT)? {
+            Outcome::Captured(capture) => return Ok(*capture),
+            Outcome::Again(earlier) => cut = Some(earlier),
+        }
+    }
+    Err(Fault("the last run of a trace asked for another".to_owned()))
+}
+
+fn attempt(request: &Request, known: &Known<'_>, cut: Option<&Cut>, last: bool) -> Result<Outcome, Fault> {
+    let py = known.builtins.py();
+    let recorder = Recorder::start(py, &request.state)?;
+    let tracer = Tracer::new(request, known, &recorder, cut.map(|cut| cut.at));
+    let ending = callbacks::serving(&tracer, || tracer.run_entry(cut.is_some_and(|cut| cut.rest_eagerly)));
+    let stack = tracer.stack();
+    let (draft, stop) = match (ending, tracer.halt.take()) {
+        (_, Some(Halt::Fault(detail))) => return Err(Fault(detail)),
+        (Ok(ending), None) => {
+            let resumes = matches!(ending, Ending::Resume { .. });
+            (Some(tracer.draft(ending)), cut.filter(|_| resumes).map(|cut| cut.stop.clone()))
+        }
+        (Err(error), None) => (None, Some(describe(breaks::RAISES, &tracer.describe_error(&error), stack))),
+        (_, Some(Halt::Eager { code, detail })) => (None, Some(describe(code, &detail, stack))),
+        (_, Some(Halt::Break { code, detail, at })) => {
+            // A break that only moves back keeps the reason for which it was first needed.
+            let stop =
+                cut.filter(|_| at.is_some()).map_or_else(|| describe(code, &detail, stack), |cut| cut.stop.clone());
+            let at = at.or_else(|| breaking_point(&tracer.unwound.borrow()));
+            match at.filter(|&at| at > 0 && !last && cut.is_none_or(|cut| at < cut.at)) {
+                Some(at) => return Ok(Outcome::Again(Cut { at, stop, rest_eagerly: code == breaks::BYTECODE })),
+                None => (None, Some(stop)),
+            }
+        }
+        (_, Some(Halt::Arrived)) => return Err(Fault("a break was left unfinished".to_owned())),
+    };
+    let (guards, history) = tracer.take_reads();
+    drop(tracer);
+    assemble(py, request, recorder.finish(py), guards, history, draft, stop).map(Box::new).map(Outcome::Captured)
+}
+
+fn assemble<'py>(
+    py: Python<'py>,
+    request: &Request,
+    recording: Result<Recording, Failure>,
+    mut guards: Guards,
+    history: History,
+    draft: Option<Draft<'py>>,
+    mut stop: Option<Stop>,
+) -> Result<Capture, Fault> {
+    guards.torch_state = request.state.key().to_vec();
+    let mut captured = None;
+    let hints = match recording {
+        Ok(recording) => {
+            guards.conditions.clone_from(&recording.conditions);
+            let hints = recording.hints.clone();
+            match draft.map(|draft| draft.complete(py, recording, &mut guards)) {
+                Some(Ok(parts)) => captured = Some(parts),
+                Some(Err((code, detail))) => stop = Some(describe(code, &detail, Vec::new())),
+                None => {}
+            }
+            hints
+        }
+        Err(Failure::Fault(detail)) => return Err(Fault(detail)),
+        Err(Failure::Unsupported(detail) | Failure::DataDependent(detail)) => {
+            stop = stop.filter(|_| draft.is_none()).or(Some(describe(breaks::TENSOR_OPERATION, &detail, Vec::new())));
+            stoker_ir::Bindings::default()
+        }
+        // Eager raises this in the backward, if that is ever run.
+        Err(Failure::Raised(error)) => {
+            stop = stop.filter(|_| draft.is_none()).or(Some(describe(breaks::RAISES, &error.to_string(), Vec::new())));
+            stoker_ir::Bindings::default()
+        }
+    };
+    guards.int_symbols = guards.int_symbols.max(hints.ints.len() as u32);
+    guards.real_symbols = guards.real_symbols.max(hints.reals.len() as u32);
+    let (script, graphs) =
+        captured.unwrap_or((Script { vars: 0, actions: Vec::new(), ending: Ending::Eager }, Vec::new()));
+    Ok(Capture { entry: request.entry.clone(), guards, script, graphs, hints, stop, history })
+}
+
+/// The innermost frame that can be resumed, or its caller if it is only a library's wrapper around the trouble.
+fn breaking_point(unwound: &[Unwound]) -> Option<Checkpoint> {
+    let resumable = || unwound.iter().filter_map(|frame| Some((frame.checkpoint?, frame.idle_library)));
+    resumable().find(|(_, idle_library)| !idle_library).or(resumable().next_back()).map(|(at, _)| at)
+}
+
+fn describe(code: &'static BreakCode, detail: &str, stack: Vec<Location>) -> Stop {
+    let kind = if code == breaks::RAISES {
+        StopKind::Raises
+    } else if code == breaks::LOOP_TURN {
+        StopKind::LoopTurn
+    } else {
+        StopKind::Unsupported
+    };
+    let explanation = format!("{}: {detail}", code.summary);
+    Stop { kind, code: code.code.to_owned(), explanation, hint: code.hint.to_owned(), stack }
+}
+
+impl<'py> Tracer<'_, 'py> {
+    fn run_entry(&self, rest_eagerly: bool) -> PyResult<Ending> {
+        match self.enter() {
+            Ok(result) if !self.halted() => self.end_with_return(&result),
+            Err(_) if matches!(*self.halt.borrow(), Some(Halt::Arrived)) => {
+                self.halt.take();
+                self.end_with_resume(rest_eagerly)
+            }
+            Ok(_) => Err(self.fault("C code swallowed the end of a trace")),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn enter(&self) -> PyResult<Obj<'py>> {
+        let mut inputs = (0..self.request.inputs.len()).map(|index| self.input(index)).collect::<PyResult<Vec<_>>>()?;
+        let callee = inputs.remove(0);
+        match &self.request.entry {
+            Entry::Call { keywords, .. } => {
+                let values = inputs.split_off(inputs.len() - keywords.len());
+                let keywords = keywords.iter().cloned().zip(values).collect();
+                self.tail_call(&callee, Args { positional: inputs, keywords }, true)
+            }
+            Entry::Resume { at, locals, stack } => {
+                let mut values = inputs.into_iter();
+                let mut fill = |live: &[bool]| live.iter().map(|&live| live.then(|| values.next()).flatten()).collect();
+                self.resume(&callee, *at, fill(locals), fill(stack))
+            }
+        }
+    }
+
+    fn stack(&self) -> Vec<Location> {
+        self.unwound.borrow().iter().rev().filter_map(|frame| frame.location.clone()).collect()
+    }
+
+    /// Names the exception without running its `__str__`, which may be the user's.
+    fn describe_error(&self, error: &PyErr) -> String {
+        let value = error.value(self.py).as_any();
+        let message = value.getattr("args").and_then(|args| args.get_item(0)?.extract::<String>());
+        format!("{}: {}", self.class_name(value), message.unwrap_or_default())
+    }
+}

@@ -1,0 +1,249 @@
+//! Makes values safe to hand to C code: guarded as deeply as it will look, and unable to call back unseen.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyFloat, PyFrozenSet, PyInt, PySet, PySlice, PyString, PyTuple, PyType};
+use stoker_ir::guard::Check;
+
+use super::NativeCall;
+use super::callbacks::Answer;
+use super::signatures::{Signature, Use};
+use crate::known::has_type;
+use crate::protocols::raw_class_attr;
+use crate::tracer::{Args, Note, Tracer};
+use crate::{Obj, breaks};
+
+/// Containers nested deeper are taken to hold themselves.
+const NESTING_LIMIT: usize = 64;
+
+/// C types whose instances hold only values that are plain themselves.
+const PLAIN_TYPES: [&str; 6] =
+    ["re.Pattern", "re.Match", "torch.finfo", "torch.iinfo", "builtins.range", "builtins.str"];
+
+/// Decides about a value that is neither a literal nor a builtin container.
+pub type Otherwise<'a, 'py> = &'a dyn Fn(&Obj<'py>) -> PyResult<Option<Obj<'py>>>;
+
+impl<'py> Tracer<'_, 'py> {
+    pub(super) fn run_with_signature(&self, call: &NativeCall<'_, 'py>, signature: &Signature) -> PyResult<Obj<'py>> {
+        let mut prepared = Args::default();
+        for (position, value) in call.args.positional.iter().enumerate() {
+            prepared.positional.push(self.prepare(signature.positional(position), value)?);
+        }
+        for (name, value) in &call.args.keywords {
+            prepared.keywords.push((name.clone(), self.prepare(signature.keyword(name), value)?));
+        }
+        let result = prepared.apply(call.callee)?;
+        if signature.positional(0) == Use::Changed
+            && prepared.positional.first().is_some_and(|shadow| shadow.is(&result))
+        {
+            return Ok(call.args.positional[0].clone());
+        }
+        if matches!(call.method, "keys" | "values" | "items") {
+            self.add_note(&result, Note::MadeBy(call.callee.clone(), call.args.clone()));
+        } else if matches!(call.method, "__new__" | "__iter__" | "__reversed__") || call.owner == "re.Pattern" {
+            self.note_birth(&result);
+        }
+        Ok(result)
+    }
+
+    fn prepare(&self, usage: Use, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        match usage {
+            Use::Held => Ok(value.clone()),
+            Use::Plain => self.plain(value),
+            Use::Contents => self.contents(value),
+            Use::Changed => self.contents_to_change(value),
+            Use::Fresh if self.outside(value).is_none() => Ok(value.clone()),
+            Use::Fresh => Err(self.opaque(value)),
+            Use::Scalar => self.scalar(value),
+            Use::Index => self.index(value),
+            Use::Iterable => self.iterator_for_c(value),
+            Use::Key => self.key(value),
+            Use::Keys if value.is_instance_of::<PySet>() || value.is_instance_of::<PyFrozenSet>() => {
+                self.contents(value)
+            }
+            Use::Keys => {
+                self.list(&self.collect(value)?.iter().map(|item| self.key(item)).collect::<PyResult<Vec<_>>>()?)
+            }
+            Use::Predicate if value.is_none() => self.callback(&self.known.builtin("bool")?, Answer::Truth),
+            Use::PlainCallback if value.is_none() || value.is_instance_of::<PyString>() => self.plain(value),
+            Use::Callback => self.callback(value, Answer::Any),
+            Use::Predicate => self.callback(value, Answer::Truth),
+            Use::PlainCallback => self.callback(value, Answer::Plain),
+        }
+    }
+
+    pub fn opaque(&self, value: &Obj<'py>) -> PyErr {
+        let code = if self.is_tensor(value) { breaks::DATA_DEPENDENT } else { breaks::OPAQUE_VALUE };
+        self.unsupported(code, format!("C code would look into a {}", self.class_name(value)))
+    }
+
+    /// Guards an address that has been taken for a number like any other.
+    pub fn pin_if_id(&self, value: &Obj<'py>) -> PyResult<()> {
+        if let Some(note) = self.note(value)
+            && let Note::IdOf(object) = &*note
+            && let Some(path) = self.locate(object)?
+        {
+            self.check(path, Check::Address(value.extract()?));
+        }
+        Ok(())
+    }
+
+    /// Whether CPython can compare or print a value without meeting a symbol or the program's code.
+    pub fn is_plain(&self, value: &Obj<'py>) -> PyResult<bool> {
+        Ok(self.plain_copy(value, 0, &|_| Ok(None))?.is_some())
+    }
+
+    /// An equal value made of literals and builtin containers alone. Symbols are specialised.
+    pub fn plain(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let specialised = |other: &Obj<'py>| match self.is_symbolic_number(other) {
+            true => self.concrete(other).map(Some),
+            false => Err(self.opaque(other)),
+        };
+        self.plain_copy(value, 0, &specialised)?.ok_or_else(|| self.opaque(value))
+    }
+
+    /// Copies builtin containers all the way down. Gives `None` if `otherwise` does for any part.
+    pub fn plain_copy(
+        &self,
+        value: &Obj<'py>,
+        depth: usize,
+        otherwise: Otherwise<'_, 'py>,
+    ) -> PyResult<Option<Obj<'py>>> {
+        let class = value.get_type().into_any();
+        if depth >= NESTING_LIMIT {
+            return Err(self.opaque(value));
+        }
+        let Some(class_name) = self.native_name(&class) else { return otherwise(value) };
+        let copies = |items: Obj<'py>| {
+            let copies = items.try_iter()?.map(|item| self.plain_copy(&item?, depth + 1, otherwise));
+            copies.collect::<PyResult<Option<Vec<_>>>>()?.map(|copies| self.tuple(&copies)).transpose()
+        };
+        let readable = self.outside(value).is_none() || self.is_container(value);
+        let parts = match &*class_name {
+            "builtins.list" | "builtins.tuple" | "torch.Size" => copies(self.contents(value)?)?,
+            "builtins.dict" | "collections.OrderedDict" => copies(self.listed_contents(&self.contents(value)?)?)?,
+            "builtins.slice" => {
+                let parts =
+                    copies(self.tuple(&[value.getattr("start")?, value.getattr("stop")?, value.getattr("step")?])?)?;
+                return parts.map(|parts| class.call1(parts.cast_into::<PyTuple>()?)).transpose();
+            }
+            // These keep their own order, and hold nothing that would have to be replaced.
+            "builtins.set" | "builtins.frozenset" | "builtins.dict_keys" | "builtins.odict_keys" if readable => {
+                let contents = self.contents(value)?;
+                return Ok(copies(contents.clone())?.map(|_| contents));
+            }
+            _ if stoker_guards::literal_of(value).is_some() => {
+                return self.pin_if_id(value).map(|()| Some(value.clone()));
+            }
+            name if PLAIN_TYPES.contains(&name) && readable => return Ok(Some(value.clone())),
+            _ if self.native_name(value).is_some() => return Ok(Some(value.clone())),
+            _ => return otherwise(value),
+        };
+        parts.map(|parts| class.call1((parts,))).transpose()
+    }
+
+    /// An operand of a number's or string's own method. Objects of other kinds only make it decline.
+    fn scalar(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let is_scalar = value.is_instance_of::<PyInt>()
+            || value.is_instance_of::<PyString>()
+            || value.is_instance_of::<PyFloat>()
+            || value.is_instance_of::<PyBytes>();
+        if is_scalar {
+            self.pin_if_id(value)?;
+            if let Some(path) = self.outside(value) {
+                self.pin(self.reading_method(path, "__getnewargs__", Vec::new())).ok_or_else(|| self.opaque(value))?;
+            }
+            return Ok(value.clone());
+        }
+        if value.is_exact_instance_of::<PySlice>() || value.is_exact_instance_of::<PyTuple>() {
+            return self.plain_copy(value, 0, &|item| self.scalar(item).map(Some))?.ok_or_else(|| self.opaque(value));
+        }
+        if self.is_symbolic_number(value) || stoker_guards::literal_of(value).is_some() {
+            return self.concrete(value);
+        }
+        // A bare object has no `__index__` for C code to call, and is declined in the same way.
+        self.py.get_type::<PyAny>().call0()
+    }
+
+    /// A value used as an index, a slice or a count.
+    pub fn index(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        if value.is_exact_instance_of::<PyInt>() || value.is_none() {
+            return Ok(value.clone());
+        }
+        if value.is_instance_of::<PySlice>() {
+            let part = |name: &str| self.index(&value.getattr(name)?);
+            return value.get_type().call1((part("start")?, part("stop")?, part("step")?));
+        }
+        match self.special(value, "__index__")? {
+            Some(method) => self.concrete(&self.call(&method, Args::default())?),
+            None => self.plain(value),
+        }
+    }
+
+    /// A value that CPython may hash and compare, as a dict or a set does.
+    ///
+    /// Where `__hash__` or `__eq__` is written in Python, it is interpreted first. That guards what it reads
+    /// and shows that it changes nothing, so the container can then be allowed to call it.
+    pub fn key(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        if value.is_exact_instance_of::<PyString>() || value.is_exact_instance_of::<PyInt>() {
+            return Ok(value.clone());
+        }
+        let value = &self.concrete(value)?;
+        let class = self.type_of(value)?;
+        let Some(hash) = self.class_attr(&class, "__hash__")?.filter(|hash| !hash.is_none()) else {
+            return Err(PyTypeError::new_err(format!("unhashable type: '{}'", self.class_name(value))));
+        };
+        let activity = || (self.tensor_calls.get(), self.write_count(), self.journal.borrow().effects.len());
+        let before = activity();
+        match self.native_name(&hash).as_deref() {
+            Some("builtins.tuple.__hash__" | "torch.Size.__hash__") => return self.tuple_key(value),
+            Some("builtins.frozenset.__hash__") => return self.contents(value),
+            Some("builtins.int.__hash__" | "builtins.str.__hash__" | "builtins.float.__hash__") => {
+                _ = self.scalar(value)?
+            }
+            Some("builtins.object.__hash__") => {}
+            Some(_) if self.outside(value).is_none() => {}
+            Some(_) => return Err(self.opaque(value)),
+            None => _ = self.call(&hash, Args::of(&[value]))?,
+        }
+        match self.class_attr(&class, "__eq__")?.filter(|method| has_type(method, &self.known.function)) {
+            Some(equality) => _ = self.call(&equality, Args::of(&[value, value]))?,
+            None => self.rely_on_identity(value),
+        }
+        if before != activity() {
+            return Err(self.unsupported(
+                breaks::SIDE_EFFECT,
+                format!("hashing a {} does more than read", self.class_name(value)),
+            ));
+        }
+        Ok(value.clone())
+    }
+
+    fn tuple_key(&self, tuple: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let items = tuple.cast::<PyTuple>()?;
+        let keys = items.iter().map(|item| self.key(&item)).collect::<PyResult<Vec<_>>>()?;
+        if items.iter().zip(&keys).all(|(item, key)| item.is(key)) {
+            Ok(tuple.clone())
+        } else {
+            self.tuple_of_class(&tuple.get_type(), &keys)
+        }
+    }
+
+    /// An instance of a tuple class, made without running any `__new__` that is written in Python.
+    pub fn tuple_of_class(&self, class: &Obj<'py>, items: &[Obj<'py>]) -> PyResult<Obj<'py>> {
+        self.c_constructor_owner(class)?.call_method1("__new__", (class, self.tuple(items)?))
+    }
+
+    /// The first class in an MRO that has a `__new__` written in C.
+    pub fn c_constructor_owner(&self, class: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let mro = class.cast::<PyType>()?.mro();
+        let constructors = mro.iter().filter_map(|base| raw_class_attr(&base, "__new__"));
+        let in_c = constructors.filter(|constructor| has_type(constructor, &self.known.builtin_function));
+        let owners = in_c.map(|constructor| constructor.getattr("__self__")).collect::<PyResult<Vec<_>>>()?;
+        // A mixin that comes before the C base leads only to `object`.
+        Ok(owners
+            .into_iter()
+            .find(|owner| !owner.is(self.py.get_type::<PyAny>()))
+            .unwrap_or_else(|| self.py.get_type::<PyAny>().into_any()))
+    }
+}

@@ -1,0 +1,126 @@
+//! The builtin functions that look at the interpreter's own state, and numbers that stay symbols.
+
+use pyo3::exceptions::PyWarning;
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+use super::NativeCall;
+use super::callbacks::Super;
+use crate::known::{address, has_type};
+use crate::outside::journal::Callee;
+use crate::protocols::binary_named;
+use crate::tracer::{Args, Note, Tracer};
+use crate::{Obj, breaks};
+
+impl<'py> Tracer<'_, 'py> {
+    pub(super) fn builtin_intrinsic(&self, call: &NativeCall<'_, 'py>) -> PyResult<Option<Obj<'py>>> {
+        match (call.owner, call.method) {
+            ("builtins", "print") | ("_warnings", "warn") => {
+                return self.replay_report(call.callee, call.args).map(Some);
+            }
+            ("functools.partial", "__new__") => return self.flatten_partial(call),
+            _ => {}
+        }
+        let Some(args) = call.positional() else { return Ok(None) };
+        if is_symbolic_function(call, args.len()) && self.is_symbolic_arithmetic(args) {
+            return self.arithmetic(call.method, args).map(Some);
+        }
+        if let ("_operator", [left, right]) = (call.owner, args)
+            && let Some((op, in_place)) = binary_named(call.method)
+        {
+            return self.binary(op, in_place, left, right).map(Some);
+        }
+        let none = |()| self.none();
+        Ok(Some(match (call.owner, call.method, args) {
+            ("builtins", "len", [value]) => self.len(value)?,
+            ("builtins", "isinstance", [value, classes]) => {
+                self.boolean(self.class_test("__instancecheck__", value, classes)?)
+            }
+            ("builtins", "issubclass", [class, classes]) => {
+                self.boolean(self.class_test("__subclasscheck__", class, classes)?)
+            }
+            ("builtins", "type", [value]) => self.type_of(value)?,
+            ("builtins", "bool", [value]) => self.condition(value)?,
+            ("builtins", "callable", [value]) => {
+                self.boolean(self.class_attr(&self.type_of(value)?, "__call__")?.is_some())
+            }
+            ("builtins", "getattr", [object, name]) => self.get_attr(object, &self.attribute_name(name)?)?,
+            ("builtins", "getattr", [object, name, default]) => {
+                self.find_attr(object, &self.attribute_name(name)?)?.unwrap_or_else(|| default.clone())
+            }
+            ("builtins", "hasattr", [object, name]) => {
+                self.boolean(self.find_attr(object, &self.attribute_name(name)?)?.is_some())
+            }
+            ("builtins", "setattr", [object, name, value]) => {
+                self.set_attr(object, &self.attribute_name(name)?, Some(value)).map(none)?
+            }
+            ("builtins", "delattr", [object, name]) => {
+                self.set_attr(object, &self.attribute_name(name)?, None).map(none)?
+            }
+            ("builtins", "vars", [object]) => self.get_attr(object, "__dict__")?,
+            ("builtins", "id", [value]) => self.id_of(value)?,
+            ("builtins", "hash", [value]) => self.call_special(&self.key(value)?, "__hash__", Args::default())?,
+            ("builtins", "iter", [iterable]) => self.iter(iterable)?,
+            ("builtins", "next", [iterator]) => self.call_special(iterator, "__next__", Args::default())?,
+            ("builtins", "next", [iterator, default]) => self.next(iterator)?.unwrap_or_else(|| default.clone()),
+            ("builtins", "super", [start, object]) => {
+                let proxy = Super { start: start.clone().unbind(), object: object.clone().unbind() };
+                let proxy = Bound::new(self.py, proxy)?.into_any();
+                self.add_note(&proxy, Note::MadeBy(call.callee.clone(), call.args.clone()));
+                proxy
+            }
+            ("builtins", "locals" | "globals" | "vars" | "dir", [])
+            | ("builtins", "eval" | "exec", _)
+            | ("sys", "_getframe", _) => {
+                return Err(self.unsupported(breaks::BYTECODE, format!("{}() looks at the running frame", call.method)));
+            }
+            ("sys", "exception", []) => self.handling.borrow().clone().unwrap_or_else(|| self.none()),
+            ("sys", "exc_info", []) => match self.handling.borrow().clone() {
+                Some(exception) => self.tuple(&[self.type_of(&exception)?, exception, self.none()])?,
+                None => self.tuple(&[self.none(), self.none(), self.none()])?,
+            },
+            _ => return Ok(None),
+        }))
+    }
+
+    /// `id`, as a number that remembers whose it is.
+    pub(super) fn id_of(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let value = &self.concrete(value)?;
+        self.rely_on_identity(value);
+        let real = self.origin(value).and_then(|path| self.found(path)).unwrap_or_else(|| value.clone());
+        let id = self.int(address(&real));
+        self.add_note(&id, Note::IdOf(value.clone()));
+        Ok(id)
+    }
+
+    /// Leaves a call that only reports something, as `print` does, until the graph has run.
+    pub(super) fn replay_report(&self, callee: &Obj<'py>, args: &Args<'py>) -> PyResult<Obj<'py>> {
+        // What is printed must be as it is now. Streams, loggers and warning classes are only passed along.
+        let unchanging = |value: &Obj<'py>| Ok(self.is_symbolic_number(value).then(|| value.clone()));
+        let snapshot = |value: &Obj<'py>| match self.plain_copy(value, 0, &unchanging)? {
+            Some(copy) => Ok(copy),
+            None if value.is_instance_of::<PyType>() || value.is_instance_of::<PyWarning>() => Ok(value.clone()),
+            None => Err(self.opaque(value)),
+        };
+        let is_method = has_type(callee, &self.known.function);
+        let mut kept = Args::default();
+        for (position, value) in args.positional.iter().enumerate() {
+            kept.positional.push(if is_method && position == 0 { value.clone() } else { snapshot(value)? });
+        }
+        for (name, value) in &args.keywords {
+            kept.keywords.push((name.clone(), if name == "file" { value.clone() } else { snapshot(value)? }));
+        }
+        self.replay(Callee::Value(callee.clone()), kept);
+        Ok(self.none())
+    }
+}
+
+/// The functions of numbers that the recorder can apply to symbols.
+fn is_symbolic_function(call: &NativeCall<'_, '_>, arguments: usize) -> bool {
+    match (call.owner, arguments) {
+        ("builtins", 1) => matches!(call.method, "int" | "float" | "abs" | "round"),
+        ("builtins", 2) => matches!(call.method, "min" | "max" | "pow"),
+        ("math", 1) => matches!(call.method, "sqrt" | "exp" | "log" | "sin" | "cos" | "floor" | "ceil" | "trunc"),
+        _ => false,
+    }
+}

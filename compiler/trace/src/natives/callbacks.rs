@@ -1,0 +1,130 @@
+//! Objects through which C code, such as `map` or `itertools`, calls back into the interpreter.
+
+use pyo3::exceptions::{PyRuntimeError, PyStopIteration};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyTuple};
+use scoped_tls_hkt::scoped_thread_local;
+
+use crate::Obj;
+use crate::frames::generator::Generator;
+use crate::tracer::{Args, Note, Tracer};
+
+#[derive(Default)]
+pub struct Callbacks<'py> {
+    pub generators: Vec<(Obj<'py>, Generator<'py>)>,
+}
+
+/// What C code does with a callback's result.
+#[derive(Clone, Copy)]
+pub enum Answer {
+    Any,
+    Truth,
+    Plain,
+}
+
+/// The running interpreter, without its lifetimes.
+trait Interpreter {
+    fn advance(&self, iterator: &Py<PyAny>) -> PyResult<Py<PyAny>>;
+    fn answer(&self, callable: &TracedCallable, args: Py<PyTuple>, keywords: Option<Py<PyDict>>)
+    -> PyResult<Py<PyAny>>;
+}
+
+scoped_thread_local!(static RUNNING: for<'a> &'a (dyn Interpreter + 'a));
+
+/// Sends this thread's callbacks to `tracer` while `run` runs.
+pub fn serving<T>(tracer: &Tracer<'_, '_>, run: impl FnOnce() -> T) -> T {
+    RUNNING.set(tracer, run)
+}
+
+fn interpreted(act: impl FnOnce(&dyn Interpreter) -> PyResult<Py<PyAny>>) -> PyResult<Py<PyAny>> {
+    if !RUNNING.is_set() {
+        return Err(PyRuntimeError::new_err("a value from a trace was used after the trace had ended"));
+    }
+    RUNNING.with(|interpreter| act(interpreter))
+}
+
+impl Interpreter for Tracer<'_, '_> {
+    fn advance(&self, iterator: &Py<PyAny>) -> PyResult<Py<PyAny>> {
+        self.next(iterator.bind(self.py))?.map(Bound::unbind).ok_or_else(|| PyStopIteration::new_err(()))
+    }
+
+    fn answer(
+        &self,
+        callable: &TracedCallable,
+        args: Py<PyTuple>,
+        keywords: Option<Py<PyDict>>,
+    ) -> PyResult<Py<PyAny>> {
+        let keywords =
+            keywords.map(|keywords| keywords.bind(self.py).items().extract()).transpose()?.unwrap_or_default();
+        let args = Args { positional: args.bind(self.py).iter().collect(), keywords };
+        let result = self.call(callable.callee.bind(self.py), args)?;
+        let answer = match callable.answer {
+            Answer::Any => result,
+            Answer::Truth => self.boolean(self.truth(&result)?),
+            Answer::Plain => self.plain(&result)?,
+        };
+        Ok(answer.unbind())
+    }
+}
+
+/// A generator of the traced code, by its position in [`Callbacks::generators`].
+#[pyclass(frozen, immutable_type, module = "stoker._native")]
+pub struct TracedGenerator(pub usize);
+
+/// What `super()` gives. CPython's own would reject a stand-in, whose real class is not the one it claims.
+#[pyclass(frozen, immutable_type, module = "stoker._native")]
+pub struct Super {
+    pub start: Py<PyAny>,
+    pub object: Py<PyAny>,
+}
+
+#[pyclass(frozen, immutable_type, module = "stoker._native")]
+struct TracedIterator(Py<PyAny>);
+
+#[pymethods]
+impl TracedIterator {
+    fn __iter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    fn __next__(&self) -> PyResult<Py<PyAny>> {
+        interpreted(|interpreter| interpreter.advance(&self.0))
+    }
+}
+
+#[pyclass(frozen, immutable_type, module = "stoker._native")]
+struct TracedCallable {
+    callee: Py<PyAny>,
+    answer: Answer,
+}
+
+#[pymethods]
+impl TracedCallable {
+    #[pyo3(signature = (*args, **keywords))]
+    fn __call__(&self, args: Py<PyTuple>, keywords: Option<Py<PyDict>>) -> PyResult<Py<PyAny>> {
+        interpreted(|interpreter| interpreter.answer(self, args, keywords))
+    }
+}
+
+impl<'py> Tracer<'_, 'py> {
+    pub(super) fn callback(&self, callee: &Obj<'py>, answer: Answer) -> PyResult<Obj<'py>> {
+        let callback = Bound::new(self.py, TracedCallable { callee: callee.clone().unbind(), answer })?.into_any();
+        self.add_note(&callback, Note::StandsFor(callee.clone()));
+        Ok(callback)
+    }
+
+    /// An iterable that C code can walk.
+    pub(super) fn iterator_for_c(&self, iterable: &Obj<'py>) -> PyResult<Obj<'py>> {
+        // These go in whole, since C code that extends a list by itself must see that it is the same one.
+        if iterable.is_exact_instance_of::<PyList>() || iterable.is_exact_instance_of::<PyTuple>() {
+            return self.contents(iterable);
+        }
+        let iterator = self.iter(iterable)?;
+        if self.is_fresh_native_iterator(&iterator) {
+            return Ok(iterator);
+        }
+        let wrapper = Bound::new(self.py, TracedIterator(iterator.clone().unbind()))?.into_any();
+        self.add_note(&wrapper, Note::StandsFor(iterator));
+        Ok(wrapper)
+    }
+}

@@ -1,0 +1,74 @@
+//! Calls of functions written in C.
+//!
+//! Each is known by its name, and is treated in the first of these ways that applies. Any other breaks the graph.
+//!
+//! 1. The interpreter does it itself, because it is part of the object model or reads the program's state.
+//! 2. A model in `stoker._models` is inlined, because the function calls back into Python.
+//! 3. It is run for real, on arguments that [`signatures`] says how to make safe.
+//! 4. The recorder takes it, because it is torch's.
+
+mod arguments;
+mod builtins;
+pub mod callbacks;
+mod dicts;
+mod objects;
+mod signatures;
+mod special;
+
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+use crate::tracer::{Args, Tracer};
+use crate::{Obj, breaks};
+
+/// A call of a C function, with its name split as `builtins.dict` and `get`.
+pub struct NativeCall<'a, 'py> {
+    pub owner: &'a str,
+    pub method: &'a str,
+    pub callee: &'a Obj<'py>,
+    pub args: &'a Args<'py>,
+}
+
+impl<'py> NativeCall<'_, 'py> {
+    /// The arguments, if none goes by keyword.
+    pub fn positional(&self) -> Option<&[Obj<'py>]> {
+        self.args.keywords.is_empty().then_some(&self.args.positional)
+    }
+}
+
+impl<'py> Tracer<'_, 'py> {
+    pub fn call_native(&self, name: &str, callee: &Obj<'py>, args: Args<'py>, resumable: bool) -> PyResult<Obj<'py>> {
+        // The models of class methods take the class, also where the method came bound to it.
+        let is_bound = name.ends_with(".fromkeys") || name.ends_with(".from_iterable");
+        let args = if is_bound { args.after(&callee.getattr("__self__")?) } else { args };
+        let name = name.trim_end_matches(" (descriptor)");
+        let (owner, method) = name.rsplit_once('.').unwrap_or(("", name));
+        if method == "__call__" && !args.positional.is_empty() {
+            return self.call_native_object(owner, args, resumable);
+        }
+        let call = NativeCall { owner, method, callee, args: &args };
+        for family in [Self::dict_intrinsic, Self::object_intrinsic, Self::builtin_intrinsic, Self::torch_intrinsic] {
+            if let Some(result) = family(self, &call)? {
+                return Ok(result);
+            }
+        }
+        if let Some(model) = self.known.native_models.get(name) {
+            return self.inline(model, args, false);
+        }
+        self.run_native(&call)
+    }
+
+    /// The last two ways. A model comes here directly for the cases that it leaves to CPython.
+    fn run_native(&self, call: &NativeCall<'_, 'py>) -> PyResult<Obj<'py>> {
+        if let Some(signature) = signatures::signature(call) {
+            return self.run_with_signature(call, &signature);
+        }
+        if let Some(role) = self.recorder.role(call.callee) {
+            return self.call_torch(call.callee, role, call.args.clone());
+        }
+        if call.callee.is_instance_of::<PyType>() {
+            return self.instantiate(call.callee, call.args.clone());
+        }
+        Err(self.unsupported(breaks::UNKNOWN_CALL, format!("{}.{}", call.owner, call.method)))
+    }
+}

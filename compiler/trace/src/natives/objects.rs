@@ -1,0 +1,172 @@
+//! The C methods that make up the object model, and the callable objects that CPython provides.
+
+use pyo3::exceptions::{PyBaseException, PyLookupError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyIterator, PyString, PyType};
+use stoker_ir::guard::{Access, Literal};
+
+use super::NativeCall;
+use crate::tracer::{Args, Tracer};
+use crate::{Obj, breaks};
+
+impl<'py> Tracer<'_, 'py> {
+    pub(super) fn attribute_name(&self, name: &Obj<'py>) -> PyResult<String> {
+        let name = self.plain(name)?;
+        Ok(name
+            .cast::<PyString>()
+            .map_err(|_| self.raises("TypeError: an attribute's name must be a string"))?
+            .to_string())
+    }
+
+    pub(super) fn object_intrinsic(&self, call: &NativeCall<'_, 'py>) -> PyResult<Option<Obj<'py>>> {
+        let Some([receiver, rest @ ..]) = call.positional() else { return Ok(None) };
+        let (owner, none) = (call.owner, |()| self.none());
+        if let Some(index) = self.generator_index(receiver).filter(|_| owner == "builtins.generator") {
+            return self.generator_method(index, call.method, receiver, rest);
+        }
+        Ok(Some(match (owner, call.method, rest) {
+            (_, "__getattribute__", [name]) => {
+                let name = self.attribute_name(name)?;
+                self.native_lookup(owner, receiver, &name)?.ok_or_else(|| self.missing_attribute(receiver, &name))?
+            }
+            (_, "__setattr__", [name, value]) => {
+                self.native_set_attr(owner, receiver, &self.attribute_name(name)?, Some(value)).map(none)?
+            }
+            (_, "__delattr__", [name]) => {
+                self.native_set_attr(owner, receiver, &self.attribute_name(name)?, None).map(none)?
+            }
+            (_, "__get__", [instance, class @ ..]) => {
+                let class = class.first().cloned().map_or_else(|| self.type_of(instance), Ok)?;
+                self.native_get(owner, receiver, Some(instance).filter(|instance| !instance.is_none()), &class)?
+            }
+            (_, "__set__", [instance, value]) => self.native_set(owner, receiver, instance, Some(value)).map(none)?,
+            (_, "__delete__", [instance]) => self.native_set(owner, receiver, instance, None).map(none)?,
+            (_, "__iter__", []) if receiver.is_instance_of::<PyIterator>() && !self.is_container(receiver) => {
+                receiver.clone()
+            }
+            ("builtins.list_iterator" | "builtins.tuple_iterator" | "builtins.range_iterator", "__next__", []) => {
+                match self.outside(receiver) {
+                    Some(path) => self.advance_outside_iterator(receiver, path)?,
+                    None => return Ok(None),
+                }
+            }
+            ("builtins.object", "__eq__", [other]) if self.identical(receiver, other) => self.boolean(true),
+            ("builtins.object", "__eq__" | "__lt__" | "__le__" | "__gt__" | "__ge__", [_]) => {
+                self.py.NotImplemented().into_bound(self.py)
+            }
+            ("builtins.object", "__hash__", []) => self.id_of(receiver)?,
+            ("builtins.type", "__instancecheck__", [value]) => self.boolean(self.is_plain_instance(value, receiver)?),
+            ("builtins.type", "__subclasscheck__", [class]) | ("_abc", "_abc_subclasscheck", [class])
+                if !class.is_instance_of::<PyType>() =>
+            {
+                return Err(PyTypeError::new_err("issubclass() arg 1 must be a class"));
+            }
+            ("builtins.type", "__subclasscheck__", [class]) => self.boolean(self.is_subclass(class, receiver)?),
+            ("_abc", "_abc_subclasscheck", [class]) => self.boolean(self.is_virtual_subclass(class, receiver)?),
+            ("_abc", "_abc_instancecheck", [value]) => self.boolean(
+                self.is_plain_instance(value, receiver)?
+                    || self.is_virtual_subclass(&self.type_of(value)?, receiver)?,
+            ),
+            ("_contextvars.ContextVar", "get", default) => {
+                let path = self.outside(receiver).ok_or_else(|| self.opaque(receiver))?;
+                // A value that was set wins over the default given here, and that over the variable's own.
+                let found = self.read(self.reading_method(
+                    path,
+                    "get",
+                    default.iter().map(|_| Literal::NotImplemented).collect(),
+                ))?;
+                let found = found.filter(|found| !found.is(self.py.NotImplemented()));
+                found
+                    .or(default.first().cloned())
+                    .ok_or_else(|| PyLookupError::new_err("the context variable has no value"))?
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    fn generator_method(
+        &self,
+        index: usize,
+        method: &str,
+        generator: &Obj<'py>,
+        args: &[Obj<'py>],
+    ) -> PyResult<Option<Obj<'py>>> {
+        let input = match (method, args) {
+            ("__iter__", []) => return Ok(Some(generator.clone())),
+            ("close", []) => return self.close_generator(index).map(|()| Some(self.none())),
+            ("__next__", []) => Ok(self.none()),
+            ("send", [value]) => Ok(value.clone()),
+            ("throw", [_, exception, ..]) if exception.is_instance_of::<PyBaseException>() => {
+                Err(PyErr::from_value(exception.clone()))
+            }
+            ("throw", [exception]) => Err(PyErr::from_value(self.exception_from(exception)?)),
+            _ => return Err(self.opaque(generator)),
+        };
+        self.resume_generator(index, input)?.or_stop_iteration().map(Some)
+    }
+
+    /// The `__call__` of the C type with this name. The first argument is the object that is called.
+    pub(super) fn call_native_object(&self, kind: &str, mut args: Args<'py>, resumable: bool) -> PyResult<Obj<'py>> {
+        let object = args.positional.remove(0);
+        match kind {
+            "builtins.type" => self.instantiate(&object, args),
+            "builtins.function" | "builtins.method" => self.tail_call(&object, args, resumable),
+            "builtins.staticmethod" | "builtins.instancemethod" => {
+                self.tail_call(&self.field(&object, "__func__")?, args, resumable)
+            }
+            "stoker._native.Compiled" => self.tail_call(&self.field(&object, "__wrapped__")?, args, resumable),
+            "functools._lru_cache_wrapper" => self.call_memoised(&object, args),
+            "functools.partial" => {
+                self.tail_call(&self.field(&object, "func")?, self.with_partial_args(&object, args)?, resumable)
+            }
+            "weakref.ReferenceType" => {
+                let path = self.outside(&object).ok_or_else(|| self.opaque(&object))?;
+                self.read_existing(self.reading_method(path, "__call__", Vec::new()))
+            }
+            "operator.itemgetter" | "operator.attrgetter" | "operator.methodcaller" if args.positional.len() == 1 => {
+                // Only the pickled form of these says what they get.
+                let (maker, parts) = match self.outside(&object) {
+                    Some(path) => {
+                        let reduced = self.path(self.reading_method(path, "__reduce__", Vec::new()));
+                        (self.read_existing(Access::Index(reduced, 0))?, self.read_existing(Access::Index(reduced, 1))?)
+                    }
+                    None => object.call_method0("__reduce__")?.extract()?,
+                };
+                self.call_model(&kind.replace("operator.", "apply_"), &[&maker, &parts, &args.positional[0]])
+            }
+            _ => {
+                let name = self.find_attr(&object, "__qualname__")?.filter(|name| name.is_instance_of::<PyString>());
+                Err(self.unsupported(
+                    breaks::UNKNOWN_CALL,
+                    name.map_or_else(|| format!("a {kind}"), |name| name.to_string()),
+                ))
+            }
+        }
+    }
+
+    fn with_partial_args(&self, partial: &Obj<'py>, args: Args<'py>) -> PyResult<Args<'py>> {
+        let mut bound = Args { positional: self.collect(&self.field(partial, "args")?)?, keywords: Vec::new() };
+        for (name, value) in self.mapping_items(&self.field(partial, "keywords")?)? {
+            bound.keywords.push((name.extract()?, value));
+        }
+        bound.positional.extend(args.positional);
+        for (name, value) in args.keywords {
+            match bound.keywords.iter_mut().find(|(earlier, _)| *earlier == name) {
+                Some(earlier) => earlier.1 = value,
+                None => bound.keywords.push((name, value)),
+            }
+        }
+        Ok(bound)
+    }
+
+    /// `partial(inner, ...)`, where `inner` is one of the program's own, which CPython would read unseen.
+    pub(super) fn flatten_partial(&self, call: &NativeCall<'_, 'py>) -> PyResult<Option<Obj<'py>>> {
+        let [class, inner, rest @ ..] = call.args.positional.as_slice() else { return Ok(None) };
+        if self.outside(inner).is_none() || !crate::known::is_kind(inner, &self.known.partial) {
+            return Ok(None);
+        }
+        let args =
+            self.with_partial_args(inner, Args { positional: rest.to_vec(), keywords: call.args.keywords.clone() })?;
+        self.call(call.callee, args.after(&self.field(inner, "func")?).after(class)).map(Some)
+    }
+}

@@ -1,0 +1,118 @@
+//! Python functions that are not simply inlined. `stoker._special` lists them, with their treatments.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyInt, PyTuple};
+use stoker_ir::guard::{Access, Check, Literal};
+
+use super::NativeCall;
+use super::callbacks::Answer;
+use crate::known::{address, has_type};
+use crate::outside::journal::Callee;
+use crate::tracer::{Args, Note, Tracer};
+use crate::{Obj, breaks};
+
+impl<'py> Tracer<'_, 'py> {
+    pub fn pin_function(&self, function: &Obj<'py>) -> PyResult<()> {
+        if let Some(path) = self.origin(function) {
+            self.check(path, Check::Function(self.code(&function.getattr("__code__")?)?.hash));
+        }
+        Ok(())
+    }
+
+    pub fn call_special_function(
+        &self,
+        treatment: &str,
+        function: &Obj<'py>,
+        mut args: Args<'py>,
+    ) -> PyResult<Obj<'py>> {
+        match (treatment, args.positional.as_slice()) {
+            ("true", _) => Ok(self.boolean(true)),
+            ("false", _) => Ok(self.boolean(false)),
+            ("break", _) => Err(self.unsupported(breaks::DISABLED, function.getattr("__qualname__")?.to_string())),
+            ("report", _) => self.replay_report(function, &args),
+            ("pure", _) => self.call_pure(function, &args),
+            ("import", [name]) => self.import_module(&self.attribute_name(name)?),
+            ("import", [name, package]) => {
+                let resolve = self.py.import("importlib.util")?.getattr("resolve_name")?;
+                self.import_module(&resolve.call1((self.plain(name)?, self.plain(package)?))?.extract::<String>()?)
+            }
+            ("fill", [namespace, name]) => self.fill_namespace(function, namespace, name),
+            ("register_hook", [tensor, hook]) => self.register_hook(tensor, hook),
+            ("generator_state", []) => self.generator_state(function),
+            ("is_plain", values) => Ok(self.boolean(self.is_plain(&self.tuple(values)?)?)),
+            ("special", [object, name]) => Ok(self.special(object, &name.to_string())?.unwrap_or_else(|| self.none())),
+            ("refuse", [reason]) => Err(self.unsupported(breaks::OPAQUE_VALUE, reason.to_string())),
+            ("native", [_, ..]) => {
+                let callee = args.positional.remove(0);
+                let name = self.native_name(&callee).ok_or_else(|| self.opaque(&callee))?;
+                let (owner, method) = name.rsplit_once('.').unwrap_or_default();
+                self.run_native(&NativeCall { owner, method, callee: &callee, args: &args })
+            }
+            _ => self.inline(function, args, false),
+        }
+    }
+
+    /// Runs a function of the standard library whose result depends on its arguments alone.
+    fn call_pure(&self, function: &Obj<'py>, args: &Args<'py>) -> PyResult<Obj<'py>> {
+        let prepared = args.try_map(|value| match value.is_instance_of::<PyInt>() {
+            true => self.index(value),
+            false if value.is_callable() && self.native_name(value).is_none() => self.callback(value, Answer::Plain),
+            false => self.plain(value),
+        })?;
+        let result = prepared.apply(function).inspect_err(|error| error.set_traceback(self.py, None))?;
+        if has_type(&result, &self.known.pattern) && self.origin(&result).is_none() {
+            self.add_note(&result, Note::MadeBy(function.clone(), prepared));
+        }
+        self.note_birth(&result);
+        Ok(result)
+    }
+
+    /// Runs a `__getattr__` that only makes an attribute on first use, as those of `torch.ops` do.
+    fn fill_namespace(&self, function: &Obj<'py>, namespace: &Obj<'py>, name: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let path = self.outside(namespace).ok_or_else(|| self.opaque(namespace))?;
+        let name = self.attribute_name(name)?;
+        function.call1((namespace, &name)).inspect_err(|error| error.set_traceback(self.py, None))?;
+        self.read_again(Access::Key(self.path(Access::InstanceDict(path)), Literal::Str(name)))
+    }
+
+    /// Calls an `lru_cache`, whose body eager runs only once for each key.
+    pub(super) fn call_memoised(&self, cache: &Obj<'py>, args: Args<'py>) -> PyResult<Obj<'py>> {
+        let literals = args.positional.iter().map(stoker_guards::literal_of).collect::<Option<Vec<_>>>();
+        let literals = literals.filter(|_| args.keywords.is_empty());
+        if let Some((literals, path)) = literals.clone().zip(self.outside(cache)) {
+            let remembered = self.known.remembered.call1((cache, self.tuple(&args.positional)?))?;
+            if remembered.get_item(0).is_ok_and(|value| !value.is_none() && stoker_guards::literal_of(&value).is_some())
+            {
+                self.pin_function(&self.get_attr(cache, "__wrapped__")?)?;
+                return self.read_existing(Access::Call(path, literals));
+            }
+        }
+        let key = literals.map(|literals| (address(cache), literals));
+        if let Some(result) = key.as_ref().and_then(|key| self.journal.borrow().memo.get(key).cloned()) {
+            return Ok(result);
+        }
+        for value in args.values().filter(|value| !self.holds_symbols(value)) {
+            self.key(value)?;
+        }
+        let (tensor_calls, writes, effects) =
+            (self.tensor_calls.get(), self.write_count(), self.journal.borrow().effects.len());
+        let result = self.call(&self.get_attr(cache, "__wrapped__")?, args.clone())?;
+        let reports = self.journal.borrow().effects.len() > effects;
+        if tensor_calls != self.tensor_calls.get() || writes != self.write_count() || (reports && !result.is_none()) {
+            return Err(self.unsupported(breaks::SIDE_EFFECT, "a memoised function makes tensors or changes state"));
+        }
+        // One that only reports, as `warning_once` does, is replayed whole, so that its cache decides.
+        if reports {
+            self.journal.borrow_mut().effects.truncate(effects);
+            self.replay(Callee::Value(cache.clone()), args);
+        } else if let Some(key) = key {
+            self.journal.borrow_mut().memo.insert(key, result.clone());
+        }
+        Ok(result)
+    }
+
+    fn holds_symbols(&self, value: &Obj<'py>) -> bool {
+        let in_tuple = || value.cast::<PyTuple>().is_ok_and(|items| items.iter().any(|item| self.holds_symbols(&item)));
+        self.is_symbolic_number(value) || in_tuple()
+    }
+}

@@ -1,0 +1,171 @@
+//! Writes to the program's objects other than containers, and calls to replay once the graph has run.
+
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+use rustc_hash::FxHashMap;
+use stoker_ir::guard::{Access, Path};
+
+use crate::Obj;
+use crate::known::address;
+use crate::tracer::{Args, Tracer};
+
+/// A call that the plan makes for real after its graphs.
+pub struct Effect<'py> {
+    pub callee: Callee<'py>,
+    pub args: Args<'py>,
+}
+
+pub enum Callee<'py> {
+    Value(Obj<'py>),
+    /// A dotted name in a module.
+    Global(&'static str, &'static str),
+}
+
+#[derive(Default)]
+pub struct Journal<'py> {
+    pub effects: Vec<Effect<'py>>,
+    /// The latest value of each written cell, slot or class attribute, by owner and name. `None` is deleted.
+    fields: FxHashMap<(usize, String), (Obj<'py>, Option<Obj<'py>>)>,
+    /// For each name, the owners on which it was read or written.
+    owners: FxHashMap<String, Vec<Path>>,
+    /// Results of `lru_cache` functions that were called in this trace.
+    pub memo: FxHashMap<(usize, Vec<stoker_ir::guard::Literal>), Obj<'py>>,
+    /// Counts writes of every kind, to tell whether some stretch of code made any.
+    pub writes: u64,
+}
+
+impl<'py> Journal<'py> {
+    pub fn written_classes(&self, name: &str) -> Vec<Obj<'py>> {
+        let written = self.fields.iter().filter(|((_, field), _)| field == name).map(|(_, (owner, _))| owner);
+        written.filter(|owner| owner.is_instance_of::<pyo3::types::PyType>()).cloned().collect()
+    }
+}
+
+impl<'py> Tracer<'_, 'py> {
+    pub fn replay(&self, callee: Callee<'py>, args: Args<'py>) {
+        self.journal.borrow_mut().effects.push(Effect { callee, args });
+    }
+
+    /// What the trace last wrote to a field of an outside object, if it wrote to it.
+    pub fn written_field(&self, owner: &Obj<'py>, name: &str) -> Option<Option<Obj<'py>>> {
+        let mut journal = self.journal.borrow_mut();
+        if let Some(path) = self.origin(owner) {
+            match journal.owners.get_mut(name) {
+                Some(owners) if owners.last() == Some(&path) => {}
+                Some(owners) => owners.push(path),
+                None => _ = journal.owners.insert(name.to_owned(), vec![path]),
+            }
+        }
+        if journal.fields.is_empty() {
+            return None;
+        }
+        journal.fields.get(&(address(owner), name.to_owned())).map(|(_, value)| value.clone())
+    }
+
+    /// Records a write to a field, and the call that replays it.
+    pub fn write_field(&self, owner: &Obj<'py>, name: &str, value: Option<&Obj<'py>>, replay: Effect<'py>) {
+        self.written_field(owner, name);
+        let mut journal = self.journal.borrow_mut();
+        journal.fields.insert((address(owner), name.to_owned()), (owner.clone(), value.cloned()));
+        journal.effects.push(replay);
+        journal.writes += 1;
+    }
+
+    pub fn cell_get(&self, cell: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
+        let Some(path) = self.outside(cell) else { return Ok(cell.getattr("cell_contents").ok()) };
+        match self.written_field(cell, "cell_contents") {
+            Some(written) => Ok(written),
+            None => self.read(Access::Field(path, "cell_contents".to_owned())),
+        }
+    }
+
+    pub fn cell_write(&self, cell: &Obj<'py>, value: Option<&Obj<'py>>) -> PyResult<()> {
+        if self.outside(cell).is_none() {
+            return match value {
+                Some(value) => cell.setattr("cell_contents", value),
+                None => cell.delattr("cell_contents"),
+            };
+        }
+        let mut args = Args::of(&[cell, &self.text("cell_contents")]);
+        args.positional.extend(value.cloned());
+        let callee = Callee::Global("builtins", if value.is_some() { "setattr" } else { "delattr" });
+        self.write_field(cell, "cell_contents", value, Effect { callee, args });
+        Ok(())
+    }
+
+    /// A number that moves with every write to the program's objects.
+    pub fn write_count(&self) -> usize {
+        let shadows = self.shadows.borrow();
+        let changed = shadows.values().filter(|shadow| shadow.changed);
+        changed.map(|shadow| 1 + shadow.writes.len() + shadow.appended.len()).sum::<usize>()
+            + self.journal.borrow().writes as usize
+    }
+
+    /// Queues the calls that bring each changed container up to date, ahead of the other effects.
+    pub fn replay_containers(&self) -> PyResult<()> {
+        let shadows = self.shadows.borrow();
+        let mut changed: Vec<_> = shadows.values().filter(|shadow| shadow.changed).collect();
+        changed.sort_by_key(|shadow| shadow.path);
+        let mut effects = Vec::new();
+        for shadow in changed {
+            let mut call = |name, args: &[&Obj<'py>]| {
+                effects.push(Effect {
+                    callee: Callee::Global("stoker._replay", name),
+                    args: Args::of(args).after(&shadow.original),
+                });
+            };
+            if let Some(copy) = &shadow.copy {
+                call("refill", &[&self.listed_contents(copy)?]);
+            }
+            for (key, value) in &shadow.writes {
+                match value {
+                    Some(value) => call("set_entry", &[key, value]),
+                    None => call("delete_entry", &[key]),
+                }
+            }
+            if !shadow.appended.is_empty() {
+                call("extend_list", &[PyList::new(self.py, &shadow.appended)?.as_any()]);
+            }
+        }
+        self.journal.borrow_mut().effects.splice(0..0, effects);
+        Ok(())
+    }
+
+    /// A list of a fresh container's items, or of a dict's pairs, ignoring overrides.
+    pub fn listed_contents(&self, container: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let items = if container.is_instance_of::<pyo3::types::PyDict>() {
+            self.dict_class(container).call_method1("items", (container,))?
+        } else {
+            let base = self.native_base(&container.get_type()).unwrap_or_else(|| container.get_type().into_any());
+            base.call_method1("__iter__", (container,))?
+        };
+        self.py.get_type::<PyList>().call1((items,))
+    }
+
+    /// Sets of paths that were different objects here, and would see each other's writes if they were one.
+    pub(super) fn alias_groups(&self) -> Vec<Vec<Path>> {
+        let (journal, shadows) = (self.journal.borrow(), self.shadows.borrow());
+        let mut groups: Vec<Vec<Path>> = Vec::new();
+        let names: rustc_hash::FxHashSet<_> = journal.fields.keys().map(|(_, name)| name).collect();
+        groups.extend(names.into_iter().filter_map(|name| journal.owners.get(name).cloned()));
+
+        let mut by_class: FxHashMap<usize, (bool, rustc_hash::FxHashSet<_>)> = FxHashMap::default();
+        for shadow in shadows.values().filter(|shadow| shadow.changed) {
+            let (whole, keys) = by_class.entry(shadow.original.get_type_ptr() as usize).or_default();
+            *whole |= shadow.copy.is_some();
+            keys.extend(shadow.writes.iter().filter_map(|(key, _)| stoker_guards::literal_of(key)));
+        }
+        for (class, (whole, written)) in by_class {
+            let alike = shadows.values().filter(|shadow| shadow.original.get_type_ptr() as usize == class);
+            let exposed = alike.filter(|shadow| {
+                whole || shadow.changed || shadow.keys_used.as_ref().is_none_or(|keys| !keys.is_disjoint(&written))
+            });
+            groups.push(exposed.map(|shadow| shadow.path).collect());
+        }
+        for group in &mut groups {
+            group.sort();
+            group.dedup();
+        }
+        groups
+    }
+}

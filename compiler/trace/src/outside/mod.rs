@@ -1,0 +1,7 @@
+//! The program's own objects: reading them under guards, and writing to them without changing them.
+
+pub mod containers;
+pub mod history;
+mod import;
+pub mod journal;
+pub mod reads;

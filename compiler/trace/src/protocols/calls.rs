@@ -1,0 +1,80 @@
+//! Calling anything, and making instances.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+
+use super::attributes::raw_instance_dict;
+use crate::known::{address, has_type};
+use crate::tracer::{Args, Tracer};
+use crate::{Obj, breaks};
+
+impl<'py> Tracer<'_, 'py> {
+    pub fn call(&self, callee: &Obj<'py>, args: Args<'py>) -> PyResult<Obj<'py>> {
+        self.tail_call(callee, args, false)
+    }
+
+    /// With `resumable`, the result goes straight onto the stack of a frame in which the graph can be broken.
+    pub fn tail_call(&self, callee: &Obj<'py>, args: Args<'py>, resumable: bool) -> PyResult<Obj<'py>> {
+        if has_type(callee, &self.known.function) {
+            return self.call_function(callee, args, resumable);
+        }
+        if has_type(callee, &self.known.method) {
+            return self.tail_call(
+                &self.field(callee, "__func__")?,
+                args.after(&self.field(callee, "__self__")?),
+                resumable,
+            );
+        }
+        if let Some(name) = self.native_name(callee) {
+            return self.call_native(&name, callee, args, resumable);
+        }
+        if let Some(role) = self.recorder.role(callee) {
+            self.pin_operator(callee)?;
+            return self.call_torch(callee, role, args);
+        }
+        let not_callable = || PyTypeError::new_err(format!("'{}' object is not callable", self.class_name(callee)));
+        self.tail_call(&self.special(callee, "__call__")?.ok_or_else(not_callable)?, args, resumable)
+    }
+
+    fn call_function(&self, function: &Obj<'py>, args: Args<'py>, resumable: bool) -> PyResult<Obj<'py>> {
+        if let Some((_, treatment)) = self.known.special_functions.get(&address(function)) {
+            self.pin_function(function)?;
+            return self.call_special_function(treatment, function, args);
+        }
+        // The wrapper that torch marks this way has code of its own, so the mark needs no guard.
+        if raw_instance_dict(function).is_some_and(|marks| marks.contains("_torchdynamo_disable").unwrap_or(false)) {
+            return Err(self.unsupported(breaks::DISABLED, function.getattr("__qualname__")?.to_string()));
+        }
+        self.inline(function, args, resumable)
+    }
+
+    /// A method looked up on the class alone, as operators look it up.
+    pub fn special(&self, object: &Obj<'py>, name: &str) -> PyResult<Option<Obj<'py>>> {
+        let class = self.type_of(object)?;
+        let method = self.class_attr(&class, name)?.filter(|method| !method.is_none());
+        method.map(|method| self.bind_descriptor(&method, Some(object), &class)).transpose()
+    }
+
+    pub fn call_special(&self, object: &Obj<'py>, name: &str, args: Args<'py>) -> PyResult<Obj<'py>> {
+        let missing = || PyTypeError::new_err(format!("'{}' object has no {name}", self.class_name(object)));
+        self.call(&self.special(object, name)?.ok_or_else(missing)?, args)
+    }
+
+    /// Calls a function of `stoker._models`.
+    pub fn call_model(&self, name: &str, args: &[&Obj<'py>]) -> PyResult<Obj<'py>> {
+        self.inline(&self.known.models.as_any().get_item(name)?, Args::of(args), false)
+    }
+
+    /// `type.__call__`.
+    pub fn instantiate(&self, class: &Obj<'py>, args: Args<'py>) -> PyResult<Obj<'py>> {
+        if self.class_attr(class, "__del__")?.is_some() && self.native_name(class).is_none() {
+            return Err(self.unsupported(breaks::SIDE_EFFECT, format!("{} has a __del__", super::class_title(class))));
+        }
+        let constructor = self.class_attr(class, "__new__")?.unwrap_or_else(|| self.none());
+        let instance = self.call(&self.bind_descriptor(&constructor, None, class)?, args.clone().after(class))?;
+        if self.is_subclass(&self.type_of(&instance)?, class)? && self.recorder.symbolic(&instance).is_none() {
+            self.call_special(&instance, "__init__", args)?;
+        }
+        Ok(instance)
+    }
+}

@@ -1,0 +1,264 @@
+//! Operators, truth, length and subscripts.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyFloat, PyInt, PyString, PyType};
+use stoker_cpython::instr::{BinaryOp, CompareOp, UnaryOp};
+use stoker_record::{Failure, Symbolic};
+
+use crate::Obj;
+use crate::tracer::{Args, Note, Tracer};
+
+/// Each operator with the stem of its method names, and how Python writes it.
+const BINARY: [(BinaryOp, &str, &str); 13] = [
+    (BinaryOp::Add, "add", "+"),
+    (BinaryOp::And, "and", "&"),
+    (BinaryOp::FloorDivide, "floordiv", "//"),
+    (BinaryOp::LeftShift, "lshift", "<<"),
+    (BinaryOp::MatrixMultiply, "matmul", "@"),
+    (BinaryOp::Multiply, "mul", "*"),
+    (BinaryOp::Remainder, "mod", "%"),
+    (BinaryOp::Or, "or", "|"),
+    (BinaryOp::Power, "pow", "** or pow()"),
+    (BinaryOp::RightShift, "rshift", ">>"),
+    (BinaryOp::Subtract, "sub", "-"),
+    (BinaryOp::TrueDivide, "truediv", "/"),
+    (BinaryOp::Xor, "xor", "^"),
+];
+
+/// The operator behind a function of the `operator` module, and whether it works in place.
+pub fn binary_named(name: &str) -> Option<(BinaryOp, bool)> {
+    let wanted = name.trim_start_matches('i').trim_end_matches('_');
+    BINARY.iter().find(|(_, stem, _)| *stem == wanted).map(|(op, ..)| (*op, name.starts_with('i')))
+}
+
+/// The stems of the comparison and of its reflection, and how Python writes it.
+fn comparison_names(op: CompareOp) -> (&'static str, &'static str, &'static str) {
+    match op {
+        CompareOp::Lt => ("lt", "gt", "<"),
+        CompareOp::Le => ("le", "ge", "<="),
+        CompareOp::Eq => ("eq", "eq", "=="),
+        CompareOp::Ne => ("ne", "ne", "!="),
+        CompareOp::Gt => ("gt", "lt", ">"),
+        CompareOp::Ge => ("ge", "le", ">="),
+    }
+}
+
+/// A method to try: its receiver, its name and its argument.
+type Candidate<'a, 'py> = (&'a Obj<'py>, String, &'a Obj<'py>);
+
+impl<'py> Tracer<'_, 'py> {
+    pub fn is_symbolic_number(&self, value: &Obj<'py>) -> bool {
+        self.recorder.symbolic(value).is_some_and(|symbolic| !matches!(symbolic, Symbolic::Tensor(_)))
+    }
+
+    /// Whether these are all numbers, of which at least one is a symbol.
+    pub fn is_symbolic_arithmetic(&self, operands: &[Obj<'py>]) -> bool {
+        let exact = |value: &Obj<'py>| {
+            value.is_exact_instance_of::<PyInt>()
+                || value.is_exact_instance_of::<PyFloat>()
+                || value.is_exact_instance_of::<PyBool>()
+        };
+        !operands.iter().all(exact) && operands.iter().all(|value| exact(value) || self.is_symbolic_number(value))
+    }
+
+    /// The recorder's arithmetic. What it raises is Python's own error, which the traced code may catch.
+    pub fn arithmetic(&self, name: &str, operands: &[Obj<'py>]) -> PyResult<Obj<'py>> {
+        match self.recorder.arithmetic(name, operands) {
+            Err(Failure::Raised(error)) => Err(error),
+            result => self.recorded(result),
+        }
+    }
+
+    /// A symbolic number's present value, under a guard. Anything else is returned as it is.
+    pub fn concrete(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        if self.is_symbolic_number(value) { self.recorded(self.recorder.specialise(value)) } else { Ok(value.clone()) }
+    }
+
+    pub fn truth(&self, value: &Obj<'py>) -> PyResult<bool> {
+        self.concrete(&self.condition(value)?)?.is_truthy()
+    }
+
+    /// `bool(value)`, which stays a symbol if it depends on one.
+    pub fn condition(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let is_simple = value.is_exact_instance_of::<PyBool>()
+            || value.is_exact_instance_of::<PyInt>()
+            || value.is_exact_instance_of::<PyString>();
+        if value.is_none() || is_simple {
+            return Ok(self.boolean(value.is_truthy()?));
+        }
+        if self.is_symbolic_number(value) {
+            return self.arithmetic("bool", std::slice::from_ref(value));
+        }
+        match self
+            .special(value, "__bool__")?
+            .map_or_else(|| self.special(value, "__len__"), |method| Ok(Some(method)))?
+        {
+            Some(method) => self.condition(&self.call(&method, Args::default())?),
+            None => Ok(self.boolean(true)),
+        }
+    }
+
+    pub fn len(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let no_length = || PyTypeError::new_err(format!("object of type '{}' has no len()", self.class_name(value)));
+        self.call(&self.special(value, "__len__")?.ok_or_else(no_length)?, Args::default())
+    }
+
+    /// Python's `is`. Only the two bools have an identity that their value decides.
+    pub fn is_same(&self, left: &Obj<'py>, right: &Obj<'py>) -> PyResult<bool> {
+        let settled = |value: &Obj<'py>| match self.recorder.symbolic(value) {
+            Some(Symbolic::Bool(_)) => self.concrete(value),
+            _ => Ok(value.clone()),
+        };
+        Ok(self.identical(&settled(left)?, &settled(right)?))
+    }
+
+    pub fn unary(&self, op: UnaryOp, operand: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let stem = match op {
+            UnaryOp::Positive => "pos",
+            UnaryOp::Negative => "neg",
+            UnaryOp::Invert => "invert",
+            UnaryOp::Not => return Ok(self.boolean(!self.truth(operand)?)),
+            UnaryOp::Truth => return self.condition(operand),
+        };
+        if self.is_symbolic_number(operand) {
+            return self.arithmetic(stem, std::slice::from_ref(operand));
+        }
+        self.call_special(operand, &format!("__{stem}__"), Args::default())
+    }
+
+    fn first_answer(&self, candidates: &[Candidate<'_, 'py>]) -> PyResult<Option<Obj<'py>>> {
+        for (receiver, name, argument) in candidates {
+            if let Some(method) = self.special(receiver, name)? {
+                let answer = self.call(&method, Args::of(&[argument]))?;
+                if !answer.is(self.py.NotImplemented()) {
+                    return Ok(Some(answer));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether the left operand's method would only decline, after needlessly fixing a symbol's value.
+    fn is_symbol_before_tensor(&self, left: &Obj<'py>, right: &Obj<'py>) -> bool {
+        self.is_symbolic_number(left) && self.is_tensor(right)
+    }
+
+    pub fn binary(&self, op: BinaryOp, in_place: bool, left: &Obj<'py>, right: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let (_, stem, symbol) = BINARY.iter().find(|(listed, ..)| *listed == op).expect("every operator is listed");
+        let operands = [left.clone(), right.clone()];
+        if self.is_symbolic_arithmetic(&operands) {
+            let keyword = matches!(op, BinaryOp::And | BinaryOp::Or);
+            return self.arithmetic(&format!("{stem}{}", if keyword { "_" } else { "" }), &operands);
+        }
+        let (left_class, right_class) = (self.type_of(left)?, self.type_of(right)?);
+        let reflected = format!("__r{stem}__");
+        let mut candidates = vec![(left, format!("__{stem}__"), right)];
+        if in_place {
+            candidates.insert(0, (left, format!("__i{stem}__"), right));
+        }
+        if !left_class.is(&right_class) {
+            let yields =
+                self.is_builtin_sequence_operator(op, &left_class)? && self.native_name(&right_class).is_none();
+            let position = if yields || self.is_symbol_before_tensor(left, right) {
+                0
+            } else if self.is_subclass(&right_class, &left_class)?
+                && self.overrides(&right_class, &left_class, &reflected)?
+            {
+                candidates.len() - 1
+            } else {
+                candidates.len()
+            };
+            candidates.insert(position, (right, reflected, left));
+        }
+        self.first_answer(&candidates)?.ok_or_else(|| {
+            let (left, right) = (self.class_name(left), self.class_name(right));
+            PyTypeError::new_err(format!("unsupported operand type(s) for {symbol}: '{left}' and '{right}'"))
+        })
+    }
+
+    /// Concatenation and repetition are tried only after both operands' numeric methods.
+    fn is_builtin_sequence_operator(&self, op: BinaryOp, class: &Obj<'py>) -> PyResult<bool> {
+        let name = match op {
+            BinaryOp::Add => "__add__",
+            BinaryOp::Multiply => "__mul__",
+            _ => return Ok(false),
+        };
+        let method = self.class_attr(class, name)?.and_then(|method| self.native_name(&method));
+        let sequences = ["builtins.list.", "builtins.tuple.", "builtins.str.", "builtins.bytes.", "collections.deque."];
+        Ok(method.is_some_and(|method| sequences.iter().any(|owner| method.starts_with(owner))))
+    }
+
+    fn overrides(&self, class: &Obj<'py>, base: &Obj<'py>, name: &str) -> PyResult<bool> {
+        Ok(match (self.class_attr(class, name)?, self.class_attr(base, name)?) {
+            (Some(own), Some(inherited)) => !self.identical(&own, &inherited),
+            (own, _) => own.is_some(),
+        })
+    }
+
+    pub fn compare(&self, op: CompareOp, left: &Obj<'py>, right: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let (stem, reflected, symbol) = comparison_names(op);
+        let operands = [left.clone(), right.clone()];
+        if self.is_symbolic_arithmetic(&operands) {
+            return self.arithmetic(stem, &operands);
+        }
+        let equality = matches!(op, CompareOp::Eq | CompareOp::Ne);
+        let is_never_a_number = |value: &Obj<'py>| value.is_none() || value.is_exact_instance_of::<PyString>();
+        if equality
+            && operands.iter().any(is_never_a_number)
+            && operands.iter().any(|value| self.is_symbolic_number(value))
+        {
+            return Ok(self.boolean(op == CompareOp::Ne));
+        }
+        // Two ids are equal exactly when their objects are one, wherever those lie.
+        if equality
+            && let (Some(a), Some(b)) = (self.note(left), self.note(right))
+            && let (Note::IdOf(a), Note::IdOf(b)) = (&*a, &*b)
+        {
+            return Ok(self.boolean(self.identical(a, b) == (op == CompareOp::Eq)));
+        }
+        let (left_class, right_class) = (self.type_of(left)?, self.type_of(right)?);
+        let mut candidates = [(left, format!("__{stem}__"), right), (right, format!("__{reflected}__"), left)];
+        if self.is_symbol_before_tensor(left, right)
+            || (!left_class.is(&right_class) && self.is_subclass(&right_class, &left_class)?)
+        {
+            candidates.reverse();
+        }
+        match self.first_answer(&candidates)? {
+            Some(answer) => Ok(answer),
+            None if equality => Ok(self.boolean(self.identical(left, right) == (op == CompareOp::Eq))),
+            None => {
+                let (left, right) = (self.class_name(left), self.class_name(right));
+                Err(PyTypeError::new_err(format!(
+                    "'{symbol}' not supported between instances of '{left}' and '{right}'"
+                )))
+            }
+        }
+    }
+
+    pub fn contains(&self, container: &Obj<'py>, item: &Obj<'py>) -> PyResult<bool> {
+        self.truth(&match self.special(container, "__contains__")? {
+            Some(method) => self.call(&method, Args::of(&[item]))?,
+            None => self.call_model("search", &[container, item])?,
+        })
+    }
+
+    pub fn get_item(&self, container: &Obj<'py>, key: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let mut method = self.special(container, "__getitem__")?;
+        if method.is_none() && container.is_instance_of::<PyType>() {
+            method = self.find_attr(container, "__class_getitem__")?;
+        }
+        let no_items = || PyTypeError::new_err(format!("'{}' object is not subscriptable", self.class_name(container)));
+        self.call(&method.ok_or_else(no_items)?, Args::of(&[key]))
+    }
+
+    /// Sets an item, or deletes it if `value` is `None`.
+    pub fn set_item(&self, container: &Obj<'py>, key: &Obj<'py>, value: Option<&Obj<'py>>) -> PyResult<()> {
+        let (name, action) = if value.is_some() { ("__setitem__", "assignment") } else { ("__delitem__", "deletion") };
+        let refused =
+            || PyTypeError::new_err(format!("'{}' object does not support item {action}", self.class_name(container)));
+        let mut args = Args::of(&[key]);
+        args.positional.extend(value.cloned());
+        self.call(&self.special(container, name)?.ok_or_else(refused)?, args).map(drop)
+    }
+}

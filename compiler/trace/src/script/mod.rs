@@ -1,0 +1,275 @@
+//! Writes the plan's script: the calls between its graphs, its side effects and its ending.
+
+mod values;
+
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+use stoker_ir::graph::{Effect, Graph, Op};
+use stoker_ir::guard::{Access, Check, Guards, Literal, Path};
+use stoker_ir::script::{Action, Ending, LiveFrame, Make, Script, Var};
+use stoker_record::{Recording, TensorId};
+use stoker_torch::TensorRef;
+
+use crate::Obj;
+use crate::breaks::{self, BreakCode};
+use crate::frames::Frame;
+use crate::known::address;
+use crate::outside::journal::Callee;
+use crate::tracer::{Args, Tracer};
+
+/// Why a finished recording cannot be used after all.
+type Refusal = (&'static BreakCode, String);
+
+#[derive(Default)]
+pub struct Builder<'py> {
+    vars: u32,
+    /// Lookups, which can come before the first graph.
+    prelude: Vec<Action>,
+    /// What follows each finished graph.
+    blocks: Vec<Vec<Action>>,
+    /// What follows the graph that is being recorded.
+    current: Vec<Action>,
+    lookups: FxHashMap<Make, Var>,
+    built: FxHashMap<usize, (Obj<'py>, Var)>,
+    /// Lists and dicts whose items are being built. Meeting one again means that it holds itself.
+    unfinished: Vec<usize>,
+    /// Cells are filled last, since a function may be in its own closure.
+    empty_cells: Vec<(Obj<'py>, Var)>,
+    tensors: FxHashMap<TensorId, Var>,
+    inputs: FxHashMap<TensorId, (Path, Obj<'py>)>,
+}
+
+impl<'py> Builder<'py> {
+    pub fn add_input(&mut self, id: TensorId, path: Path, real: &Obj<'py>) {
+        self.inputs.insert(id, (path, real.clone()));
+    }
+
+    pub fn add_adopted(&mut self, id: TensorId, real: Var) {
+        self.tensors.insert(id, real);
+    }
+
+    fn new_var(&mut self) -> Var {
+        self.vars += 1;
+        Var(self.vars - 1)
+    }
+
+    fn emit(&mut self, make: Make) -> Var {
+        if let Some(var) = self.lookups.get(&make) {
+            return *var;
+        }
+        let var = self.new_var();
+        if matches!(make, Make::Found(_) | Make::Literal(_) | Make::Global { .. }) {
+            self.lookups.insert(make.clone(), var);
+            self.prelude.push(Action::Let(var, make));
+        } else {
+            self.current.push(Action::Let(var, make));
+        }
+        var
+    }
+
+    fn tensor(&mut self, id: TensorId) -> Var {
+        if let Some((path, _)) = self.inputs.get(&id) {
+            return self.emit(Make::Found(*path));
+        }
+        let var = self.tensors.get(&id).copied().unwrap_or_else(|| self.new_var());
+        self.tensors.insert(id, var);
+        var
+    }
+}
+
+/// A script that lacks only its graphs.
+pub struct Draft<'py> {
+    builder: Builder<'py>,
+    ending: Ending,
+    /// Where each outside object was found, for those that a graph takes as they are.
+    origins: FxHashMap<usize, Path>,
+}
+
+impl<'py> Draft<'py> {
+    pub fn complete(
+        self,
+        py: Python<'py>,
+        recording: Recording,
+        guards: &mut Guards,
+    ) -> Result<(Script, Vec<Graph>), Refusal> {
+        let Draft { mut builder, ending, origins } = self;
+        let written = written_inputs(&builder, &recording, guards)?;
+        let mut blocks = std::mem::take(&mut builder.blocks);
+        blocks.push(std::mem::take(&mut builder.current));
+        let (mut actions, mut graphs) = (Vec::new(), Vec::new());
+        for (segment, block) in recording.segments.into_iter().zip(blocks) {
+            if !(segment.graph.nodes.is_empty() && segment.graph.outputs.is_empty() && segment.graph.writes.is_empty())
+            {
+                let mut objects = Vec::new();
+                for object in &segment.objects {
+                    let lost =
+                        || (breaks::OPAQUE_VALUE, "an operator takes an object that was made while tracing".to_owned());
+                    objects.push(builder.emit(Make::Found(*origins.get(&address(object.bind(py))).ok_or_else(lost)?)));
+                }
+                let inputs = segment.inputs.iter().map(|&id| builder.tensor(id)).collect();
+                let outputs = segment.outputs.iter().map(|&id| builder.tensor(id)).collect();
+                actions.push(Action::Graph { graph: graphs.len(), inputs, objects, outputs });
+                // A later graph that fails could not take these draws back.
+                if draws(&segment.graph) {
+                    actions.push(Action::Commit);
+                }
+                graphs.push(segment.graph);
+            }
+            actions.extend(block);
+        }
+        guards.written = written;
+        builder.prelude.extend(actions);
+        Ok((Script { vars: builder.vars, actions: builder.prelude, ending }, graphs))
+    }
+}
+
+fn draws(graph: &Graph) -> bool {
+    graph.nodes.iter().any(|node| matches!(&node.op, Op::Aten(aten) if aten.effect == Effect::Random))
+}
+
+/// The inputs that the graphs write. Whether autograd allows that depends on their being leaves.
+fn written_inputs(builder: &Builder<'_>, recording: &Recording, guards: &mut Guards) -> Result<Vec<Path>, Refusal> {
+    let span = |tensor: &Obj<'_>| TensorRef::of(tensor).map(TensorRef::byte_span).unwrap_or_default();
+    let spans: Vec<_> = builder.inputs.values().map(|(path, tensor)| (*path, span(tensor))).collect();
+    let mut paths = Vec::new();
+    for (path, tensor) in recording.written.iter().filter_map(|id| builder.inputs.get(id)) {
+        let own = span(tensor);
+        if let Some((other, _)) =
+            spans.iter().find(|(other, span)| other != path && span.start < own.end && own.start < span.end)
+        {
+            let (written, other) = (stoker_guards::describe(guards, *path), stoker_guards::describe(guards, *other));
+            return Err((breaks::OVERLAP, format!("{written} and {other}")));
+        }
+        if TensorRef::of(tensor).is_some_and(TensorRef::requires_grad) {
+            let is_leaf = tensor.getattr("is_leaf").and_then(|is_leaf| is_leaf.is_truthy()).unwrap_or(true);
+            guards.checks.push((Path::new(guards.paths.len()), Check::Equals(Literal::Bool(is_leaf))));
+            guards.paths.push(Access::Field(*path, "is_leaf".to_owned()));
+        }
+        paths.push(*path);
+    }
+    Ok(paths)
+}
+
+/// Stands for an object that only the running script will have. Nothing can be done with it but pass it on.
+#[pyclass(frozen, immutable_type, module = "stoker._native")]
+pub struct Placeholder(Var);
+
+impl<'py> Tracer<'_, 'py> {
+    fn emit(&self, make: Make) -> Var {
+        self.builder.borrow_mut().emit(make)
+    }
+
+    fn global(&self, module: &str, name: &str) -> Var {
+        self.emit(Make::Global { module: module.to_owned(), name: name.to_owned() })
+    }
+
+    fn emit_call(&self, callee: Var, args: &[Var]) -> Var {
+        self.emit(Make::Call { callee, args: args.to_vec(), keywords: Vec::new() })
+    }
+
+    /// Builds a call's arguments, but does not make it yet.
+    fn prepare_call(&self, callee: Var, args: &Args<'py>) -> PyResult<Make> {
+        let values = args.values().map(|value| self.build(value)).collect::<PyResult<_>>()?;
+        Ok(Make::Call { callee, args: values, keywords: args.keywords.iter().map(|(name, _)| name.clone()).collect() })
+    }
+
+    /// Ends the present graph, and calls a function of `stoker._replay` on real values before the next one.
+    pub fn call_between_graphs(&self, function: &str, args: &[Obj<'py>], visible: bool) -> PyResult<Var> {
+        let args = args.iter().map(|value| self.build(value)).collect::<PyResult<Vec<_>>>()?;
+        self.recorded(self.recorder.cut(self.py))?;
+        if visible {
+            self.builder.borrow_mut().current.push(Action::Commit);
+        }
+        let result = self.emit_call(self.global("stoker._replay", function), &args);
+        let mut builder = self.builder.borrow_mut();
+        let block = std::mem::take(&mut builder.current);
+        builder.blocks.push(block);
+        Ok(result)
+    }
+
+    /// An item of the tuple that the latest call between graphs returned.
+    pub fn part_of(&self, result: Var, position: usize) -> Var {
+        let mut builder = self.builder.borrow_mut();
+        let part = builder.new_var();
+        builder
+            .blocks
+            .last_mut()
+            .expect("a call came before")
+            .push(Action::Let(part, Make::Item(result, position as u32)));
+        part
+    }
+
+    pub fn placeholder(&self, var: Var) -> PyResult<Obj<'py>> {
+        let placeholder = Bound::new(self.py, Placeholder(var))?.into_any();
+        self.note_birth(&placeholder);
+        Ok(placeholder)
+    }
+
+    /// Builds all that the effects need, and only then makes them, so that a failure leaves none half done.
+    fn emit_effects(&self) -> PyResult<()> {
+        if let Some(generator) = self.abandoned_generator() {
+            return Err(self.cannot_rebuild(&generator));
+        }
+        self.replay_containers()?;
+        let effects = std::mem::take(&mut self.journal.borrow_mut().effects);
+        let mut calls = Vec::new();
+        for effect in &effects {
+            let callee = match &effect.callee {
+                Callee::Value(callee) => self.build(callee)?,
+                Callee::Global(module, name) => self.global(module, name),
+            };
+            calls.push(self.prepare_call(callee, &effect.args)?);
+        }
+        self.fill_cells()?;
+        if !calls.is_empty() {
+            self.builder.borrow_mut().current.push(Action::Commit);
+        }
+        for call in calls {
+            self.emit(call);
+        }
+        Ok(())
+    }
+
+    /// Builds what the ending hands on. That comes after the effects, since an iterator over one of the
+    /// program's containers can be put back in its place only once that container is up to date.
+    fn end_with(&self, build: impl FnOnce() -> PyResult<Ending>) -> PyResult<Ending> {
+        self.emit_effects()?;
+        let ending = build()?;
+        self.fill_cells()?;
+        Ok(ending)
+    }
+
+    pub fn end_with_return(&self, result: &Obj<'py>) -> PyResult<Ending> {
+        self.end_with(|| self.build(result).map(Ending::Return))
+    }
+
+    pub fn end_with_resume(&self, rest_eagerly: bool) -> PyResult<Ending> {
+        self.end_with(|| {
+            let frames =
+                self.suspended.take().iter().rev().map(|frame| self.live_frame(frame)).collect::<PyResult<_>>()?;
+            let handling = self.handling.take().map(|exception| self.build(&exception)).transpose()?;
+            Ok(Ending::Resume { frames, handling, rest_eagerly })
+        })
+    }
+
+    fn live_frame(&self, frame: &Frame<'py>) -> PyResult<LiveFrame> {
+        let build = |value: Option<&Obj<'py>>| value.map(|value| self.build(value)).transpose();
+        let live = stoker_cpython::live_slots(&frame.code.decoded, frame.at);
+        Ok(LiveFrame {
+            function: self.build(&frame.function)?,
+            at: frame.at,
+            locals: frame
+                .locals
+                .iter()
+                .zip(live)
+                .map(|(value, live)| build(value.as_ref().filter(|_| live)))
+                .collect::<PyResult<_>>()?,
+            stack: frame.stack.iter().map(|value| build(value.as_ref())).collect::<PyResult<_>>()?,
+        })
+    }
+
+    pub fn draft(&self, ending: Ending) -> Draft<'py> {
+        let origins = self.reads.borrow().origins.iter().map(|(address, origin)| (*address, origin.path)).collect();
+        Draft { builder: self.builder.take(), ending, origins }
+    }
+}

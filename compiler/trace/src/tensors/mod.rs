@@ -1,0 +1,171 @@
+//! Where the traced code meets torch: its C functions go to the recorder.
+
+mod autograd;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyFloat, PyInt, PyList, PyTuple, PyType};
+use stoker_ir::guard::Access;
+use stoker_record::{Role, Symbolic};
+use stoker_torch::TensorRef;
+
+use crate::known::{has_type, is_kind};
+use crate::natives::NativeCall;
+use crate::outside::journal::{Callee, Effect};
+use crate::protocols::raw_class_attr;
+use crate::tracer::{Args, TENSOR_CALL_LIMIT, Tracer};
+use crate::{Obj, breaks};
+
+impl<'py> Tracer<'_, 'py> {
+    /// Whether a value is a stand-in for a tensor.
+    pub fn is_tensor(&self, value: &Obj<'py>) -> bool {
+        matches!(self.recorder.symbolic(value), Some(Symbolic::Tensor(_)))
+    }
+
+    /// Whether operations on a tensor class's instances run no Python code and give plain tensors.
+    pub fn is_ordinary_tensor_class(&self, class: &Obj<'py>) -> PyResult<bool> {
+        if class.is(&self.known.tensor) {
+            // A subclass may have the same name, and then has other bases.
+            return self.field(class, "__base__").map(|_| true);
+        }
+        let hook = self.class_attr(class, "__torch_function__")?.and_then(|hook| self.native_name(&hook));
+        Ok(hook.is_some_and(|name| name.ends_with("_disabled_torch_function_impl")))
+    }
+
+    /// Guards which operator an `OpOverload` or its packet is.
+    pub fn pin_operator(&self, operator: &Obj<'py>) -> PyResult<()> {
+        if !operator.is_instance_of::<PyType>()
+            && self.outside(operator).is_some()
+            && let Some(attributes) = self.instance_dict(operator)?
+        {
+            for name in ["_qualified_op_name", "_name"] {
+                self.dict_get(&attributes, &self.text(name))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn call_torch(&self, callee: &Obj<'py>, role: Role, args: Args<'py>) -> PyResult<Obj<'py>> {
+        if matches!(role, Role::Operator) {
+            if self.request.state.function_modes() > 0 {
+                return Err(self.unsupported(breaks::TENSOR_OPERATION, "a torch function mode is active"));
+            }
+            if self.declines_operand(callee, &args)? {
+                return Ok(self.py.NotImplemented().into_bound(self.py));
+            }
+            self.tensor_calls.set(self.tensor_calls.get() + 1);
+            if self.tensor_calls.get() > TENSOR_CALL_LIMIT {
+                return Err(self.over_limit(format!("more than {TENSOR_CALL_LIMIT} tensor operations")));
+            }
+        }
+        let args = args.try_map(|value| self.torch_argument(value))?;
+        let (positional, keywords) = args.to_python(self.py)?;
+        let result = self.recorded(self.recorder.call(callee, &positional, keywords.as_ref()))?;
+        if matches!(role, Role::Setter) {
+            self.replay(Callee::Value(callee.clone()), args);
+        }
+        Ok(result)
+    }
+
+    /// Whether this is an operator of a tensor, whose other operand is an object that must have its own turn.
+    fn declines_operand(&self, callee: &Obj<'py>, args: &Args<'py>) -> PyResult<bool> {
+        let [_, operand] = args.positional.as_slice() else { return Ok(false) };
+        let is_operator = |name: &str| name.ends_with("__") && !name.ends_with("item__");
+        let class = operand.get_type();
+        Ok(self.recorder.symbolic(operand).is_none()
+            && self.native_name(&class).is_none()
+            && self.c_constructor_owner(&class)?.is(self.py.get_type::<PyAny>())
+            && self.native_name(callee).is_some_and(|name| is_operator(&name))
+            && self.class_attr(&class, "__torch_function__")?.is_none())
+    }
+
+    /// An argument as torch's parser may see it: containers are fresh, and nothing in them runs Python code.
+    fn torch_argument(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let otherwise = |item: &Obj<'py>| {
+            if self.recorder.symbolic(item).is_some() || self.is_torch_object(item) {
+                Ok(Some(item.clone()))
+            } else if item.is_instance_of::<PyTuple>() || item.is_instance_of::<PyList>() {
+                self.torch_argument(&self.tuple(&self.collect(item)?)?).map(Some)
+            } else if item.is_instance_of::<PyInt>() {
+                self.index(item).map(Some)
+            } else if item.is_instance_of::<PyFloat>() {
+                self.call_special(item, "__float__", Args::default()).map(Some)
+            } else if is_kind(item, &self.known.tensor) {
+                Err(self.unsupported(
+                    breaks::TENSOR_OPERATION,
+                    format!("this {} is not a plain, dense tensor", self.class_name(item)),
+                ))
+            } else {
+                Err(self.unsupported(breaks::OPAQUE_VALUE, format!("a {} is passed to torch", self.class_name(item))))
+            }
+        };
+        self.plain_copy(value, 0, &otherwise)?.ok_or_else(|| self.opaque(value))
+    }
+
+    /// A generator, which goes to the graph as it is, or a member of one of torch's C enums.
+    fn is_torch_object(&self, value: &Obj<'py>) -> bool {
+        let Some(path) = self.outside(value) else { return false };
+        let is_member = || raw_class_attr(&value.get_type(), "__entries").is_some();
+        has_type(value, &self.known.random_generator)
+            || (is_member() && self.pin(Access::Field(path, "value".to_owned())).is_some())
+    }
+
+    pub fn torch_intrinsic(&self, call: &NativeCall<'_, 'py>) -> PyResult<Option<Obj<'py>>> {
+        if !call.owner.starts_with("torch") {
+            return Ok(None);
+        }
+        Ok(Some(match (call.method, call.args.positional.as_slice()) {
+            ("_has_torch_function", [values]) => self.overrides_torch(&self.collect(values)?)?,
+            ("_has_torch_function_unary" | "_has_torch_function_variadic", values) => self.overrides_torch(values)?,
+            ("_log_api_usage_once", _) => self.none(),
+            ("Size", [sizes]) => {
+                let size =
+                    |size: &Obj<'py>| if self.is_symbolic_number(size) { Ok(size.clone()) } else { self.index(size) };
+                self.known.shape.call1((self.collect(sizes)?.iter().map(size).collect::<PyResult<Vec<_>>>()?,))?
+            }
+            _ => return self.autograd_intrinsic(call),
+        }))
+    }
+
+    fn overrides_torch(&self, values: &[Obj<'py>]) -> PyResult<Obj<'py>> {
+        for value in values.iter().filter(|value| self.recorder.symbolic(value).is_none()) {
+            if self.class_attr(&value.get_type(), "__torch_function__")?.is_some() {
+                return Err(self.unsupported(
+                    breaks::TENSOR_OPERATION,
+                    format!("a {} is no plain tensor", self.class_name(value)),
+                ));
+            }
+        }
+        Ok(self.boolean(false))
+    }
+
+    /// An attribute that a tensor has in C.
+    pub fn tensor_field(&self, tensor: &Obj<'py>, name: &str) -> PyResult<Obj<'py>> {
+        // An input's autograd history lies outside the graph, and its stand-in has none of it.
+        if let Some(path) = self.origin(tensor) {
+            let tracked =
+                || self.found(path).is_some_and(|real| TensorRef::of(&real).is_some_and(TensorRef::requires_grad));
+            if name == "grad" || (matches!(name, "is_leaf" | "grad_fn" | "retains_grad") && tracked()) {
+                return match self.written_field(tensor, name) {
+                    Some(written) => Ok(written.unwrap_or_else(|| self.none())),
+                    None => self.read_existing(Access::Field(path, name.to_owned())),
+                };
+            }
+        }
+        self.recorded(self.recorder.get(tensor, name))
+    }
+
+    pub fn set_tensor_field(&self, tensor: &Obj<'py>, name: &str, value: Option<&Obj<'py>>) -> PyResult<()> {
+        let value = value.cloned().unwrap_or_else(|| self.none());
+        if name == "grad" && self.origin(tensor).is_some() {
+            let args = Args::of(&[tensor, &self.text(name), &value]);
+            self.write_field(
+                tensor,
+                name,
+                Some(&value),
+                Effect { callee: Callee::Global("builtins", "object.__setattr__"), args },
+            );
+            return Ok(());
+        }
+        self.recorded(self.recorder.set(tensor, name, &self.torch_argument(&value)?)).map(drop)
+    }
+}

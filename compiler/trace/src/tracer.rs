@@ -1,0 +1,289 @@
+//! The state of one run of the interpreter, and the ways in which it stops.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use pyo3::exceptions::PyBaseException;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use rustc_hash::FxHashMap;
+use stoker_record::{Failure, Recorder};
+
+use crate::breaks::{self, BreakCode};
+use crate::frames::code::Code;
+use crate::frames::{Frame, Unwound};
+use crate::known::{Known, address};
+use crate::natives::callbacks::Callbacks;
+use crate::outside::containers::Shadow;
+use crate::outside::journal::Journal;
+use crate::outside::reads::Reads;
+use crate::script::Builder;
+use crate::{Obj, Request};
+
+pub const INSTRUCTION_LIMIT: u64 = 5_000_000;
+pub const TENSOR_CALL_LIMIT: u64 = 200_000;
+pub const DEPTH_LIMIT: usize = 400;
+
+/// How long the tracer keeps the GIL from the training thread.
+const GIL_SLICE: Duration = Duration::from_millis(1);
+
+/// Counts the instructions at which the graph could be broken. Equal inputs give equal counts in every run.
+pub type Checkpoint = u64;
+
+/// Why a run stopped. While one is set, errors unwind past every handler of the traced code.
+pub enum Halt {
+    /// Break at `at`, or by default as near the trouble as is useful.
+    Break {
+        code: &'static BreakCode,
+        detail: String,
+        at: Option<Checkpoint>,
+    },
+    /// Leave the whole entry to eager.
+    Eager {
+        code: &'static BreakCode,
+        detail: String,
+    },
+    /// This run has reached the checkpoint at which it was told to stop.
+    Arrived,
+    Fault(String),
+}
+
+/// The arguments of a call.
+#[derive(Clone, Default)]
+pub struct Args<'py> {
+    pub positional: Vec<Obj<'py>>,
+    pub keywords: Vec<(String, Obj<'py>)>,
+}
+
+impl<'py> Args<'py> {
+    pub fn of(positional: &[&Obj<'py>]) -> Self {
+        Args { positional: positional.iter().map(|&value| value.clone()).collect(), keywords: Vec::new() }
+    }
+
+    pub fn after(mut self, first: &Obj<'py>) -> Self {
+        self.positional.insert(0, first.clone());
+        self
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Obj<'py>> {
+        self.positional.iter().chain(self.keywords.iter().map(|(_, value)| value))
+    }
+
+    pub fn try_map(&self, mut map: impl FnMut(&Obj<'py>) -> PyResult<Obj<'py>>) -> PyResult<Self> {
+        let positional = self.positional.iter().map(&mut map).collect::<PyResult<_>>()?;
+        let keywords = self.keywords.iter().map(|(name, value)| Ok((name.clone(), map(value)?)));
+        Ok(Args { positional, keywords: keywords.collect::<PyResult<_>>()? })
+    }
+
+    pub fn to_python(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyTuple>, Option<Bound<'py, PyDict>>)> {
+        let positional = PyTuple::new(py, &self.positional)?;
+        if self.keywords.is_empty() {
+            return Ok((positional, None));
+        }
+        let keywords = PyDict::new(py);
+        for (name, value) in &self.keywords {
+            keywords.set_item(name, value)?;
+        }
+        Ok((positional, Some(keywords)))
+    }
+
+    /// Really calls `callee`.
+    pub fn apply(&self, callee: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let (positional, keywords) = self.to_python(callee.py())?;
+        callee.call(positional, keywords.as_ref())
+    }
+}
+
+/// What is known of a fresh object beyond its contents.
+pub enum Note<'py> {
+    /// A shadow or a callback, which stands for this value.
+    StandsFor(Obj<'py>),
+    /// A stand-in for a tensor that the traced code made, with the dict of its Python attributes.
+    Attributes(Obj<'py>),
+    /// One of the program's iterators, with a fresh one that is advanced in its place.
+    Follower(Obj<'py>),
+    /// It was made by this call, and can be made so again.
+    MadeBy(Obj<'py>, Args<'py>),
+    /// A code object: this constant of this function.
+    ConstantOf(Obj<'py>, u32),
+    /// A mapping proxy of this mapping.
+    ProxyOf(Obj<'py>),
+    /// An int that is this object's `id`.
+    IdOf(Obj<'py>),
+    /// It may be impossible to rebuild. If so, the graph breaks at this checkpoint, before it was made.
+    Born(Checkpoint),
+}
+
+pub struct Tracer<'a, 'py> {
+    pub py: Python<'py>,
+    pub request: &'a Request,
+    pub known: &'a Known<'py>,
+    pub recorder: &'a Recorder,
+    pub reads: RefCell<Reads<'py>>,
+    pub shadows: RefCell<FxHashMap<usize, Shadow<'py>>>,
+    pub journal: RefCell<Journal<'py>>,
+    pub builder: RefCell<Builder<'py>>,
+    pub callbacks: RefCell<Callbacks<'py>>,
+    pub codes: RefCell<FxHashMap<usize, Rc<Code<'py>>>>,
+    pub native_names: RefCell<FxHashMap<usize, (Obj<'py>, Option<Rc<str>>)>>,
+    pub notes: RefCell<FxHashMap<usize, (Obj<'py>, Rc<Note<'py>>)>>,
+    /// The exception that the innermost open `except` block is handling.
+    pub handling: RefCell<Option<Obj<'py>>>,
+    pub halt: RefCell<Option<Halt>>,
+    /// The frames that a halt or the latest exception has passed through, innermost first.
+    pub unwound: RefCell<Vec<Unwound>>,
+    /// The same frames themselves, after [`Halt::Arrived`].
+    pub suspended: RefCell<Vec<Frame<'py>>>,
+    pub checkpoint: Cell<Checkpoint>,
+    pub stop_at: Option<Checkpoint>,
+    pub depth: Cell<usize>,
+    pub tensor_calls: Cell<u64>,
+    instructions: Cell<u64>,
+    last_yield: Cell<Instant>,
+}
+
+impl<'a, 'py> Tracer<'a, 'py> {
+    pub fn new(
+        request: &'a Request,
+        known: &'a Known<'py>,
+        recorder: &'a Recorder,
+        stop_at: Option<Checkpoint>,
+    ) -> Self {
+        let py = known.builtins.py();
+        Tracer {
+            py,
+            request,
+            known,
+            recorder,
+            reads: RefCell::new(Reads::new(request.inputs.iter().map(|input| input.bind(py).clone()).collect())),
+            shadows: RefCell::default(),
+            journal: RefCell::default(),
+            builder: RefCell::default(),
+            callbacks: RefCell::default(),
+            codes: RefCell::default(),
+            native_names: RefCell::default(),
+            notes: RefCell::default(),
+            handling: RefCell::default(),
+            halt: RefCell::default(),
+            unwound: RefCell::default(),
+            suspended: RefCell::default(),
+            checkpoint: Cell::new(0),
+            stop_at,
+            depth: Cell::new(0),
+            tensor_calls: Cell::new(0),
+            instructions: Cell::new(0),
+            last_yield: Cell::new(Instant::now()),
+        }
+    }
+
+    /// Stops the run. The error carries nothing: it only unwinds, through C code too.
+    pub fn stop(&self, halt: Halt) -> PyErr {
+        let mut current = self.halt.borrow_mut();
+        if current.is_none() {
+            *current = Some(halt);
+            self.unwound.borrow_mut().clear();
+        }
+        PyBaseException::new_err("stoker stopped tracing")
+    }
+
+    pub fn halted(&self) -> bool {
+        self.halt.borrow().is_some()
+    }
+
+    pub fn unsupported(&self, code: &'static BreakCode, detail: impl Into<String>) -> PyErr {
+        self.stop(Halt::Break { code, detail: detail.into(), at: None })
+    }
+
+    /// For an exception whose exact text only eager can give.
+    pub fn raises(&self, detail: impl Into<String>) -> PyErr {
+        self.stop(Halt::Eager { code: breaks::RAISES, detail: detail.into() })
+    }
+
+    pub fn fault(&self, detail: impl Into<String>) -> PyErr {
+        self.stop(Halt::Fault(detail.into()))
+    }
+
+    pub fn recorded<T>(&self, result: Result<T, Failure>) -> PyResult<T> {
+        result.map_err(|failure| match failure {
+            Failure::Unsupported(detail) => self.unsupported(breaks::TENSOR_OPERATION, detail),
+            Failure::DataDependent(detail) => self.unsupported(breaks::DATA_DEPENDENT, detail),
+            Failure::Raised(error) => self.raises(error.to_string()),
+            Failure::Fault(detail) => self.fault(detail),
+        })
+    }
+
+    /// Counts one instruction, and now and then lets other threads have the GIL.
+    pub fn tick(&self) -> PyResult<()> {
+        let count = self.instructions.get() + 1;
+        self.instructions.set(count);
+        if !count.is_multiple_of(64) {
+            return Ok(());
+        }
+        if self.request.cancel.load(Ordering::Relaxed) {
+            return Err(self.fault("the trace was cancelled"));
+        }
+        if count > INSTRUCTION_LIMIT {
+            return Err(self.over_limit(format!("more than {INSTRUCTION_LIMIT} instructions")));
+        }
+        if self.last_yield.get().elapsed() > GIL_SLICE {
+            self.py.detach(|| ());
+            self.last_yield.set(Instant::now());
+        }
+        Ok(())
+    }
+
+    pub fn over_limit(&self, detail: String) -> PyErr {
+        self.stop(Halt::Eager { code: breaks::LIMIT, detail })
+    }
+
+    pub fn add_note(&self, object: &Obj<'py>, note: Note<'py>) {
+        self.notes.borrow_mut().entry(address(object)).or_insert_with(|| (object.clone(), Rc::new(note)));
+    }
+
+    pub fn note(&self, object: &Obj<'py>) -> Option<Rc<Note<'py>>> {
+        self.notes.borrow().get(&address(object)).map(|(_, note)| note.clone())
+    }
+
+    pub fn note_birth(&self, object: &Obj<'py>) {
+        self.add_note(object, Note::Born(self.checkpoint.get()));
+    }
+
+    /// The name that pins a C function, C descriptor or immutable type.
+    pub fn native_name(&self, object: &Obj<'py>) -> Option<Rc<str>> {
+        let mut names = self.native_names.borrow_mut();
+        let name = || (object.clone(), stoker_cpython::native_name(object).map(Rc::from));
+        names.entry(address(object)).or_insert_with(name).1.clone()
+    }
+
+    pub fn none(&self) -> Obj<'py> {
+        self.py.None().into_bound(self.py)
+    }
+
+    pub fn boolean(&self, value: bool) -> Obj<'py> {
+        pyo3::types::PyBool::new(self.py, value).to_owned().into_any()
+    }
+
+    pub fn text(&self, value: &str) -> Obj<'py> {
+        pyo3::types::PyString::new(self.py, value).into_any()
+    }
+
+    pub fn int(&self, value: usize) -> Obj<'py> {
+        pyo3::types::PyInt::new(self.py, value).into_any()
+    }
+
+    pub fn tuple(&self, items: &[Obj<'py>]) -> PyResult<Obj<'py>> {
+        Ok(PyTuple::new(self.py, items)?.into_any())
+    }
+
+    pub fn list(&self, items: &[Obj<'py>]) -> PyResult<Obj<'py>> {
+        Ok(pyo3::types::PyList::new(self.py, items)?.into_any())
+    }
+
+    /// The name of a value's class, for messages.
+    pub fn class_name(&self, value: &Obj<'py>) -> String {
+        let class = self.type_of(value).ok().and_then(|class| class.cast_into::<pyo3::types::PyType>().ok());
+        class.and_then(|class| class.name().ok()).map_or_else(|| "object".to_owned(), |name| name.to_string())
+    }
+}

@@ -1,0 +1,128 @@
+"""What a running plan calls to rebuild objects and replay side effects. None of it runs an override of the user's."""
+
+from __future__ import annotations
+
+import threading
+import types
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def _dict_class(container: dict[Any, Any]) -> Any:
+    return OrderedDict if isinstance(container, OrderedDict) else dict
+
+
+def set_entry(container: dict[Any, Any], key: Any, value: Any) -> None:
+    _dict_class(container).__setitem__(container, key, value)
+
+
+def delete_entry(container: dict[Any, Any], key: Any) -> None:
+    _dict_class(container).__delitem__(container, key)
+
+
+extend_list = list.extend
+
+
+def refill(container: Any, items: Any) -> None:
+    """Replace a container's contents. A dict takes another dict, or pairs."""
+    if isinstance(container, list):
+        list.__setitem__(container, slice(None), items)
+    elif isinstance(container, dict):
+        base = _dict_class(container)
+        base.clear(container)
+        for key, value in items.items() if isinstance(items, dict) else items:
+            base.__setitem__(container, key, value)
+    elif isinstance(container, set):
+        set.clear(container)
+        set.update(container, items)
+    else:
+        deque.clear(container)
+        deque.extend(container, items)
+
+
+def restore_state(owner: Any, state: Any) -> None:
+    """Finish an object from its pickled state."""
+    if hasattr(owner, "__setstate__"):
+        owner.__setstate__(state)
+    else:
+        vars(owner).update(state)
+
+
+def bind(function: Any, receiver: object) -> Any:
+    if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
+        return function.__get__(receiver)
+    return types.MethodType(function, receiver)
+
+
+def fill_exception(error: BaseException, base: Any, args: tuple[Any, ...], context: Any, cause: Any) -> None:
+    base.__init__(error, *args)
+    error.__context__ = context
+    if cause is not None:
+        error.__cause__ = cause
+
+
+retain_grad = torch.Tensor.retain_grad
+generator_state = torch.get_rng_state
+
+
+class LateHook:
+    """A tensor hook that is registered before the function it calls can be rebuilt."""
+
+    target: Callable[[torch.Tensor], Any]
+
+    def __call__(self, gradient: torch.Tensor) -> Any:
+        return self.target(gradient)
+
+
+def register_late_hook(tensor: torch.Tensor) -> tuple[LateHook, Any]:
+    hook = LateHook()
+    return hook, tensor.register_hook(hook)
+
+
+def supply_hook(hook: LateHook, target: Callable[[torch.Tensor], Any]) -> None:
+    hook.target = target
+
+
+class Context(torch.autograd.function.FunctionCtx):
+    """The `ctx` that a Function's forward sees while it is traced."""
+
+
+# What `apply` is to save and return goes beside its arguments, whose positions `needs_input_grad` must keep.
+_pending = threading.local()
+
+
+class _Attached(torch.autograd.Function):
+    """Gives outputs that a graph has already computed the backward of the user's Function."""
+
+    @staticmethod
+    def forward(ctx: Any, *_inputs: Any) -> Any:
+        ctx._stoker_function, outputs, saved, inert = _pending.call
+        _pending.call = ctx
+        ctx.save_for_backward(*saved)
+        ctx.mark_non_differentiable(*inert)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        function = ctx._stoker_function
+        backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+        return backward(ctx, list(gradients)) if getattr(function, "boxed_grads_call", False) else backward(ctx, *gradients)
+
+
+def attach_backward(function: type, inputs: Any, outputs: Any, saved: Any, inert: Any) -> tuple[Any, ...]:
+    """The real `ctx`, then the outputs."""
+    _pending.call = function, outputs, saved, inert
+    try:
+        with torch.enable_grad():
+            attached = _Attached.apply(*inputs)
+        return _pending.call, *attached
+    finally:
+        del _pending.call
+
+
+def fill_context(ctx: Any, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(ctx, name, value)

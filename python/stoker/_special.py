@@ -1,0 +1,69 @@
+"""The Python functions that the tracer does not simply inline, each with the name of its treatment.
+
+The treatments are in `compiler/trace/src/natives/special.rs`.
+"""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+
+from stoker import _models
+
+LIBRARY_FOLDERS = [sysconfig.get_path("stdlib"), os.path.dirname(torch.__file__)]
+
+# By module, since the tracer must not import those that the program has not.
+_TORCH_FUNCTIONS = {
+    "torch.compiler": {"is_compiling": "true", "is_dynamo_compiling": "true", "is_exporting": "false"},
+    "torch._utils": {"is_compiling": "true"},
+    "torch._dynamo": {"graph_break": "break", "is_compiling": "true"},
+    "torch.random": {"get_rng_state": "generator_state"},
+}
+
+
+def special_functions() -> Iterator[tuple[Any, str]]:
+    for module, treatments in _TORCH_FUNCTIONS.items():
+        members = vars(sys.modules[module]) if module in sys.modules else {}
+        yield from ((members[name], treatment) for name, treatment in treatments.items() if name in members)
+    yield torch.Tensor.register_hook, "register_hook"
+    for namespace in (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverloadPacket):
+        yield namespace.__getattr__, "fill"
+    yield importlib.import_module, "import"
+    for name in ("debug", "info", "warning", "error", "critical", "log"):
+        yield getattr(logging.Logger, name), "report"
+    for name in ("compile", "escape", "findall", "fullmatch", "match", "search", "split", "sub", "subn"):
+        yield getattr(re, name), "pure"
+    for primitive in _models.PRIMITIVES:
+        yield primitive, primitive.__name__
+
+
+class _NotRememberedError(Exception):
+    pass
+
+
+def remembered(cache: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What an `lru_cache` already holds for these arguments, as a tuple of one or none. Its body never runs."""
+    body = getattr(cache, "__wrapped__", None)
+    if not isinstance(body, FunctionType) or sys.getprofile() is not None:
+        return ()
+
+    def refuse(frame: FrameType, event: str, _argument: Any) -> None:
+        if event == "call" and frame.f_code is body.__code__:
+            raise _NotRememberedError
+
+    sys.setprofile(refuse)
+    try:
+        return (cache(*args),)
+    except (_NotRememberedError, TypeError):
+        return ()
+    finally:
+        sys.setprofile(None)
