@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dis
 import functools
 import inspect
 import sys
@@ -45,6 +46,10 @@ def source(code: types.CodeType) -> str:
         return inspect.getsource(code)
     except OSError as error:
         return f"({error})"
+
+
+def bytecode(code: types.CodeType) -> str:
+    return dis.Bytecode(code).dis()
 
 
 def deep_copy(compiled: _native.Compiled, memo: dict[int, Any]) -> _native.Compiled:

@@ -9,22 +9,8 @@ from typing import Any
 
 from stoker import _native
 from stoker._api import bound_native
+from stoker._breaks import Break
 from stoker._options import Options
-
-
-@dataclasses.dataclass(frozen=True)
-class Break:
-    """A place where tracing stopped. `file` and `line` are those of the user's innermost frame."""
-
-    code: str
-    explanation: str
-    hint: str
-    file: str
-    line: int
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -68,8 +54,6 @@ def explain(target: Callable[..., Any]) -> Callable[..., Explanation]:
 
     def call(*args: Any, **kwargs: Any) -> Explanation:
         compiled, args = bound_native(target, args)
-        report = _native.explain(plain if compiled is None else compiled, args, kwargs)
-        report["breaks"] = [Break(**found) for found in report["breaks"]]
-        return Explanation(**report)
+        return Explanation(**_native.explain(plain if compiled is None else compiled, args, kwargs))
 
     return call

@@ -1,0 +1,201 @@
+//! One call of a compiled callable, through all of its breaks.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString, PyTuple};
+use stoker_ir::plan::Entry;
+use stoker_script::{Match, Outcome};
+use stoker_torch::State;
+
+use crate::callable::{Compiled, Slot};
+use crate::checkpoint::{self, Checkpoint};
+use crate::miss::{Eager, Miss, Purpose};
+use crate::process::Process;
+use crate::report::{self, Report};
+use crate::variant::Variant;
+use crate::{Obj, counters, notices, raw};
+
+pub struct Arguments<'py> {
+    /// The wrapped callable, then its arguments, of which the last go by `names`.
+    pub inputs: Vec<Obj<'py>>,
+    pub names: Option<Bound<'py, PyTuple>>,
+}
+
+impl<'py> Arguments<'py> {
+    pub fn of(
+        compiled: &Bound<'py, Compiled>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Self> {
+        let mut inputs = vec![compiled.get().target.bind(compiled.py()).clone()];
+        inputs.extend(args);
+        inputs.extend(kwargs.iter().flat_map(|kwargs| kwargs.values()));
+        let names = kwargs.map(|kwargs| kwargs.keys().to_tuple());
+        for name in names.iter().flatten() {
+            name.cast::<PyString>()?;
+        }
+        Ok(Self { inputs, names })
+    }
+
+    fn py(&self) -> Python<'py> {
+        self.inputs[0].py()
+    }
+
+    fn names(&self) -> &[Obj<'py>] {
+        self.names.as_ref().map_or(&[], |names| names.as_slice())
+    }
+
+    pub fn positional(&self) -> usize {
+        self.inputs.len() - 1 - self.names().len()
+    }
+
+    pub fn entry(&self) -> PyResult<Entry> {
+        let keywords = self.names().iter().map(|name| name.extract()).collect::<PyResult<_>>()?;
+        Ok(Entry::Call { positional: self.positional().try_into()?, keywords })
+    }
+
+    pub fn fits(&self, entry: &Entry) -> bool {
+        let Entry::Call { positional, keywords } = entry else { return false };
+        let same =
+            |(name, keyword): (&Obj, &String)| name.cast::<PyString>().is_ok_and(|name| name == keyword.as_str());
+        *positional as usize == self.positional()
+            && keywords.len() == self.names().len()
+            && self.names().iter().zip(keywords).all(same)
+    }
+}
+
+pub struct Call<'a, 'py> {
+    py: Python<'py>,
+    process: &'static Process,
+    compiled: &'a Compiled,
+    report: Option<&'a Report>,
+    did_tensor_work: Cell<bool>,
+    is_recomputation: Cell<bool>,
+}
+
+/// What one entry, the call's own or one after a break, is to do.
+type Choice<'py> = Result<(Arc<Variant>, Match<'py>), Eager>;
+
+impl<'a, 'py> Call<'a, 'py> {
+    fn new(py: Python<'py>, compiled: &'a Compiled, report: Option<&'a Report>) -> PyResult<Self> {
+        let process = Process::get(py)?;
+        Ok(Self { py, process, compiled, report, did_tensor_work: false.into(), is_recomputation: false.into() })
+    }
+
+    pub fn run(compiled: &'a Compiled, arguments: &Arguments<'py>) -> PyResult<Obj<'py>> {
+        let finished = stoker_actors::contain(|| Self::new(arguments.py(), compiled, None)?.finish(arguments));
+        let finished = finished.inspect_err(|_| counters::FAILURES.add(1));
+        Ok(finished.map_err(|fault| too_late_for_eager(&fault))??.0)
+    }
+
+    pub fn explain(compiled: &Compiled, arguments: &Arguments<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let report = Report::default();
+        let (result, was_compiled) = Call::new(arguments.py(), compiled, Some(&report))?.finish(arguments)?;
+        report.into_dict(result, was_compiled)
+    }
+
+    pub fn warm(compiled: &'a Compiled, arguments: &Arguments<'py>) -> PyResult<()> {
+        let (py, inputs) = (arguments.py(), &arguments.inputs);
+        let process = Process::get(py)?;
+        if process.unusable.is_none() {
+            let (slot, state) = (compiled.slot_for_call(py, arguments)?, State::capture(py)?);
+            if state.allows_plans() {
+                let miss = Miss { py, process, options: &compiled.options, slot: &slot, inputs, state: &state };
+                let _ = miss.resolve(Purpose::Warm)?;
+            }
+        }
+        notices::deliver(py)
+    }
+
+    /// The result, and whether a plan did the call's work.
+    fn finish(&self, arguments: &Arguments<'py>) -> PyResult<(Obj<'py>, bool)> {
+        let py = self.py;
+        let slot = self.compiled.slot_for_call(py, arguments)?;
+        let resume = |entry: &Entry, inputs: &[Obj<'py>]| {
+            let slot = self.compiled.slot_for_resume(entry, &inputs[0]);
+            slot.and_then(|slot| self.enter(&slot, inputs)).unwrap_or_else(Outcome::Raise)
+        };
+        let outcome = self.enter(&slot, &arguments.inputs)?;
+        let was_whole = matches!(outcome, Outcome::Return(_));
+        let result = match outcome {
+            Outcome::Return(result) => result,
+            Outcome::Resume(continuation) => stoker_script::drive(py, continuation, &resume)?,
+            Outcome::Uncaptured => stoker_script::compiling_callees(py, &resume, || raw::call(arguments))?,
+            Outcome::Raise(error) => return Err(error),
+            Outcome::Fault { message, committed: true } => return Err(too_late_for_eager(&message)),
+            Outcome::Eager | Outcome::Fault { committed: false, .. } => raw::call(arguments)?,
+        };
+        let was_compiled = was_whole || self.did_tensor_work.get();
+        if !self.is_recomputation.get() {
+            if was_compiled { &counters::CALLS_COMPILED } else { &counters::CALLS_EAGER }.add(1);
+        }
+        Ok((result, was_compiled))
+    }
+
+    fn enter(&self, slot: &Slot, inputs: &[Obj<'py>]) -> PyResult<Outcome<'py>> {
+        let choice = self.choose(slot, inputs)?;
+        notices::deliver(self.py)?;
+        let (variant, matched) = match choice {
+            Ok(chosen) => chosen,
+            Err(reason) => {
+                report::left_to_eager(self.py, self.process, self.report, &slot.site, &reason);
+                return Ok(Outcome::Eager);
+            }
+        };
+        let Some(built) = variant.ready() else { return Ok(Outcome::Eager) };
+        let outcome = built.installed.run(self.py, matched);
+        if let Some(report) = self.report {
+            report.ran(self.py, &variant, &outcome)?;
+        }
+        match &outcome {
+            Outcome::Return(_) | Outcome::Resume(_) if variant.has_tensor_work => self.did_tensor_work.set(true),
+            Outcome::Fault { message, .. } if variant.retire(self.py, message.clone()) => {
+                notices::fault(&slot.site.place.to_string(), message);
+                notices::deliver(self.py)?;
+            }
+            _ => {}
+        }
+        Ok(outcome)
+    }
+
+    fn choose(&self, slot: &Slot, inputs: &[Obj<'py>]) -> PyResult<Choice<'py>> {
+        let py = self.py;
+        if let Some(reason) = &self.process.unusable {
+            return Ok(Err(Eager::Unusable(reason.clone())));
+        }
+        let state = State::capture(py)?;
+        if !state.allows_plans() {
+            return Ok(Err(Eager::Mode));
+        }
+        let matching =
+            |variant: &Arc<Variant>| Some((variant.clone(), variant.ready()?.installed.matches(py, inputs, &state)?));
+
+        let checkpoint = Checkpoint::current(py)?;
+        if let Checkpoint::Recomputation(made) = &checkpoint {
+            self.is_recomputation.set(true);
+            return Ok(checkpoint::next_choice(made)?.as_ref().and_then(matching).ok_or(Eager::Recomputation));
+        }
+
+        let options = &self.compiled.options;
+        let at_full_speed =
+            |variant: &&Arc<Variant>| variant.has_swapped() && !(options.fullgraph && variant.graph_break().is_some());
+        let choice = match slot.site.variants(py).iter().filter(at_full_speed).find_map(matching) {
+            Some(hit) => Ok(hit),
+            None => {
+                let purpose = if self.report.is_some() { Purpose::Explain } else { Purpose::Call };
+                let miss = Miss { py, process: self.process, options, slot, inputs, state: &state };
+                miss.resolve(purpose)?.and_then(|variant| matching(&variant).ok_or(Eager::Changed))
+            }
+        };
+        checkpoint.record(choice.as_ref().ok().map(|(variant, _)| variant))?;
+        Ok(choice)
+    }
+}
+
+/// Some of the call's effects may have happened, so it cannot be run again.
+fn too_late_for_eager(fault: &str) -> PyErr {
+    PyRuntimeError::new_err(format!("stoker failed in the middle of a call. This is a bug in stoker: {fault}"))
+}

@@ -1,0 +1,99 @@
+//! One miss, as the stages see it.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use pyo3::prelude::*;
+use stoker_actors::{Caller, Parked, Request, Start, Ticket};
+use stoker_ir::plan::Plan;
+use stoker_torch::State;
+
+use crate::Obj;
+use crate::gil::lock;
+use crate::raw::Context;
+use crate::site::Site;
+use crate::stages::Compiler;
+use crate::variant::Variant;
+
+/// The call that missed.
+pub struct Sample {
+    pub inputs: Vec<Py<PyAny>>,
+    pub state: State,
+    pub context: Context,
+}
+
+impl Sample {
+    pub fn new(py: Python<'_>, inputs: &[Obj], state: &State) -> PyResult<Self> {
+        let inputs = inputs.iter().map(|input| input.clone().unbind()).collect();
+        Ok(Self { inputs, state: state.clone(), context: Context::copy(py)? })
+    }
+
+    pub fn inputs<'py>(&self, py: Python<'py>) -> Vec<Obj<'py>> {
+        self.inputs.iter().map(|input| input.bind(py).clone()).collect()
+    }
+}
+
+/// What to do if the cache has no plan.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tracing {
+    Never,
+    OnTracersThread,
+    OnCallersThread,
+}
+
+pub struct Job {
+    pub site: Arc<Site>,
+    pub tracing: Tracing,
+    pub recompile_reason: Option<String>,
+    pub caller: Caller,
+    pub cancel: Arc<AtomicBool>,
+    /// Set by the caller before it lets go of the GIL.
+    pub ticket: OnceLock<Ticket>,
+    pub variant: OnceLock<Arc<Variant>>,
+    /// Let go of as soon as the guards are known, so that a slow build keeps none of the user's objects alive.
+    sample: Mutex<Option<Arc<Sample>>>,
+}
+
+impl Job {
+    pub fn new(
+        site: Arc<Site>,
+        sample: Option<Sample>,
+        tracing: Tracing,
+        recompile_reason: Option<String>,
+    ) -> (Arc<Self>, Parked) {
+        let (caller, parked) = Caller::new();
+        let job = Self {
+            site,
+            tracing,
+            recompile_reason,
+            caller,
+            cancel: Arc::default(),
+            ticket: OnceLock::new(),
+            variant: OnceLock::new(),
+            sample: Mutex::new(sample.map(Arc::new)),
+        };
+        (Arc::new(job), parked)
+    }
+
+    pub fn request(self: &Arc<Self>, start: Start<Arc<Plan>>) -> Request<Compiler> {
+        let place = &self.site.place;
+        Request {
+            job: self.clone(),
+            start,
+            cancel: self.cancel.clone(),
+            function: place.function.clone(),
+            file: place.file.clone(),
+            line: place.line,
+            recompile_reason: self.recompile_reason.clone(),
+        }
+    }
+
+    pub fn sample(&self, _: Python<'_>) -> Arc<Sample> {
+        lock(&self.sample).clone().expect("the sample is kept until the guards are known")
+    }
+
+    pub fn release_sample(&self, _: Python<'_>) {
+        let sample = lock(&self.sample).take();
+        drop(sample);
+    }
+}

@@ -1,0 +1,190 @@
+"""Compiling beside a running job: the swap, raced traces, threads, forks, Ctrl-C and exit."""
+
+import contextvars
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from conftest import assert_same
+from torch.utils.checkpoint import checkpoint
+
+import stoker
+
+# A compiler that answers questions, and hangs when it is given something to build.
+HUNG_COMPILER = """\
+    #!/bin/sh
+    case " $* " in *" -shared "*|*" -c "*) touch "$(dirname "$0")/building"; exec sleep 200;; esac
+    exec cc "$@"
+"""
+
+
+def engines(compiled, calls, *args):
+    """How each call ran, as a string of `e` and `c`."""
+    ran = ""
+    for _ in range(calls):
+        before = stoker.stats().calls_compiled
+        assert_same(compiled(*args), compiled.__wrapped__(*args))
+        ran += "c" if stoker.stats().calls_compiled > before else "e"
+    return ran
+
+
+@pytest.mark.parametrize("stall_ms", [0, 60_000])
+def test_a_miss_runs_eagerly_and_the_plan_takes_over(stall_ms, counted):
+    shift = str(stall_ms)
+    compiled, x = stoker.compile(lambda x: x.sin() * len(shift), stall_ms=stall_ms), torch.randn(8)
+    assert engines(compiled, 1, x) == "e"
+    assert stoker.wait()
+    assert engines(compiled, 2, x) == "cc"
+    stoker.wait()
+    stoker.reset()
+    assert engines(stoker.compile(compiled, on_miss="raise"), 1, x) == "c"
+    assert (counted().traces, counted().failures) == (1, 0)
+
+
+def test_swap_after_counts_the_same_with_and_without_the_cache(counted):
+    compiled = stoker.compile(lambda x: x.cos() * 3, swap_after=3)
+    for _ in range(2):
+        assert engines(compiled, 5, torch.randn(8)) == "eeecc"
+        stoker.wait()
+        stoker.reset()
+    assert (counted().traces, counted().cache_hits) == (1, 1)
+
+
+def test_deterministic_algorithms_turn_the_background_off():
+    torch._C._set_deterministic_algorithms(True)
+    try:
+        assert engines(stoker.compile(lambda x: x.tanh() * 5), 1, torch.randn(8)) == "c"
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+
+
+def test_a_raced_trace_that_no_call_matches_is_dropped_and_redone_with_the_caller_waiting(counted):
+    def function(x, words):
+        return x * len(words[0])
+
+    compiled, x = stoker.compile(function, stall_ms=0), torch.randn(4)
+    compiled(x, ["raced"])
+    stoker.wait()
+    assert (counted().traces, counted().graphs) == (1, 0)
+    compiled(x, ["real"])
+    assert counted().traces == 2
+    stoker.wait()
+    assert engines(compiled, 1, x, ["real"]) == "c"
+    assert (counted().graphs, counted().recompiles) == (1, 0)
+    stoker.reset()
+    assert engines(stoker.compile(function, on_miss="eager", background=False), 1, x, ["raced"]) == "e"
+
+
+def test_warm_runs_nothing_and_lets_a_server_refuse_other_calls(counted):
+    calls = []
+
+    def function(x):
+        calls.append(x)
+        return x.exp() * 7
+
+    stoker.warm(stoker.compile(function), torch.ones(3))
+    stoker.wait()
+    assert not calls and (counted().graphs, counted().calls_compiled, counted().calls_eager) == (1, 0, 0)
+    strict, lenient = (stoker.compile(function, on_miss=choice) for choice in ("raise", "eager"))
+    assert engines(strict, 1, torch.ones(3)) + engines(lenient, 2, torch.ones(3, 3)) == "cee"
+    with pytest.raises(stoker.Unsupported, match="on_miss"):
+        strict(torch.ones(3, 3))
+    assert counted().traces == 1
+
+
+def test_a_checkpoint_recomputes_as_its_forward_ran_and_is_not_a_call(counted):
+    weight = torch.randn(6, requires_grad=True)
+
+    def block(x):
+        return ((x * weight).sin() * x.exp()).tanh() * x
+
+    def gradients(function, x):
+        hidden = checkpoint(lambda x: function(function(function(x))), x, use_reentrant=False)
+        return torch.autograd.grad(hidden.sum(), (x, weight))
+
+    compiled, x = stoker.compile(block, swap_after=2), torch.rand(6, requires_grad=True)
+    for _ in range(2):
+        assert_same(gradients(compiled, x), gradients(block, x))
+    assert (counted().calls_eager, counted().calls_compiled) == (2, 4)
+
+
+def test_threads_keep_their_own_locals_context_and_grad_mode(counted):
+    local, shift, start = threading.local(), contextvars.ContextVar("shift"), threading.Barrier(4)
+    weight = torch.randn(4, requires_grad=True)
+    compiled = stoker.compile(lambda x: x * weight * local.scale + shift.get(), background=False)
+
+    def work(index):
+        local.scale = 1 + index % 2
+        shift.set(3)
+        start.wait()
+        with torch.set_grad_enabled(index < 2):
+            return engines(compiled, 3, torch.randn(4))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == ["ccc"] * 4
+    assert counted().failures == 0
+
+
+def test_a_forked_child_keeps_installed_plans_and_compiles_the_rest(processes):
+    report = processes.run("""
+        import json, os, torch, stoker
+        x = torch.zeros(3)
+        installed = stoker.compile(lambda x: x.sin() + 1, background=False)
+        in_flight = stoker.compile(lambda x: x.cos() + 1, swap_after=1)
+        installed(x), in_flight(x)
+        if child := os.fork():
+            os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        before = stoker.stats()
+        values = [(installed(x) + in_flight(x)).tolist() for _ in range(2)]
+        print(json.dumps({"values": values, **vars(stoker.stats() - before)}))
+    """)
+    assert report["values"] == [[3.0] * 3] * 2 and report["calls_compiled"] >= 3 and report["failures"] == 0
+
+
+def test_a_hung_build_can_be_interrupted_and_holds_up_neither_calls_nor_exit(processes):
+    compiler = processes.write("hung-cc", HUNG_COMPILER)
+    compiler.chmod(0o755)
+    script = """
+        import json, os, signal, threading, time, torch, stoker
+        def interrupt():
+            while not os.path.exists("building"):
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=interrupt).start()
+        function, x, interrupted = lambda x: x.sin().exp() + 1, torch.zeros(64), False
+        try:
+            stoker.compile(function, background=False)(x)
+        except KeyboardInterrupt:
+            interrupted = True
+        value = stoker.compile(function)(x)[0].item()
+        print(json.dumps({"interrupted": interrupted, "value": value, "finished": stoker.wait(0.01)}))
+    """
+    assert processes.run(script, CC=str(compiler)) == {"interrupted": True, "value": 2, "finished": False, "stderr": ""}
+
+
+def test_exit_in_the_middle_of_a_trace_is_silent(processes):
+    report = processes.run("""
+        import torch, stoker
+        model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(500)))
+        stoker.compile(model, stall_ms=20)(torch.ones(2))
+        print("{}")
+    """)
+    assert report == {"stderr": ""}
+
+
+@pytest.mark.parametrize("compiler", [None, "#!/bin/sh\nexit 1\n"])
+def test_without_a_working_c_compiler_kernels_are_interpreted_after_one_warning(processes, compiler):
+    if compiler:
+        processes.write("odd-cc", compiler).chmod(0o755)
+    script = """
+        import json, torch, stoker
+        x = torch.randn(64, 64)
+        for function in (lambda x: x.sin().exp().sum(1), lambda x: (x * x).tanh() + 1):
+            torch.testing.assert_close(stoker.compile(function, background=False)(x), function(x))
+        print(json.dumps(vars(stoker.stats())))
+    """
+    report = processes.run(script, CC=str(processes.folder / "odd-cc"))
+    assert (report["calls_compiled"], report["failures"], report["local_builds"]) == (2, 0, 0)
+    assert report["kernels"] >= 2 and report["stderr"].count("StokerWarning") == 1 and "odd-cc" in report["stderr"]
