@@ -33,7 +33,7 @@ bench: build shared-tools
 	$(BIN)/python $(SHARED)/bench/run.py $(ARGS)
 
 fleet: build
-	ops/fleet.sh
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python ops/fleet.py
 
 build: .venv/build.stamp
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, overload
@@ -68,7 +69,7 @@ def compile(  # type: ignore[misc]
         name=name,
         dynamic_shapes=dynamic_shapes,
     )
-    if disable:
+    if disable or os.environ.get("TORCH_COMPILE_DISABLE") == "1":
         return (lambda target: target) if model is None else model
     return functools.partial(wrap, options=checked) if model is None else wrap(model, checked)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -16,10 +17,10 @@ from typing import Any
 from torch import nn
 
 from stoker import _native
-from stoker._api import wrap_function
+from stoker._api import wrap, wrap_function
 from stoker._options import Options
 
-_subclasses: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
+_subclasses: weakref.WeakValueDictionary[tuple[type, ...], type] = weakref.WeakValueDictionary()
 
 
 class _Forward:
@@ -27,7 +28,7 @@ class _Forward:
 
     def __get__(self, wrapper: CompiledModule | None, owner: Any) -> Any:
         if wrapper is None:
-            return owner.__bases__[-1].forward
+            return super(CompiledModule, owner).forward
         forward = wrapper._orig_mod.forward
         if type(forward) is _native.Compiled:
             return forward
@@ -46,6 +47,7 @@ class CompiledModule(nn.Module):
     __slots__ = ("_compiled_call", "_compiled_forward")
     _compiled_call: _native.Compiled
     _compiled_forward: _native.Compiled
+    forward = _Forward()
 
     def __init_subclass__(cls, **_: object) -> None:
         """Hides the subclass from the module's own hook, which may keep a registry or demand keywords."""
@@ -57,6 +59,10 @@ class CompiledModule(nn.Module):
     def _orig_mod(self) -> Any:
         return self._compiled_call.__wrapped__
 
+    def dynamo_ctx(self, function: Callable[..., Any]) -> Any:
+        """Compiles another function with this module's keywords. Trainers ask for it by this name."""
+        return wrap(function, _native.options_of(self._compiled_call))
+
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return type(self._orig_mod)
@@ -67,7 +73,7 @@ class CompiledModule(nn.Module):
         elif name == "__class__":
             # Parametrisations and sharding work by swapping a module's class.
             self._orig_mod.__class__ = value
-            _set_class(self, _subclass_of(value))
+            _set_class(self, _subclass_of(value, _native.options_of(self._compiled_call)))
         else:
             super().__setattr__(name, value)
 
@@ -82,13 +88,13 @@ class CompiledModule(nn.Module):
 
 
 def wrap_module(module: Any, options: Options) -> CompiledModule:
-    wrapper: CompiledModule = object.__new__(_subclass_of(type(module)))
+    wrapper: CompiledModule = object.__new__(_subclass_of(type(module), options))
     _point_at(wrapper, module, options)
     return wrapper
 
 
 def _point_at(wrapper: CompiledModule, module: nn.Module, options: Options) -> None:
-    _set_class(wrapper, _subclass_of(type(module)))
+    _set_class(wrapper, _subclass_of(type(module), options))
     assign = functools.partial(object.__setattr__, wrapper)
     assign("__dict__", module.__dict__)
     assign("_compiled_call", _native.Compiled(module, options))
@@ -99,10 +105,12 @@ def _set_class(wrapper: CompiledModule, subclass: type) -> None:
     vars(object)["__class__"].__set__(wrapper, subclass)
 
 
-def _subclass_of(base: type) -> Any:
-    if (subclass := _subclasses.get(base)) is None:
-        body = {"forward": _Forward(), "__slots__": ()}
-        body |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-        subclass = types.new_class(base.__name__, (CompiledModule, base), exec_body=lambda names: names.update(body))
-        _subclasses[base] = subclass
+def _subclass_of(base: type, options: Options) -> Any:
+    bases: tuple[type, ...] = (CompiledModule, base)
+    # Libraries know what `torch.compile` returns by its class. One that will ask has imported it already.
+    if options.from_torch_compile and (peer := sys.modules.get("torch._dynamo.eval_frame")) and base is not nn.Module:
+        bases += (peer.OptimizedModule,)
+    if (subclass := _subclasses.get(bases)) is None:
+        body = {"__slots__": ()} | {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+        subclass = _subclasses[bases] = types.new_class(base.__name__, bases, exec_body=lambda names: names.update(body))
     return subclass

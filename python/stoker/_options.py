@@ -27,6 +27,7 @@ class Options(NamedTuple):
     on_miss: str | None = None
     recompile_limit: int | None = None
     name: str | None = None
+    from_torch_compile: bool = False
 
 
 def check_options(
