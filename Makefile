@@ -19,7 +19,7 @@ demo: build
 # Cargo's tests that embed Python must be able to find its library.
 test: build
 	LD_LIBRARY_PATH="$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))'):$$LD_LIBRARY_PATH" \
-		cargo test --locked --workspace --exclude stoker-python
+		cargo test --locked --workspace --exclude stoker-python --features stoker-cli/tls -- $(CARGO_TEST_FLAGS)
 	$(BIN)/pytest -q
 
 lint: .venv/tools.stamp

@@ -252,6 +252,9 @@ def test_import_is_light_and_install_routes_torch_compile(processes):
         model = torch.nn.Linear(2, 2)
         model.compile()
         torch.compile(lambda x: x + 1, mode="reduce-overhead")(model(torch.ones(2)))
-        print(json.dumps({**at_import, "compiled": stoker.stats().calls_compiled}))
+        with torch.compiler.set_stance("force_eager"):
+            model(torch.ones(2))
+        model(torch.ones(2))
+        print(json.dumps({**at_import, "compiled": stoker.stats().calls_compiled, "eager": stoker.stats().calls_eager}))
     """)
-    assert report == {"torch": False, "threads": 1, "compiled": 2, "stderr": ""}
+    assert report == {"torch": False, "threads": 1, "compiled": 3, "eager": 1, "stderr": ""}

@@ -76,6 +76,12 @@ def test_a_raced_trace_that_no_call_matches_is_dropped_and_redone_with_the_calle
     assert engines(stoker.compile(function, on_miss="eager", background=False), 1, x, ["raced"]) == "e"
 
 
+def test_running_out_of_memory_before_the_swap_names_the_way_out():
+    with pytest.raises(RuntimeError) as caught:
+        stoker.compile(lambda x: x.new_empty(2**60), swap_after=1)(torch.ones(1))
+    assert "background=False" in caught.value.__notes__[0]
+
+
 def test_warm_runs_nothing_and_lets_a_server_refuse_other_calls(counted):
     calls = []
 

@@ -39,6 +39,8 @@ pub struct Pipeline<S> {
     crew: Arc<Crew<S>>,
     in_flight: Mutex<Vec<Ticket>>,
     capacity: usize,
+    /// This process among those that train together, as launchers number them.
+    rank: Option<i64>,
 }
 
 impl<S: Stages> Pipeline<S> {
@@ -53,7 +55,8 @@ impl<S: Stages> Pipeline<S> {
             codegen: spawn_actor("stoker-codegen", Codegen, capacity, &dispatch)?,
             dispatch,
         };
-        Ok(Self { crew: Arc::new(crew), in_flight: Mutex::default(), capacity })
+        let rank = std::env::var("RANK").ok().and_then(|rank| rank.parse().ok());
+        Ok(Self { crew: Arc::new(crew), in_flight: Mutex::default(), capacity, rank })
     }
 
     pub fn stages(&self) -> &S {
@@ -78,6 +81,7 @@ impl<S: Stages> Pipeline<S> {
                 code.file.path = request.file,
                 code.line.number = i64::from(request.line),
                 stoker.recompile_reason = request.recompile_reason,
+                stoker.rank = self.rank,
                 stoker.cache = Empty,
                 otel.status_code = Empty,
                 otel.status_description = Empty,

@@ -10,13 +10,13 @@ use stoker_ir::plan::Entry;
 use stoker_script::{Match, Outcome};
 use stoker_torch::State;
 
-use crate::callable::{Compiled, Slot};
+use crate::callable::{Compiled, Slot, helpers};
 use crate::checkpoint::{self, Checkpoint};
 use crate::miss::{Eager, Miss, Purpose};
 use crate::process::Process;
 use crate::report::{self, Report};
 use crate::variant::Variant;
-use crate::{Obj, counters, notices, raw};
+use crate::{Obj, counters, notices, options, raw};
 
 pub struct Arguments<'py> {
     /// The wrapped callable, then its arguments, of which the last go by `names`.
@@ -74,6 +74,8 @@ pub struct Call<'a, 'py> {
     report: Option<&'a Report>,
     did_tensor_work: Cell<bool>,
     is_recomputation: Cell<bool>,
+    /// Some part ran eagerly only because its plan had not taken over yet.
+    is_warming_up: Cell<bool>,
 }
 
 /// What one entry, the call's own or one after a break, is to do.
@@ -82,7 +84,15 @@ type Choice<'py> = Result<(Arc<Variant>, Match<'py>), Eager>;
 impl<'a, 'py> Call<'a, 'py> {
     fn new(py: Python<'py>, compiled: &'a Compiled, report: Option<&'a Report>) -> PyResult<Self> {
         let process = Process::get(py)?;
-        Ok(Self { py, process, compiled, report, did_tensor_work: false.into(), is_recomputation: false.into() })
+        Ok(Self {
+            py,
+            process,
+            compiled,
+            report,
+            did_tensor_work: false.into(),
+            is_recomputation: false.into(),
+            is_warming_up: false.into(),
+        })
     }
 
     pub fn run(compiled: &'a Compiled, arguments: &Arguments<'py>) -> PyResult<Obj<'py>> {
@@ -121,13 +131,17 @@ impl<'a, 'py> Call<'a, 'py> {
         let outcome = self.enter(&slot, &arguments.inputs)?;
         let was_whole = matches!(outcome, Outcome::Return(_));
         let result = match outcome {
-            Outcome::Return(result) => result,
-            Outcome::Resume(continuation) => stoker_script::drive(py, continuation, &resume)?,
-            Outcome::Uncaptured => stoker_script::compiling_callees(py, &resume, || raw::call(arguments))?,
-            Outcome::Raise(error) => return Err(error),
-            Outcome::Fault { message, committed: true } => return Err(too_late_for_eager(&message)),
-            Outcome::Eager | Outcome::Fault { committed: false, .. } => raw::call(arguments)?,
+            Outcome::Return(result) => Ok(result),
+            Outcome::Resume(continuation) => stoker_script::drive(py, continuation, &resume),
+            Outcome::Uncaptured => stoker_script::compiling_callees(py, &resume, || raw::call(arguments)),
+            Outcome::Raise(error) => Err(error),
+            Outcome::Fault { message, committed: true } => Err(too_late_for_eager(&message)),
+            Outcome::Eager | Outcome::Fault { committed: false, .. } => raw::call(arguments),
         };
+        if let Some(error) = result.as_ref().err().filter(|_| self.is_warming_up.get()) {
+            helpers(py)?.call_method1("advise_if_out_of_memory", (error.value(py),))?;
+        }
+        let result = result?;
         let was_compiled = was_whole || self.did_tensor_work.get();
         if !self.is_recomputation.get() {
             if was_compiled { &counters::CALLS_COMPILED } else { &counters::CALLS_EAGER }.add(1);
@@ -141,6 +155,7 @@ impl<'a, 'py> Call<'a, 'py> {
         let (variant, matched) = match choice {
             Ok(chosen) => chosen,
             Err(reason) => {
+                self.is_warming_up.set(matches!(reason, Eager::Compiling | Eager::SwapAfter));
                 report::left_to_eager(self.py, self.process, self.report, &slot.site, &reason);
                 return Ok(Outcome::Eager);
             }
@@ -182,6 +197,10 @@ impl<'a, 'py> Call<'a, 'py> {
         let options = &self.compiled.options;
         let at_full_speed =
             |variant: &&Arc<Variant>| variant.has_swapped() && !(options.fullgraph && variant.graph_break().is_some());
+        if options::eager_is_forced() {
+            checkpoint.record(None)?;
+            return Ok(Err(Eager::Forced));
+        }
         let choice = match slot.site.variants(py).iter().filter(at_full_speed).find_map(matching) {
             Some(hit) => Ok(hit),
             None => {

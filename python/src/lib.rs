@@ -92,5 +92,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(wait, module)?)?;
     module.add_function(wrap_pyfunction!(reset, module)?)?;
     module.add_function(wrap_pyfunction!(counters::counters, module)?)?;
+    module.add_function(wrap_pyfunction!(options::set_stance, module)?)?;
     commands::register(module)
 }

@@ -46,6 +46,8 @@ pub enum Eager {
     Fault(String),
     #[error("a dispatch mode, a functorch transform, forward-mode differentiation or jit tracing is active")]
     Mode,
+    #[error("the stance is force_eager")]
+    Forced,
     #[error("a checkpoint is recomputing what ran eagerly")]
     Recomputation,
     #[error("another thread changed what its guards read")]

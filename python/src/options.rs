@@ -1,5 +1,6 @@
 //! The keywords of `stoker.compile`, and what they come to once the settings fill their gaps.
 
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
@@ -8,6 +9,26 @@ use pyo3::prelude::*;
 use stoker_config::OnMiss;
 
 use crate::process::Process;
+
+/// What `torch.compiler.set_stance` asks of every call, as a position in [`STANCES`].
+static STANCE: AtomicU8 = AtomicU8::new(0);
+const STANCES: [&str; 4] = ["default", "force_eager", "eager_on_recompile", "fail_on_recompile"];
+
+fn stance() -> &'static str {
+    STANCES[usize::from(STANCE.load(Ordering::Relaxed))]
+}
+
+pub fn eager_is_forced() -> bool {
+    STANCE.load(Ordering::Relaxed) == 1
+}
+
+/// Returns the stance that it replaces.
+#[pyfunction]
+pub fn set_stance(name: &str) -> PyResult<&'static str> {
+    let unknown = || PyValueError::new_err(format!("stance must be one of {}, not {name:?}", STANCES.join(", ")));
+    let position = STANCES.iter().position(|known| *known == name).ok_or_else(unknown)?;
+    Ok(STANCES[usize::from(STANCE.swap(position as u8, Ordering::Relaxed))])
+}
 
 /// Read from `stoker._options.Options`, which has checked them.
 #[derive(FromPyObject)]
@@ -37,9 +58,13 @@ pub struct Policy {
 impl Options {
     pub fn policy(&self, py: Python<'_>, process: &Process) -> PyResult<Policy> {
         let settings = &process.settings;
-        let on_miss = match &self.on_miss {
-            Some(word) => word.parse().map_err(|_| PyValueError::new_err(format!("on_miss cannot be {word:?}")))?,
-            None => settings.on_miss,
+        let on_miss = match (stance(), &self.on_miss) {
+            ("eager_on_recompile", _) => OnMiss::Eager,
+            ("fail_on_recompile", _) => OnMiss::Raise,
+            (_, Some(word)) => {
+                word.parse().map_err(|_| PyValueError::new_err(format!("on_miss cannot be {word:?}")))?
+            }
+            (_, None) => settings.on_miss,
         };
         let background = match self.background.or(settings.background) {
             Some(chosen) => chosen,

@@ -9,7 +9,7 @@ use stoker_actors::{Fault, Lookup, Stages};
 use stoker_guards::Linked;
 use stoker_ir::Digest;
 use stoker_ir::loops::{Kernel, Target};
-use stoker_ir::plan::{Capture, Plan};
+use stoker_ir::plan::{Capture, Plan, StopKind};
 use stoker_ir::program::Lowered;
 use stoker_script::Installed;
 use stoker_storage::{Cache, StoredPlan};
@@ -201,6 +201,9 @@ impl Stages for Compiler {
 
     fn guards(&self, job: &Arc<Job>, mut capture: Capture) -> Result<Capture, Fault> {
         stoker_guards::build(&mut capture);
+        if let Some(stop) = capture.stop.as_ref().filter(|stop| stop.kind == StopKind::Unsupported) {
+            tracing::info!(code = stop.code, explanation = stop.explanation, "graph break");
+        }
         attach(self.process, |py| {
             let (raced, recompile_reason) = (!job.caller.is_parked(), job.recompile_reason.clone());
             publish(py, job, &capture, Origin::Trace { raced, recompile_reason })?;
@@ -211,6 +214,7 @@ impl Stages for Compiler {
 
     fn codegen(&self, job: &Arc<Job>, capture: Capture) -> Result<Arc<Plan>, Fault> {
         let plan = Plan { lowered: lower(&capture, job.site.kernels)?, capture };
+        tracing::info!(graphs = plan.lowered.len(), kernels = kernels(&plan).len(), "lowered");
         report::log_kernels(&self.process.settings.log, &job.site, &plan);
         Ok(Arc::new(plan))
     }

@@ -6,6 +6,7 @@ import copy
 import dis
 import functools
 import inspect
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -50,6 +51,15 @@ def source(code: types.CodeType) -> str:
 
 def bytecode(code: types.CodeType) -> str:
     return dis.Bytecode(code).dis()
+
+
+def advise_if_out_of_memory(error: BaseException) -> None:
+    """Eager keeps more alive than a plan does, so some models fit only once they are compiled."""
+    from_torch = isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory", str(error))
+    if from_torch or isinstance(error, MemoryError):
+        error.add_note(
+            "This call ran eagerly while its plan was compiled. background=False waits for the plan instead."
+        )
 
 
 def deep_copy(compiled: _native.Compiled, memo: dict[int, Any]) -> _native.Compiled:

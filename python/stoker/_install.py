@@ -21,6 +21,7 @@ def install() -> None:
     if not getattr(torch.compile, "_routes_to_stoker", False):
         torch.compile = _routed(torch.compile)
         torch.compiler.reset = _also_resetting_stoker(torch.compiler.reset)
+        vars(torch.compiler)["set_stance"] = _Stance
 
 
 def _routed(original: Callable[..., Any]) -> Any:
@@ -46,3 +47,26 @@ def _also_resetting_stoker(original: Callable[[], None]) -> Any:
         original()
 
     return reset_both
+
+
+class _Stance:
+    """`torch.compiler.set_stance`: it takes effect at once, and is undone if used with `with` or as a decorator."""
+
+    def __init__(self, stance: str = "default", *, skip_guard_eval_unsafe: bool = False) -> None:
+        self.stance, self.previous = stance, _native.set_stance(stance)
+
+    def __enter__(self) -> None:
+        _native.set_stance(self.stance)
+
+    def __exit__(self, *_: object) -> None:
+        _native.set_stance(self.previous)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self.__exit__()
+
+        @functools.wraps(function)
+        def with_stance(*args: Any, **kwargs: Any) -> Any:
+            with _Stance(self.stance):
+                return function(*args, **kwargs)
+
+        return with_stance
