@@ -9,11 +9,10 @@ import statistics
 import time
 from pydoc_data.topics import topics
 
+import stoker
 import torch
 from tqdm import tqdm
 from transformers import GPT2Config, GPT2LMHeadModel
-
-import stoker
 
 BATCH, CONTEXT = 8, 128
 

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import stoker
 import torch
 from torch.utils import _pytree as pytree
-
-import stoker
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,12 +8,11 @@ import pickle
 import weakref
 
 import pytest
+import stoker
 import torch
 from conftest import assert_same, check
 from torch import nn
 from torch.nn.utils import parametrize
-
-import stoker
 
 blocking = functools.partial(stoker.compile, background=False)
 

@@ -5,11 +5,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import stoker
 import torch
 from conftest import assert_same
 from torch.utils.checkpoint import checkpoint
-
-import stoker
 
 # A compiler that answers questions, and hangs when it is given something to build.
 HUNG_COMPILER = """\

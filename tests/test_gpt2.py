@@ -1,10 +1,9 @@
 """An unmodified Hugging Face GPT-2 trains as one graph, and follows eager across the swap."""
 
 import pytest
+import stoker
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
-
-import stoker
 
 STEPS = 6
 

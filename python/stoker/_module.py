@@ -26,7 +26,7 @@ _subclasses: weakref.WeakValueDictionary[tuple[type, ...], type] = weakref.WeakV
 class _Forward:
     """Makes `compiled.forward(x)` compiled too, and leaves the class's `forward` for trainers to inspect."""
 
-    def __get__(self, wrapper: CompiledModule | None, owner: Any) -> Any:
+    def __get__(self, wrapper: CompiledModule | None, owner: type[CompiledModule]) -> Any:
         if wrapper is None:
             return super(CompiledModule, owner).forward
         forward = wrapper._orig_mod.forward
@@ -112,5 +112,6 @@ def _subclass_of(base: type, options: Options) -> Any:
         bases += (peer.OptimizedModule,)
     if (subclass := _subclasses.get(bases)) is None:
         body = {"__slots__": ()} | {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-        subclass = _subclasses[bases] = types.new_class(base.__name__, bases, exec_body=lambda names: names.update(body))
+        subclass = types.new_class(base.__name__, bases, exec_body=lambda names: names.update(body))
+        _subclasses[bases] = subclass
     return subclass
