@@ -201,6 +201,13 @@ pub struct Graph {
     pub outputs: Vec<Output>,
     pub writes: Vec<Write>,
     pub backward: Option<Backward>,
+    /// The forward's uses of a value through which eager let no gradient flow, by node, in order. A replay with
+    /// autograd on must detach the value there.
+    pub untracked: Vec<(usize, Value)>,
+    /// A tensor that requires grad was written unseen by autograd, which such a replay cannot imitate.
+    pub has_untracked_write: bool,
+    /// The results that were made in another inference mode than the caller's, each with that mode.
+    pub inference: Vec<(usize, bool)>,
 }
 
 impl Graph {

@@ -6,13 +6,13 @@ use stoker_ir::graph::{Arg, Aten, Binds, Effect, Op, Value, View};
 use stoker_ir::{Cond, DType, Real, Size};
 use stoker_torch::TensorRef;
 
-use crate::arguments::{Operand, operands, parse, read_all, type_of};
+use crate::arguments::{Operand, category, operands, parse, read_all, type_of};
 use crate::infer::{Inferred, assemble, trial};
 use crate::numbers::{Number, eq, ge, le, ne, to_python};
 use crate::operator::{Kind, Operator};
 use crate::rules::{self, Call, ViewRule, Viewed};
 use crate::session::Session;
-use crate::tape::{WindowId, pure};
+use crate::tape::{Tape, WindowId, pure};
 use crate::{Failure, Obj, custom, layout, mutation, unsupported};
 
 pub fn handle<'py>(
@@ -34,7 +34,7 @@ pub fn handle<'py>(
         Kind::Custom => {
             let args = parsed()?;
             let inferred = custom::infer(this, operator, &args)?;
-            let values = record(session, operator, &args, inferred)?;
+            let values = record(session, py, operator, &args, inferred)?;
             (args, new_tensors(session, py, values)?)
         }
         Kind::Compute if std::mem::take(&mut session.tape().next_clone_aliases) => {
@@ -120,6 +120,7 @@ fn canonical(
 /// Appends the call, and makes its writes. Gives its other results.
 pub fn record(
     session: &Session,
+    py: Python<'_>,
     operator: &Operator,
     args: &[Arg<Operand>],
     Inferred { types, mut binds, by_rule }: Inferred,
@@ -140,15 +141,49 @@ pub fn record(
             *result += targets.len();
         }
     }
-    let values = read_all(&mut tape, args);
+    let (values, untracked) = read_with_tracking(session, py, &mut tape, args);
     let types = targets.iter().map(|target| Some(target.ty.clone())).chain(types).collect();
     let mut results = tape.emit(Op::Aten(Aten { name: operator.name.clone(), mutated, effect, binds }), values, types);
+    let graph = &mut tape.draft().graph;
+    let node = graph.nodes.len() - 1;
+    graph.untracked.extend(untracked.into_iter().map(|value| (node, value)));
     let new = results.split_off(targets.len());
     for (target, value) in targets.iter().zip(results.into_iter().flatten()) {
         let window = tape.window_of(target.id);
         tape.write(window, value)?;
     }
     Ok(new)
+}
+
+/// The arguments' values, and those among them that autograd does not follow into this call.
+fn read_with_tracking(
+    session: &Session,
+    py: Python<'_>,
+    tape: &mut Tape,
+    args: &[Arg<Operand>],
+) -> (Vec<Arg<Value>>, Vec<Value>) {
+    if tape.in_backward {
+        return (read_all(tape, args), Vec::new());
+    }
+    let mut tracked = Vec::new();
+    for operand in operands(args) {
+        if session.is_tracked(&tape.object(py, operand.id)) {
+            tracked.push((operand.id, tape.read_tensor(operand.id)));
+        }
+    }
+    let mut untracked = Vec::new();
+    let mut read = |operand: &Operand| {
+        let mut value = tape.read_tensor(operand.id);
+        if category(operand.ty.dtype) >= 2 && !tracked.iter().any(|(tensor, _)| *tensor == operand.id) {
+            // As in `x * x.detach()`, where the two uses must be told apart.
+            if tracked.iter().any(|(_, other)| *other == value) {
+                value = tape.emit_view(View::Reshape, value, operand.ty.clone());
+            }
+            untracked.push(value);
+        }
+        value
+    };
+    (args.iter().map(|arg| arg.map_tensors(&mut read)).collect(), untracked)
 }
 
 fn views(

@@ -70,6 +70,10 @@ impl<'py> Closer<'_, 'py> {
         let mut tape = self.session.tape();
         let value = tape.read_tensor(tensor);
         tape.draft().graph.results.push(value);
+        let is_inference = tape.storage(tape.storage_of(tensor)).is_inference;
+        if is_inference != self.session.called_in_inference {
+            tape.draft().graph.inference.push((self.results.len() - 1, is_inference));
+        }
         self.results.len() - 1
     }
 

@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 use stoker_ir::graph::{Arg, Value, View};
 use stoker_ir::{Cond, Size, TensorType};
+use stoker_torch::TensorRef;
 
 use crate::arguments::{Operand, category, operands};
 use crate::dispatch::record;
@@ -25,11 +26,21 @@ pub fn compute(
     let targets = operands(mutated.iter().map(|&position| &args[position]));
     if !targets.is_empty() {
         targets.iter().try_for_each(|target| check_overlap(session, operator, target, args))?;
+        targets.iter().for_each(|target| note_untracked_write(session, py, target));
         if let Some(twin) = operator.functional_twin(py)? {
             return through_twin(session, py, operator, twin, args, &targets).map(|()| Vec::new());
         }
     }
-    record(session, operator, args, infer(session, py, operator, args)?)
+    record(session, py, operator, args, infer(session, py, operator, args)?)
+}
+
+fn note_untracked_write(session: &Session, py: Python<'_>, target: &Operand) {
+    let mut tape = session.tape();
+    let owner = tape.object(py, tape.storage(tape.storage_of(target.id)).owner.unwrap_or(target.id));
+    let has_history = TensorRef::of(&owner).is_some_and(TensorRef::requires_grad);
+    if has_history && !tape.in_backward && !session.is_tracked(&tape.object(py, target.id)) {
+        tape.draft().graph.has_untracked_write = true;
+    }
 }
 
 /// Eager rejects these writes, or gives a result that depends on the order of its loops.
@@ -123,7 +134,7 @@ fn through_twin(
             *ty = layout::like(symbols, &target.ty);
         }
     }
-    let values = record(session, twin, inputs, inferred)?;
+    let values = record(session, py, twin, inputs, inferred)?;
     for ((target, value), resized) in targets.iter().zip(values.into_iter().flatten()).zip(resized) {
         let mut tape = session.tape();
         let (window, ty) = (tape.window_of(target.id), tape.draft().graph.ty(value).clone());

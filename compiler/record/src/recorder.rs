@@ -15,7 +15,6 @@ use crate::renumber::{Renumberer, drop_unused_inputs};
 use crate::roles::Roles;
 use crate::segments::{Handles, Tracking, add_input};
 use crate::session::Session;
-use crate::tape::Draft;
 use crate::{Failure, Obj, Recording, Role, Symbolic, TensorId, custom, finish, layout, unsupported};
 
 /// Attributes that depend on nothing but what a stand-in shares with the real tensor.
@@ -44,7 +43,7 @@ impl Recorder {
     /// Gives this thread the caller's state until the recorder is dropped.
     pub fn start(py: Python<'_>, state: &State) -> PyResult<Recorder> {
         let entered = state.enter(py)?;
-        let session = Session::new(py)?;
+        let session = Session::new(py, state.inference_mode())?;
         // A write through a view is then differentiated through the same views, not through `as_strided`.
         session.get().torch.native.bind(py).call_method1("_set_view_replay_enabled", (true,))?;
         Ok(Recorder {
@@ -77,6 +76,7 @@ impl Recorder {
             let _no_overrides = session.torch.below_autograd();
             Tracking::of(real)?
         };
+        let _normal = session.outside_inference(real.py())?;
         let mut handles = self.handles.borrow_mut();
         let mut family = None;
         for (other, _) in handles.callers.iter().filter(|(_, other)| other.start < span.end && span.start < other.end) {
@@ -284,6 +284,7 @@ impl Recorder {
     }
 
     pub fn set(&self, tensor: &Obj<'_>, name: &str, value: &Obj<'_>) -> Result<(), Failure> {
+        let _normal = self.session.get().outside_inference(tensor.py())?;
         match (name, value.extract::<bool>()) {
             ("requires_grad", Ok(wanted)) => set_requires_grad(&self.current(tensor, &mut Swaps::new())?, wanted),
             _ => unsupported(format!("assigning to a tensor's `{name}`")),
@@ -302,11 +303,8 @@ impl Recorder {
 
     /// Ends the current segment, and gives its number. Stand-ins stay usable, as inputs of later segments.
     pub fn cut(&self, py: Python<'_>) -> Result<usize, Failure> {
-        let session = self.session.bind(py).get();
-        let mut tape = session.tape();
-        tape.flush_assertions();
-        tape.drafts.push(Draft::default());
-        tape.segment += 1;
+        let mut tape = self.session.bind(py).get().tape();
+        tape.start_segment();
         Ok(tape.segment - 1)
     }
 
@@ -320,6 +318,7 @@ impl Recorder {
             None => (type_of(like).ok_or_else(|| Failure::Unsupported("a tensor that is not dense".into()))?, None),
         };
         drop(tape);
+        let _normal = this.get().outside_inference(like.py())?;
         add_input(this, ty, if requires_grad { Tracking::WithHistory } else { Tracking::Untracked }, None, family)
     }
 

@@ -55,7 +55,14 @@ impl Renumberer {
         let mut copy = Copy { state: self, old, new: Graph::default(), values: vec![None; old.types.len()] };
         copy.new.inputs = old.inputs.iter().map(|&input| copy.define(input)).collect();
         let (forward, backward) = old.nodes.split_at(old.backward.as_ref().map_or(old.nodes.len(), |b| b.first_node));
-        forward.iter().for_each(|node| copy.node(node));
+        let mut untracked = old.untracked.iter().filter(|_| old.backward.is_some()).peekable();
+        for (position, node) in forward.iter().enumerate() {
+            copy.node(node);
+            while let Some((_, value)) = untracked.next_if(|(user, _)| *user == position) {
+                copy.new.untracked.extend(copy.values[value.index()].map(|value| (copy.new.nodes.len() - 1, value)));
+            }
+        }
+        (copy.new.has_untracked_write, copy.new.inference) = (old.has_untracked_write, old.inference.clone());
         copy.new.results = old.results.iter().map(|&result| copy.operand(result)).collect();
         copy.new.outputs = old.outputs.clone();
         for output in &mut copy.new.outputs {

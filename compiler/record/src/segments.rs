@@ -55,7 +55,6 @@ pub fn add_input<'py>(
     family: Option<StorageId>,
 ) -> Result<(Obj<'py>, TensorId), Failure> {
     let (py, session) = (this.py(), this.get());
-    let _normal = session.outside_inference(py)?;
     let (mut object, first, value) = session.placeholder(py, ty)?;
     if tracking != Tracking::Untracked {
         object.setattr(intern!(py, "requires_grad"), true)?;

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use stoker_ir::graph::Value;
 use stoker_ir::{DType, TensorType};
+use stoker_torch::TensorRef;
 
 use crate::infer::Samples;
 use crate::numbers::Symbols;
@@ -20,6 +21,7 @@ pub struct Session {
     pub torch: &'static Torch,
     pub symbols: Symbols,
     pub default_dtype: DType,
+    pub called_in_inference: bool,
     tape: Mutex<Tape>,
     samples: Mutex<Samples>,
 }
@@ -50,11 +52,11 @@ fn borrow<T>(lock: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Session {
-    pub fn new(py: Python<'_>) -> PyResult<Bound<'_, Session>> {
+    pub fn new(py: Python<'_>, called_in_inference: bool) -> PyResult<Bound<'_, Session>> {
         let (torch, symbols) = (Torch::get(py)?, Symbols::default());
         let default_dtype = torch.dtype_of(&torch.module(py).call_method0("get_default_dtype")?).unwrap_or(DType::F32);
         let tape = Mutex::new(Tape::new(symbols.clone()));
-        Bound::new(py, Session { torch, symbols, default_dtype, tape, samples: Mutex::default() })
+        Bound::new(py, Session { torch, symbols, default_dtype, called_in_inference, tape, samples: Mutex::default() })
     }
 
     pub fn tape(&self) -> MutexGuard<'_, Tape> {
@@ -85,6 +87,11 @@ impl Session {
         Ok((object, tensor, value))
     }
 
+    /// Whether autograd follows this stand-in into the current call.
+    pub fn is_tracked(&self, tensor: &Obj<'_>) -> bool {
+        self.torch.grad_enabled() && TensorRef::of(tensor).is_some_and(TensorRef::requires_grad)
+    }
+
     /// Runs torch with the mode active. An exception is the user's unless it came from the recorder.
     pub fn record<'py, T>(this: &Bound<'py, Session>, run: impl FnOnce() -> PyResult<T>) -> Result<T, Failure> {
         let session = this.get();
@@ -105,7 +112,9 @@ impl Session {
     /// Turns inference mode into `no_grad`. It would skip the dispatch keys at which composites expand.
     pub fn outside_inference<'py>(&self, py: Python<'py>) -> PyResult<Option<Context<'py>>> {
         let native = self.torch.native.bind(py);
-        if !native.call_method0(intern!(py, "is_inference_mode_enabled"))?.is_truthy()? {
+        let in_inference = native.call_method0(intern!(py, "is_inference_mode_enabled"))?.is_truthy()?;
+        self.tape().in_inference = in_inference;
+        if !in_inference {
             return Ok(None);
         }
         let context = Context::enter(native.call_method1("_InferenceMode", (false,))?)?;

@@ -35,6 +35,10 @@ pub struct Storage {
     pub constant: Option<Py<PyAny>>,
     /// Eager shares it with a lazily conjugated or negated tensor, which the graph holds as a copy.
     pub frozen: bool,
+    /// It was made in inference mode.
+    pub is_inference: bool,
+    /// The first stand-in for it, which is its views' base.
+    pub owner: Option<TensorId>,
 }
 
 pub struct Window {
@@ -78,6 +82,8 @@ pub struct Tape {
     /// The segment that new nodes join.
     pub segment: usize,
     pub in_backward: bool,
+    /// Whether the current call was made in inference mode.
+    pub in_inference: bool,
     /// Counts the writes and the nodes with effects.
     pub effects: usize,
     /// Families with several of the caller's tensors in them.
@@ -102,6 +108,7 @@ impl Tape {
             drafts: vec![Draft::default()],
             segment: 0,
             in_backward: false,
+            in_inference: false,
             effects: 0,
             overlapping: FxHashSet::default(),
             written: FxHashSet::default(),
@@ -151,6 +158,7 @@ impl Tape {
         let tensor = TensorId::new(self.stand_ins.len());
         self.by_address.insert(object.as_ptr() as usize, tensor);
         self.stand_ins.push((object.clone().unbind(), window));
+        self.storage_mut(self.window(window).storage).owner.get_or_insert(tensor);
         tensor
     }
 
@@ -173,6 +181,8 @@ impl Tape {
             input: None,
             constant: None,
             frozen: false,
+            is_inference: self.in_inference,
+            owner: None,
         });
         whole
     }
@@ -239,12 +249,17 @@ impl Tape {
         self.read(self.window_of(tensor))
     }
 
-    /// Whether another input of this segment may be the same memory.
-    pub fn has_rival(&self, storage: StorageId) -> bool {
+    /// This segment's other inputs that may be the same memory.
+    pub fn rivals(&self, storage: StorageId) -> impl Iterator<Item = &Storage> {
         let family = self.storage(storage).family;
-        let inputs = &self.drafts[self.segment].inputs;
-        self.overlapping.contains(&family)
-            || inputs.iter().any(|input| input.storage != storage && self.storage(input.storage).family == family)
+        let others = self.drafts[self.segment].inputs.iter().filter(move |input| input.storage != storage);
+        others.map(|input| self.storage(input.storage)).filter(move |other| other.family == family)
+    }
+
+    pub fn start_segment(&mut self) {
+        self.flush_assertions();
+        self.drafts.push(Draft::default());
+        self.segment += 1;
     }
 
     /// Replaces the window's elements by a value of its sizes and dtype.
@@ -257,7 +272,7 @@ impl Tape {
         if storage.input.is_some() && self.in_backward {
             return unsupported("a backward that writes to an input");
         }
-        if storage.input.is_some() && self.has_rival(id) {
+        if storage.input.is_some() && self.rivals(id).next().is_some() {
             return unsupported("a write to an input that shares memory with another input");
         }
         let value = self.written_back(window, new);

@@ -20,14 +20,10 @@ pub const RULES: Table = &[
     ("threshold_backward", Sampled, |call| follows(call, &[call.tensor("self")?, call.tensor("grad_output")?], false)),
     ("pow.Tensor_Scalar", Sampled, power),
     ("log_sigmoid_backward", Sampled, |call| call.each(call.like(call.tensor("grad_output")?))),
-    (
-        "hardtanh nan_to_num frexp deg2rad rad2deg _conj_physical fill zero flip sort bernoulli.default bernoulli.p",
-        Sampled,
-        like_first,
-    ),
+    ("hardtanh nan_to_num frexp deg2rad rad2deg _conj_physical fill zero flip sort bernoulli.p", Sampled, like_first),
     (
         "pow.Scalar log_sigmoid_forward _softmax _log_softmax _safe_softmax cumsum cumprod logcumsumexp cummax cummin
-         tril triu mvlgamma",
+         tril triu mvlgamma bernoulli.default",
         Sampled,
         contiguous_first,
     ),

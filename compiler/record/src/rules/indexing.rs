@@ -156,7 +156,7 @@ fn index_put(call: &Call<'_>) -> Option<Types> {
 }
 
 fn unique(call: &Call<'_>) -> Option<Types> {
-    let tensor = call.first().filter(|ty| ty.dtype.fits_kernels() && !ty.sizes.is_empty())?;
+    let tensor = call.first().filter(|ty| ty.dtype.fits_kernels())?;
     let dim = if call.has("dim") { Some(call.dim("dim", tensor.sizes.len())?) } else { None };
     let count = late_size(call);
     let (values, inverse) = match dim {

@@ -41,7 +41,8 @@ pub const RULES: Table = &[
         |call| {
             let input = call.tensor("self")?;
             call.tensors().iter().try_for_each(|ty| call.broadcasts_to(&ty.sizes, &input.sizes))?;
-            call.each(layout::contiguous(input, input.sizes.clone()))
+            let follows_input = call.operator.base.starts_with("soft") || call.operator.base.starts_with("binary");
+            call.each(if follows_input { call.like(input) } else { layout::contiguous(input, input.sizes.clone()) })
         },
     ),
 ];

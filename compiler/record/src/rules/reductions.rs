@@ -21,6 +21,7 @@ pub const RULES: Table = &[
     ),
     // A sample would warn about its few degrees of freedom.
     ("var std var_mean std_mean", Ruled, |call| call.uniform_floats().and_then(|()| reduction(call))),
+    ("median.default nanmedian.default", Sampled, reduction),
     ("topk", Ruled, topk),
 ];
 

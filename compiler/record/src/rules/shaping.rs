@@ -81,16 +81,16 @@ fn stack(call: &Call<'_>) -> Option<Types> {
     let mut sizes = tensors.first()?.sizes.clone();
     tensors.iter().try_for_each(|ty| call.same(&ty.sizes, &sizes))?;
     let dim = call.dim("dim", sizes.len() + 1)?;
-    let channels_last = dim < sizes.len()
-        && tensors
-            .iter()
-            .all(|ty| layout::suggests(call.symbols, &super::views::unsqueezed(ty, dim), Format::ChannelsLast));
-    sizes.insert(dim, Size::Const(tensors.len() as i64));
-    one(layout::formatted(
-        promoted(&tensors)?,
-        sizes,
-        if channels_last { Format::ChannelsLast } else { Format::Contiguous },
-    ))
+    let (count, mut joined) = (Size::Const(tensors.len() as i64), sizes.clone());
+    sizes.insert(dim, count.clone());
+    let stacked = layout::contiguous(promoted(&tensors)?, sizes);
+    if dim == joined.len() || !tensors.iter().all(|ty| layout::suggests(call.symbols, ty, Format::ChannelsLast)) {
+        return one(stacked);
+    }
+    // Eager concatenates along the dim, and views the result.
+    joined[dim] = &joined[dim] * count;
+    let joined = layout::formatted(&stacked, joined, Format::ChannelsLast);
+    one(TensorType { strides: layout::reshaped_strides(call.symbols, &joined, &stacked.sizes)?, ..stacked })
 }
 
 /// Pads come in pairs, from the last dim back.

@@ -25,15 +25,24 @@ pub const RULES: Table = &[
          _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_max_pool2d_backward
          adaptive_max_pool3d_backward",
         Ruled,
-        |call| call.tensor("self").and_then(|input| one(call.in_format_of(input, input.sizes.clone()))),
+        |call| {
+            let input = call.tensor("self")?;
+            let leading = input.sizes.len().checked_sub(spatial_dims(call)?)?;
+            one(if leading == 2 {
+                call.in_format_of(input, input.sizes.clone())
+            } else {
+                layout::contiguous(input, input.sizes.clone())
+            })
+        },
     ),
     (
         "upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward upsample_linear1d_backward
          _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward upsample_bilinear2d_backward
-         upsample_bicubic2d_backward upsample_trilinear3d_backward",
+         upsample_trilinear3d_backward",
         Ruled,
         |call| one(call.in_format_of(call.first()?, call.lengths("input_size")?)),
     ),
+    ("upsample_bicubic2d_backward", Ruled, |call| one(layout::contiguous(call.first()?, call.lengths("input_size")?))),
 ];
 
 /// The digit in the operator's name.

@@ -129,7 +129,7 @@ fn squeeze(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
     in_place(source, View::Reshape, without_dims(&source.ty, &dropped))
 }
 
-pub fn unsqueezed(ty: &TensorType, dim: usize) -> TensorType {
+fn unsqueezed(ty: &TensorType, dim: usize) -> TensorType {
     let mut wider = ty.clone();
     wider.sizes.insert(dim, Size::ONE);
     wider.strides.insert(dim, ty.sizes.get(dim).map_or(Size::ONE, |size| size * &ty.strides[dim]));
