@@ -46,9 +46,12 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
     closer.add_backward()?;
 
     let mut draft = std::mem::take(session.tape().draft());
+    let tape = session.tape();
+    let moved = draft.inputs.iter().filter(|input| tape.window_of(input.stand_in) != tape.storage(input.storage).whole);
+    let restrided = moved.map(|input| (input.handle, Operand::of(&tape, input.stand_in).ty)).collect();
     draft.graph.inputs = draft.inputs.iter().map(|input| input.value).collect();
     let inputs = draft.inputs.iter().map(|input| input.handle).collect();
-    Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs })
+    Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided })
 }
 
 impl<'py> Closer<'_, 'py> {

@@ -12,6 +12,7 @@ mod finish;
 mod infer;
 mod layout;
 mod mutation;
+mod nested;
 mod numbers;
 mod operator;
 mod recorder;
@@ -27,7 +28,7 @@ use std::fmt;
 
 use pyo3::prelude::*;
 use stoker_ir::graph::Graph;
-use stoker_ir::{Bindings, Cond, Real, Size};
+use stoker_ir::{Bindings, Cond, Real, Size, TensorType};
 
 pub use recorder::Recorder;
 
@@ -103,10 +104,10 @@ pub enum Role {
 }
 
 pub struct Recording {
-    /// One more than there were cuts. A graph may be empty.
+    /// In order. The recorder may cut by itself, so several can lie between two calls of `cut`. A graph may be empty.
     pub segments: Vec<Segment>,
     pub conditions: Vec<Cond>,
-    /// The caller's tensors whose memory some segment writes.
+    /// The caller's tensors that some segment writes, and that must share memory with no other.
     pub written: Vec<TensorId>,
     /// One entry for each symbol.
     pub hints: Bindings,
@@ -120,4 +121,6 @@ pub struct Segment {
     pub objects: Vec<Py<PyAny>>,
     /// By [`Graph::outputs`]. The script has none of them before.
     pub outputs: Vec<TensorId>,
+    /// Tensors from outside the graph that must then get these sizes and strides, by `as_strided_`.
+    pub restrided: Vec<(TensorId, TensorType)>,
 }

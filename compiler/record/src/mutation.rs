@@ -167,12 +167,19 @@ pub fn rebind(session: &Session, py: Python<'_>, tensor: TensorId, window: Windo
     if tape.window_of(tensor) == window {
         return Ok(());
     }
+    let (object, (ty, offset)) = (tape.object(py, tensor), tape.geometry(window));
+    let (storage, has_history) =
+        (tape.storage_of(tensor), TensorRef::of(&object).is_some_and(TensorRef::requires_grad));
     if tape.draft().inputs.iter().any(|input| input.stand_in == tensor) {
-        return unsupported("changing the sizes or strides of a tensor that was made outside the graph");
+        if has_history || offset != Size::ZERO {
+            return unsupported("changing the strides of an input that requires grad, or its offset");
+        }
+        // The guard on written tensors also rules out that it is another input under a second name.
+        let family = tape.storage(storage).family;
+        tape.written.insert(family);
     }
     tape.rebind(tensor, window);
     tape.effects += 1;
-    let (object, (ty, offset)) = (tape.object(py, tensor), tape.geometry(window));
     drop(tape);
     Ok(session.torch.restride(&object, &session.symbols, &ty, &offset)?)
 }

@@ -2,14 +2,16 @@
 
 use std::cell::{Cell, RefCell};
 
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PySlice, PyTuple};
+use pyo3::types::{PyDict, PyTuple};
 use stoker_ir::guard::TensorSpec;
 use stoker_ir::{Real, RealSym, Sym, TensorType};
 use stoker_torch::{Entered, State, TensorRef};
 
 use crate::arguments::{Operand, requires_grad, type_of};
 use crate::builtins::{Invocation, set_requires_grad};
+use crate::nested::{Arguments, Swaps, map_arguments, swapped_back};
 use crate::numbers::{self, Number, Symbols, from_python, not, to_python};
 use crate::renumber::{Renumberer, drop_unused_inputs};
 use crate::roles::Roles;
@@ -22,9 +24,6 @@ const ATTRIBUTES: &str = "
     shape dtype device layout ndim requires_grad T H mT mH real imag data itemsize nbytes names is_cpu is_cuda is_ipu
     is_maia is_meta is_mkldnn is_mps is_mtia is_nested is_quantized is_sparse is_sparse_csr is_vulkan is_xla is_xpu";
 
-/// Deeper arguments mean nothing to torch, and may be cyclic.
-const DEEPEST_ARGUMENT: usize = 130;
-
 pub struct Recorder {
     session: Py<Session>,
     roles: &'static Roles,
@@ -35,9 +34,6 @@ pub struct Recorder {
     open_modes: RefCell<Vec<Py<PyAny>>>,
     _state: Entered,
 }
-
-/// Objects that were swapped for a call, each with the one that it replaced.
-type Swaps<'py> = Vec<(Obj<'py>, Obj<'py>)>;
 
 impl Recorder {
     /// Gives this thread the caller's state until the recorder is dropped.
@@ -78,16 +74,7 @@ impl Recorder {
         };
         let _normal = session.outside_inference(real.py())?;
         let mut handles = self.handles.borrow_mut();
-        let mut family = None;
-        for (other, _) in handles.callers.iter().filter(|(_, other)| other.start < span.end && span.start < other.end) {
-            let mut tape = session.tape();
-            let own = tape.storage(tape.storage_of(*other)).family;
-            if tape.written.contains(&own) {
-                return unsupported("an input that shares memory with another that the graph has written");
-            }
-            tape.overlapping.insert(own);
-            family = Some(own);
-        }
+        let family = handles.family_at(&mut session.tape(), &span)?;
         let spec = TensorSpec { ty: ty.clone(), requires_grad: tracking != Tracking::Untracked };
         let (object, id) = add_input(self.session.bind(real.py()), ty, tracking, None, family)?;
         handles.callers.push((id, span));
@@ -162,37 +149,103 @@ impl Recorder {
         }
         let (py, this) = (callable.py(), self.session.bind(callable.py()));
         let _normal = this.get().outside_inference(py)?;
-        let (mut swaps, mut is_symbolic, mut needs_grad) = (Swaps::new(), false, false);
         let operator = self.roles.operator_name(callable);
         let is_custom = operator.as_ref().is_some_and(|(library, _)| library != "aten");
-        let (args, kwargs) = map_arguments(args, kwargs, &mut |object| {
-            let current = self.current(object, &mut swaps)?;
-            is_symbolic |= this.get().torch.is_symbolic_number(object) || self.symbols().int_count() > 0;
-            needs_grad |= is_custom && this.get().torch.is_stand_in(&current) && requires_grad(&current)?;
-            Ok(current)
-        })?;
-        if is_custom {
-            custom::admit(callable, needs_grad && this.get().torch.grad_enabled())?;
-        }
         let name = match (known, &operator) {
             (Some(known), _) => &known.name,
             (None, Some((_, name))) if !is_custom => name,
             _ => "",
         };
-        let effects = this.get().tape().effects;
-        let result = match (Invocation { this, callable, args: &args, kwargs: kwargs.as_ref() }).run(name) {
-            // Parts of torch take only plain numbers. An error that remains has eager's words in it.
-            Err(Failure::Raised(error)) if is_symbolic => {
-                if this.get().tape().effects != effects {
-                    return unsupported(error.to_string());
-                }
-                let (args, kwargs) =
-                    map_arguments(&args, kwargs.as_ref(), &mut |object| self.fixed(object, &mut swaps))?;
-                Invocation { this, callable, args: &args, kwargs: kwargs.as_ref() }.run(name)?
-            }
-            result => result?,
+        let mut swaps = Swaps::new();
+        let (mut current_args, mut current_kwargs) = self.current_arguments(args, kwargs, &mut swaps)?;
+        let isolates = self.needs_own_segment(name, &current_args, current_kwargs.as_ref())?;
+        if isolates {
+            this.get().tape().start_segment();
+            (current_args, current_kwargs) = self.current_arguments(args, kwargs, &mut swaps)?;
+        }
+        let invocation = Invocation { this, callable, args: &current_args, kwargs: current_kwargs.as_ref() };
+        if is_custom {
+            let mut needs_grad = false;
+            map_arguments(invocation.args, invocation.kwargs, &mut |object| {
+                needs_grad |= this.get().is_tracked(object);
+                Ok(object.clone())
+            })?;
+            custom::admit(callable, needs_grad)?;
+        }
+        this.get().tape().is_isolated = isolates;
+        let result = self.invoke(name, &invocation, &mut swaps);
+        if isolates {
+            let mut tape = this.get().tape();
+            tape.is_isolated = false;
+            tape.start_segment();
+        }
+        swapped_back(result?, &swaps)
+    }
+
+    fn invoke<'py>(
+        &self,
+        name: &str,
+        invocation: &Invocation<'_, 'py>,
+        swaps: &mut Swaps<'py>,
+    ) -> Result<Obj<'py>, Failure> {
+        let effects = self.session.get().tape().effects;
+        let error = match invocation.run(name) {
+            Err(Failure::Raised(error)) => error,
+            result => return result,
         };
-        swapped_back(result, &swaps)
+        // Parts of torch take only plain numbers. An error that remains has eager's words in it.
+        let mut was_symbolic = false;
+        let (args, kwargs) = map_arguments(invocation.args, invocation.kwargs, &mut |object| {
+            self.fixed(object, swaps).inspect(|fixed| was_symbolic |= !fixed.is(object))
+        })?;
+        if !was_symbolic {
+            Err(Failure::Raised(error))
+        } else if self.session.get().tape().effects != effects {
+            unsupported(error.to_string())
+        } else {
+            Invocation { args: &args, kwargs: kwargs.as_ref(), ..*invocation }.run(name)
+        }
+    }
+
+    fn current_arguments<'py>(
+        &self,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+        swaps: &mut Swaps<'py>,
+    ) -> Result<Arguments<'py>, Failure> {
+        loop {
+            let segment = self.session.get().tape().segment;
+            let arguments = map_arguments(args, kwargs, &mut |object| self.current(object, swaps))?;
+            // Bringing one in may have ended the segment that the others had joined.
+            if self.session.get().tape().segment == segment {
+                return Ok(arguments);
+            }
+        }
+    }
+
+    /// Whether the call writes to an input that another may overlap. One that its name does not give away is refused
+    /// when it writes.
+    fn needs_own_segment(
+        &self,
+        name: &str,
+        args: &Bound<'_, PyTuple>,
+        kwargs: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<bool> {
+        let in_place = match name.strip_prefix("__") {
+            Some(special) => special == "setitem__" || special.starts_with('i') && !special.starts_with("in"),
+            None => name.ends_with('_'),
+        };
+        let target = match kwargs {
+            _ if in_place => args.iter().next(),
+            Some(kwargs) => kwargs.get_item(intern!(args.py(), "out"))?,
+            None => None,
+        };
+        let tape = self.session.get().tape();
+        Ok(target.and_then(|target| tape.find(&target)).is_some_and(|target| {
+            let storage = tape.storage_of(target);
+            tape.storage(storage).input.is_some()
+                && (tape.overlapping.contains(&tape.family_of(target)) || tape.rivals(storage).next().is_some())
+        }))
     }
 
     fn call_directly<'py>(
@@ -336,14 +389,16 @@ impl Recorder {
             session.tape().segment = number;
             let mut segment = finish::close(this, &needed)?;
             drop_unused_inputs(&mut segment);
-            needed.extend(&segment.inputs);
+            needed.extend(segment.inputs.iter().chain(segment.restrided.iter().map(|(tensor, _)| tensor)));
             segments.insert(0, segment);
         }
         let (conditions, known, late, hints) = self.symbols().outcome();
         let mut renumberer = Renumberer { known, late };
         segments.iter_mut().for_each(|segment| segment.graph = renumberer.copy(&segment.graph));
         let tape = session.tape();
-        let is_written = |tensor: &TensorId| tape.written.contains(&tape.storage(tape.storage_of(*tensor)).family);
+        let is_written = |tensor: &TensorId| {
+            tape.written.contains(&tape.family_of(*tensor)) && !tape.overlapping.contains(&tape.family_of(*tensor))
+        };
         let written = handles.callers.iter().map(|(tensor, _)| *tensor).filter(is_written).collect();
         Ok(Recording { segments, conditions, written, hints })
     }
@@ -369,60 +424,4 @@ impl Drop for Recorder {
     fn drop(&mut self) {
         Python::attach(|py| self.restore(py).unwrap_or_else(|error| error.write_unraisable(py, None)));
     }
-}
-
-type Leaves<'a, 'py> = &'a mut dyn FnMut(&Obj<'py>) -> Result<Obj<'py>, Failure>;
-
-fn map_arguments<'py>(
-    args: &Bound<'py, PyTuple>,
-    kwargs: Option<&Bound<'py, PyDict>>,
-    leaf: Leaves<'_, 'py>,
-) -> Result<(Bound<'py, PyTuple>, Option<Bound<'py, PyDict>>), Failure> {
-    let args = map_leaves(args, leaf, 0)?.cast_into().map_err(PyErr::from)?;
-    let Some(kwargs) = kwargs else { return Ok((args, None)) };
-    let mapped = PyDict::new(args.py());
-    for (keyword, value) in kwargs {
-        mapped.set_item(keyword, map_leaves(&value, leaf, 0)?)?;
-    }
-    Ok((args, Some(mapped)))
-}
-
-/// Goes into tuples, lists and slices, and rebuilds only those in which something changed.
-fn map_leaves<'py>(object: &Obj<'py>, leaf: Leaves<'_, 'py>, depth: usize) -> Result<Obj<'py>, Failure> {
-    let py = object.py();
-    let items: Vec<Obj<'py>> = if let Ok(tuple) = object.cast::<PyTuple>() {
-        tuple.iter().collect()
-    } else if let Ok(list) = object.cast::<PyList>() {
-        list.iter().collect()
-    } else if object.is_instance_of::<PySlice>() {
-        ["start", "stop", "step"].into_iter().map(|name| object.getattr(name)).collect::<PyResult<_>>()?
-    } else {
-        return leaf(object);
-    };
-    if depth > DEEPEST_ARGUMENT {
-        return unsupported(format!("an argument nested more than {DEEPEST_ARGUMENT} deep"));
-    }
-    let mapped = items.iter().map(|item| map_leaves(item, leaf, depth + 1)).collect::<Result<Vec<_>, _>>()?;
-    Ok(if mapped.iter().zip(&items).all(|(new, old)| new.is(old)) {
-        object.clone()
-    } else if object.is_instance_of::<PyList>() {
-        PyList::new(py, mapped)?.into_any()
-    } else if object.is_instance_of::<PySlice>() {
-        object.get_type().call1(PyTuple::new(py, mapped)?)?
-    } else if object.get_type().module()?.to_str()?.starts_with("torch") {
-        // `torch.Size` and the named results are made from one sequence.
-        object.get_type().call1((mapped,))?
-    } else {
-        PyTuple::new(py, mapped)?.into_any()
-    })
-}
-
-fn swapped_back<'py>(result: Obj<'py>, swaps: &Swaps<'py>) -> Result<Obj<'py>, Failure> {
-    if swaps.is_empty() {
-        return Ok(result);
-    }
-    let original = |object: &Obj<'py>| {
-        swaps.iter().rev().fold(object.clone(), |now, (new, old)| if now.is(new) { old.clone() } else { now })
-    };
-    map_leaves(&result, &mut |object| Ok(original(object)), 0)
 }

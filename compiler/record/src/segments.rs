@@ -2,6 +2,9 @@
 //!
 //! Each segment has an autograd graph of its own. So a stand-in from an earlier one is only a *handle*: in every call
 //! it is swapped for an input of the current segment, and swapped back in the result.
+//!
+//! A graph takes its inputs for separate memory. Where two may not be, a write to one gets a segment in which the
+//! other has no part.
 
 use std::ops::Range;
 
@@ -12,7 +15,7 @@ use stoker_ir::TensorType;
 
 use crate::arguments::{Operand, requires_grad};
 use crate::session::Session;
-use crate::tape::{Input, StorageId};
+use crate::tape::{Input, StorageId, Tape};
 use crate::{Failure, Obj, TensorId, unsupported};
 
 /// How autograd sees an input.
@@ -55,6 +58,14 @@ pub fn add_input<'py>(
     family: Option<StorageId>,
 ) -> Result<(Obj<'py>, TensorId), Failure> {
     let (py, session) = (this.py(), this.get());
+    if let Some(family) = family {
+        let mut tape = session.tape();
+        let mut inputs = tape.drafts[tape.segment].inputs.iter().map(|input| tape.storage(input.storage));
+        // The write must reach memory before this tensor is read.
+        if inputs.any(|other| other.family == family && other.version > 0) {
+            tape.start_segment();
+        }
+    }
     let (mut object, first, value) = session.placeholder(py, ty)?;
     if tracking != Tracking::Untracked {
         object.setattr(intern!(py, "requires_grad"), true)?;
@@ -71,10 +82,6 @@ pub fn add_input<'py>(
     tape.storage_mut(storage).input = Some(position);
     if let Some(family) = family {
         tape.storage_mut(storage).family = family;
-        let inputs = &tape.drafts[tape.segment].inputs;
-        if inputs.iter().map(|input| tape.storage(input.storage)).any(|own| own.family == family && own.version > 0) {
-            return unsupported("an input that shares memory with another that the graph has written");
-        }
     }
     let leaf = (tracking != Tracking::Untracked).then_some(first);
     tape.draft().inputs.push(Input { handle: handle.unwrap_or(stand_in), stand_in, leaf, history, storage, value });
@@ -82,6 +89,22 @@ pub fn add_input<'py>(
 }
 
 impl Handles {
+    /// The family of the caller's tensors that reach into these addresses.
+    pub fn family_at(&self, tape: &mut Tape, span: &Range<usize>) -> Result<Option<StorageId>, Failure> {
+        let meets = |other: &Range<usize>| other.start < span.end && span.start < other.end;
+        let met = self.callers.iter().filter(|(_, other)| meets(other));
+        let families: FxHashSet<StorageId> = met.map(|(tensor, _)| tape.family_of(*tensor)).collect();
+        let Some(&family) = families.iter().min() else { return Ok(None) };
+        // A write that has already joined a graph counts on a guard, which such a family cannot have.
+        let is_alone = families.len() == 1 && self.callers.iter().all(|(tensor, _)| tape.family_of(*tensor) == family);
+        if !is_alone && families.iter().any(|family| tape.written.contains(family)) {
+            return unsupported("an input that shares memory with another that the graph has written");
+        }
+        tape.merge_families(&families, family);
+        tape.overlapping.insert(family);
+        Ok(Some(family))
+    }
+
     /// What stands for this handle in the current segment.
     pub fn current(&mut self, this: &Bound<'_, Session>, handle: TensorId) -> Result<TensorId, Failure> {
         let latest = self.latest.get(&handle).copied().unwrap_or(handle);

@@ -86,9 +86,11 @@ pub struct Tape {
     pub in_inference: bool,
     /// Counts the writes and the nodes with effects.
     pub effects: usize,
-    /// Families with several of the caller's tensors in them.
+    /// Families with several of the caller's tensors in them. No guard keeps other tensors apart from these.
     pub overlapping: FxHashSet<StorageId>,
     pub written: FxHashSet<StorageId>,
+    /// The current call has a segment to itself.
+    pub is_isolated: bool,
     /// Set while an input is given a history, by a `clone` that the graph must not see.
     pub next_clone_aliases: bool,
 }
@@ -112,6 +114,7 @@ impl Tape {
             effects: 0,
             overlapping: FxHashSet::default(),
             written: FxHashSet::default(),
+            is_isolated: false,
             next_clone_aliases: false,
         }
     }
@@ -249,6 +252,16 @@ impl Tape {
         self.read(self.window_of(tensor))
     }
 
+    pub fn family_of(&self, tensor: TensorId) -> StorageId {
+        self.storage(self.storage_of(tensor)).family
+    }
+
+    pub fn merge_families(&mut self, families: &FxHashSet<StorageId>, into: StorageId) {
+        for storage in self.storages.iter_mut().filter(|storage| families.contains(&storage.family)) {
+            storage.family = into;
+        }
+    }
+
     /// This segment's other inputs that may be the same memory.
     pub fn rivals(&self, storage: StorageId) -> impl Iterator<Item = &Storage> {
         let family = self.storage(storage).family;
@@ -272,7 +285,8 @@ impl Tape {
         if storage.input.is_some() && self.in_backward {
             return unsupported("a backward that writes to an input");
         }
-        if storage.input.is_some() && self.rivals(id).next().is_some() {
+        let is_exposed = self.overlapping.contains(&storage.family) && !self.is_isolated;
+        if storage.input.is_some() && (is_exposed || self.rivals(id).next().is_some()) {
             return unsupported("a write to an input that shares memory with another input");
         }
         let value = self.written_back(window, new);

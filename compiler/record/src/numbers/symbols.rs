@@ -6,7 +6,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::{Bindings, Compare, Cond, Real, RealSym, Size, Sym};
 
 use super::facts::{Facts, Range, solve};
@@ -23,6 +23,8 @@ struct Table {
     hints: Bindings,
     late_ints: FxHashSet<Sym>,
     late_reals: FxHashSet<RealSym>,
+    /// Sizes that are still allowed to be 1, each with the position of its guard.
+    may_be_one: FxHashMap<Sym, usize>,
     facts: Facts,
     /// What guards proved, which holds for the whole plan.
     guarded: Replacements,
@@ -89,6 +91,18 @@ impl Table {
             }
         }
         let late = self.is_late(&cond);
+        if let (false, Cond::Ints(Compare::Ne | Compare::Lt | Compare::Gt, left, right)) = (late, &cond) {
+            // Most such questions only ask whether a size is 1, and one guard for each size answers them all.
+            for sym in self.facts.difference(left, right).symbols() {
+                if let Some(guard) = self.may_be_one.remove(&sym) {
+                    self.conditions[guard] = ge(sym, 2);
+                    self.facts.learn(&ge(sym, 2));
+                }
+            }
+            if self.facts.prove(&cond).is_some() {
+                return;
+            }
+        }
         if late {
             self.assertions.push(cond.clone());
         } else {
@@ -145,11 +159,13 @@ impl Symbols {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// A size or stride of an input. The plan serves only those of at least 2.
+    /// A size or stride of an input. The plan serves only those of at least 1, or of at least 2 once it matters.
     pub fn new_size(&self, hint: i64) -> Sym {
         let mut table = self.table();
-        let sym = table.new_int(hint, Range::new(2, LARGEST_SIZE));
-        table.conditions.push(ge(sym, 2));
+        let sym = table.new_int(hint, Range::new(1, LARGEST_SIZE));
+        table.conditions.push(ge(sym, 1));
+        let guard = table.conditions.len() - 1;
+        table.may_be_one.insert(sym, guard);
         sym
     }
 

@@ -128,7 +128,8 @@ fn pool(call: &Call<'_>) -> Option<Types> {
         let (room, step) = (size + 2 * padding[dim] - dilation[dim] * (kernel[dim] - 1) - 1, Size::Const(stride[dim]));
         let mut last = if call.flag("ceil_mode") { room.ceil_div(&step) } else { room.floor_div(&step) };
         // The last window must start inside the input or its leading padding.
-        if call.flag("ceil_mode") && call.symbols.decide(&ge(&last * &step, size + padding[dim]))? {
+        let may_overshoot = padding[dim] + stride[dim] > dilation[dim] * (kernel[dim] - 1) + 1;
+        if call.flag("ceil_mode") && may_overshoot && call.symbols.decide(&ge(&last * &step, size + padding[dim]))? {
             last = last - 1;
         }
         call.expect(ge(&last, 0))?;
