@@ -4,6 +4,7 @@
 //! next one and another machine.
 
 pub mod graph;
+mod graph_text;
 mod graph_verify;
 pub mod guard;
 pub mod loops;

@@ -5,6 +5,7 @@
 //! steps get their memory (`schedule`). Nothing here knows about Python or does I/O.
 
 mod decompose;
+mod emit;
 mod facts;
 mod fuse;
 mod index;
@@ -54,7 +55,7 @@ pub enum Error {
 /// `hints` has the values that symbols had during the trace. They steer choices, and bind nothing.
 pub fn lower(graph: &Graph, hints: &Bindings, options: &Options) -> Result<Lowered, Error> {
     graph.verify().map_err(Error::Malformed)?;
-    let options = &Options { kernels: false };
+    let graph = &split::rewrite::for_saving(graph, options);
     let facts = Facts::of(graph, hints);
     let mut kernels = Kernels::default();
     let Some(backward) = &graph.backward else {
@@ -113,7 +114,7 @@ fn backward_program(
     let Some(backward) = graph.backward.as_ref().filter(fits) else {
         return Err(Error::Malformed("a pattern of gradients does not fit the backward".into()));
     };
-    let pruned = split::prune(graph, backward, arrived, wanted);
+    let pruned = split::rewrite::for_accumulating(split::prune(graph, backward, arrived, wanted), options);
     let gradients = pruned.backward.as_ref().map_or(&[][..], |backward| &backward.gradients);
     let prims = translate::translate(&pruned, Returns::Gradients(gradients), facts, options)?;
     Ok(schedule::schedule(prims, &pruned, facts, options, kernels))

@@ -1,31 +1,118 @@
 //! ATen operators in terms of primitives.
+//!
+//! Each family's function answers `None` for an operator or a case that it does not cover, and the ATen call
+//! stays. So do cases in which eager raises. As in eager, half types are computed in `F32` and rounded once at
+//! the end of each operator.
 
-use stoker_ir::graph::{Graph, Node, Op};
+mod activations;
+mod args;
+mod factories;
+mod indexing;
+mod losses;
+mod matmul;
+mod norms;
+mod pointwise;
+mod pooling;
+mod reductions;
+mod shapes;
 
+use stoker_ir::Size;
+use stoker_ir::graph::{Effect, Graph, Node, Op, Value};
+
+use self::args::Args;
 use crate::Options;
 use crate::facts::Facts;
-use crate::prim::{Builder, Tensor};
+use crate::prim::{Builder, Id, Kind, Tensor};
 use crate::translate::Operands;
 
+/// By the node's results. They are then cast and broadcast to their traced types.
+type Results<'b> = Vec<Option<Tensor<'b>>>;
+
+pub fn decompose<'b>(
+    builder: &'b Builder<'b>,
+    graph: &Graph,
+    node: &Node,
+    operands: &dyn Operands<'b>,
+    options: &Options,
+) -> Option<Results<'b>> {
+    let Op::Aten(aten) = &node.op else { return None };
+    let name = aten.name.strip_prefix("aten.")?;
+    let first = graph.ty(*node.results.iter().flatten().next()?);
+    if name == "clone.default" {
+        return Some(vec![Some(operands.tensor(*node.operands().first()?))]);
+    }
+    let mutates = !aten.mutated.is_empty() && !norms::updates_statistics(name);
+    if !options.fuses(first) || mutates || !aten.binds.is_empty() || aten.effect == Effect::Opaque {
+        return None;
+    }
+    let args = Args { builder, graph, node, operands, options, name: name.trim_end_matches(".default"), result: first };
+    let single = [
+        pointwise::decompose,
+        activations::decompose,
+        matmul::decompose,
+        factories::decompose,
+        shapes::decompose,
+        indexing::decompose,
+        reductions::decompose,
+        norms::decompose_softmax,
+        losses::decompose,
+        pooling::decompose,
+    ];
+    let several = [norms::decompose, reductions::decompose_pair, losses::decompose_pair, pooling::decompose_pair];
+    builder.attempt(|| {
+        let only = single.iter().find_map(|family| family(&args)).map(|tensor| vec![Some(tensor)]);
+        let results = only.or_else(|| several.iter().find_map(|family| family(&args)))?;
+        let typed = |(value, tensor): (&Option<Value>, Option<Tensor<'b>>)| match value.map(|value| graph.ty(value)) {
+            None => Some(None),
+            Some(ty) if ty.sizes.contains(&Size::ZERO) => Some(Some(builder.memory(Kind::Empty, ty))),
+            Some(ty) => Some(Some(tensor.filter(|_| options.fuses(ty))?.cast(ty.dtype).expand(&ty.sizes))),
+        };
+        (results.len() == node.results.len()).then(|| node.results.iter().zip(results).map(typed).collect())?
+    })
+}
+
+/// How a node will run.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Class {
     View,
+    /// Inside whatever kernel needs it, at about this many instructions for each element.
     Elementwise(i64),
+    /// In a kernel, with loops of its own.
     Fused,
+    /// As a step of its own, on operands in memory.
     Library,
 }
 
-pub fn classify(_: &Graph, node: &Node, _: &Facts, _: &Options) -> Class {
-    if matches!(node.op, Op::View(_)) { Class::View } else { Class::Library }
-}
+/// Finds out by decomposing the node on its own.
+pub fn classify(graph: &Graph, node: &Node, facts: &Facts, options: &Options) -> Class {
+    struct Unknown<'b>(&'b Builder<'b>, &'b Graph);
 
-pub fn decompose<'b>(
-    _: &'b Builder<'b>,
-    _: &Graph,
-    node: &Node,
-    operands: &dyn Operands<'b>,
-    _: &Options,
-) -> Option<Vec<Option<Tensor<'b>>>> {
-    let is_clone = matches!(&node.op, Op::Aten(aten) if aten.name == "aten.clone.default");
-    is_clone.then(|| vec![Some(operands.tensor(node.operands()[0]))])
+    impl<'b> Operands<'b> for Unknown<'b> {
+        fn tensor(&self, value: Value) -> Tensor<'b> {
+            self.0.memory(Kind::Empty, self.1.ty(value))
+        }
+
+        fn in_memory(&self, value: Value) -> Tensor<'b> {
+            self.tensor(value)
+        }
+    }
+
+    match &node.op {
+        Op::View(_) => return Class::View,
+        Op::Update(_) | Op::Assert(_) => return Class::Fused,
+        Op::Constant(_) => return Class::Elementwise(0),
+        Op::Aten(_) => {}
+    }
+    let builder = Builder::new(facts);
+    if decompose(&builder, graph, node, &Unknown(&builder, graph), options).is_none() {
+        return Class::Library;
+    }
+    (0..builder.node_count()).fold(Class::Elementwise(0), |class, number| {
+        match (class, &builder.tensor(Id::new(number)).node().kind) {
+            (_, Kind::MatMul { .. }) => Class::Library,
+            (Class::Elementwise(cost), Kind::Map(op, _)) => Class::Elementwise(cost + op.cost()),
+            (Class::Elementwise(_), Kind::Fold { .. } | Kind::Partial { .. } | Kind::Assemble { .. }) => Class::Fused,
+            _ => class,
+        }
+    })
 }

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Sub};
 
-use stoker_ir::loops::{Binary, Unary};
+use stoker_ir::loops::{Binary, Unary, wrap_int};
 use stoker_ir::{Compare, DType, Real, Size};
 
 use super::{Builder, Kind, Map, Scalar, Tensor};
@@ -30,18 +30,6 @@ impl<'b> Operand<'b> for &Size {
     }
 }
 
-/// An integer as `dtype` holds it.
-fn wrapped(value: i64, dtype: DType) -> i64 {
-    match dtype {
-        DType::Bool => i64::from(value != 0),
-        DType::U8 => i64::from(value as u8),
-        DType::I8 => i64::from(value as i8),
-        DType::I16 => i64::from(value as i16),
-        DType::I32 => i64::from(value as i32),
-        _ => value,
-    }
-}
-
 impl<'b> Builder<'b> {
     pub fn filled(&'b self, scalar: Scalar, dtype: DType, sizes: Vec<Size>) -> Tensor<'b> {
         let pace = vec![0; sizes.len()];
@@ -50,7 +38,7 @@ impl<'b> Builder<'b> {
 
     pub fn int(&'b self, value: &Size, dtype: DType) -> Tensor<'b> {
         match value.as_const() {
-            Some(value) if !dtype.is_float() => self.filled(Scalar::Int(wrapped(value, dtype)), dtype, Vec::new()),
+            Some(value) if !dtype.is_float() => self.filled(Scalar::Int(wrap_int(dtype, value)), dtype, Vec::new()),
             Some(value) if value.unsigned_abs() < 1 << f64::MANTISSA_DIGITS => self.real((value as f64).into(), dtype),
             Some(value) => self.filled(Scalar::Int(value), DType::I64, Vec::new()).map(Map::Cast, dtype, &[]),
             None => self.index(value.clone(), Vec::new()).cast(dtype),

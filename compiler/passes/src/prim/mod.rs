@@ -14,7 +14,7 @@ use stoker_ir::loops::{Binary, Reduce, Unary};
 use stoker_ir::{Compare, Cond, DType, Device, Real, Size};
 
 pub use build::{Builder, Tensor};
-pub use layout::{Strided, dense_like, is_dense, same_layout, span};
+pub use layout::{Strided, dense_like, dim_order, is_dense, same_layout, span};
 
 stoker_ir::index_type!(
     /// A node of the primitive graph. Operands have lower numbers than their users.
@@ -129,6 +129,17 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Whether a kernel can be what fills its memory.
+    pub fn has_loops(&self) -> bool {
+        let computes = matches!(self, Kind::Map(..) | Kind::View { .. } | Kind::Fold { .. } | Kind::Partial { .. });
+        computes || matches!(self, Kind::Copy(_) | Kind::Assemble { .. })
+    }
+
+    /// Whether its pieces may write over each other.
+    pub fn is_layered(&self) -> bool {
+        matches!(self, Kind::Assemble { layered: true, .. } | Kind::Write { .. })
+    }
+
     pub fn operands(&self) -> Vec<Id> {
         let sources = |pieces: &[Piece]| pieces.iter().map(|piece| piece.source).collect::<Vec<_>>();
         match self {

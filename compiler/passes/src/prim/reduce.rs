@@ -2,7 +2,7 @@
 //!
 //! How a reduction is split depends on sizes alone, so its result is the same on any number of threads.
 
-use stoker_ir::loops::{Binary, Reduce};
+use stoker_ir::loops::Reduce;
 use stoker_ir::{DType, Size};
 
 use super::layout::dim_order;
@@ -17,15 +17,6 @@ const SMALL: i64 = 16 * 1024;
 const ENOUGH_RESULTS: i64 = 16;
 /// The length into which a longer row is cut.
 const CHUNK: i64 = 4096;
-
-fn combiner(op: Reduce) -> Binary {
-    match op {
-        Reduce::Sum => Binary::Add,
-        Reduce::Product => Binary::Mul,
-        Reduce::Min => Binary::Min,
-        Reduce::Max => Binary::Max,
-    }
-}
 
 impl<'b> Tensor<'b> {
     pub fn sum(self, dims: &[usize]) -> Tensor<'b> {
@@ -100,7 +91,7 @@ impl<'b> Tensor<'b> {
             let index = self.builder.ranges(&[]).unflatten(&position.into(), &extents);
             dims.iter().zip(index).fold(self, |part, (dim, start)| part.slice(*dim, &start, &Size::ONE, &Size::ONE))
         };
-        (1..count).fold(element(0), |total, position| total.binary(combiner(op), element(position)))
+        (1..count).fold(element(0), |total, position| total.binary(op.combine(), element(position)))
     }
 
     /// This with only the listed dims, in that order. The others have size one.

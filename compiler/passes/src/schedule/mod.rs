@@ -10,8 +10,9 @@ use stoker_ir::program::{Buffer, BufferId, Launch, MatMul, Place, Program, Step,
 use stoker_ir::{Device, Size};
 
 use crate::Options;
+use crate::emit::Fused;
 use crate::facts::Facts;
-use crate::fuse::{self, Fused, Task};
+use crate::fuse::{self, Task};
 use crate::prim::{Call, Id, Kind, Prims, span};
 
 /// The distinct kernels of a graph's programs.
@@ -171,6 +172,7 @@ impl Scheduler<'_> {
             Op::View(_) | Op::Constant(_) | Op::Assert(_) => None,
         };
         let names: Vec<&str> = fused.origins.iter().filter_map(operator).filter(|name| seen.insert(*name)).collect();
+        debug_assert_eq!(fused.kernel.verify(), Ok(()), "{}", fused.kernel);
         let launch = Launch {
             buffers: fused.buffers.into_iter().map(|(id, offset)| (self.buffer(id), offset)).collect(),
             kernel: kernels.number(fused.kernel),

@@ -2,7 +2,7 @@
 //!
 //! An absent gradient is not zero: eager skips the formulas that it would feed, so `0 * inf` never happens.
 
-use stoker_ir::graph::{Arg, Aten, Backward, Effect, Graph, Node, Op, Value};
+use stoker_ir::graph::{Arg, Backward, Graph, Node, Op, Value};
 use stoker_ir::{Size, TensorType};
 
 use super::live_nodes;
@@ -79,6 +79,5 @@ fn zeros(ty: &TensorType, value: Value) -> Node {
 }
 
 fn aten(name: &str, args: Vec<Arg<Value>>, results: Vec<Option<Value>>) -> Node {
-    let op = Aten { name: name.into(), mutated: Vec::new(), effect: Effect::Pure, binds: Vec::new() };
-    Node { op: Op::Aten(op), args, results }
+    Node { op: Op::Aten(super::rewrite::pure(name)), args, results }
 }

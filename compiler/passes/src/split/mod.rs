@@ -2,6 +2,7 @@
 
 mod absent;
 mod flow;
+pub mod rewrite;
 mod saving;
 
 use stoker_ir::graph::{Backward, Effect, Graph, Node, Op, Value};

@@ -122,9 +122,10 @@ fn survey(graph: &Graph, backward: &Backward, classes: &[Class]) -> Vec<Usage> {
     let results = graph.results.iter().enumerate().map(|(position, value)| (*value, Saved::Output(position)));
     let inputs = graph.inputs.iter().enumerate().map(|(position, value)| (*value, Saved::Input(position)));
     for (value, place) in results.chain(inputs) {
-        let usage = &mut usage[value.index()];
-        usage.held_by = usage.read_by_backward.then_some(place);
-        usage.stored_by_forward = false;
+        usage[value.index()].held_by = usage[value.index()].read_by_backward.then_some(place);
+        // That memory is the caller's, so saving it otherwise takes a copy.
+        let memory = base(&usage, value);
+        usage[memory.index()].stored_by_forward = false;
     }
     for write in &graph.writes {
         let (Write::Direct { input, .. } | Write::Tracked { input, .. }) = write;

@@ -1,0 +1,113 @@
+//! Operators that only move elements. Each part of the result is written by a loop of its own, so nothing is masked.
+
+use stoker_ir::graph::Arg;
+use stoker_ir::types::contiguous_strides;
+use stoker_ir::{Size, TensorType};
+
+use super::args::{Args, wrap_dim};
+use crate::index::{axis, dot, identity};
+use crate::prim::{Piece, Tensor, is_dense};
+
+pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
+    let (sizes, dtype) = (&args.result.sizes, args.result.dtype);
+    let rank = sizes.len();
+    match args.name {
+        "cat" | "stack" => {
+            let dim = args.dim(1, rank)?;
+            let is_empty =
+                |arg: &&Arg<_>| matches!(arg, Arg::Tensor(value) if args.graph.ty(*value).numel() == Size::ZERO);
+            let part = |arg| {
+                let part = args.tensor_of(arg)?.cast(dtype);
+                Some(if args.name == "stack" { part.unsqueeze(dim) } else { part }).filter(|part| part.rank() == rank)
+            };
+            Some(concatenate(
+                args,
+                &args.list(0)?.iter().filter(|arg| !is_empty(arg)).map(part).collect::<Option<Vec<_>>>()?,
+                dim,
+            ))
+        }
+        "constant_pad_nd" => {
+            let mut before = vec![Size::ZERO; rank];
+            for (dim, amounts) in (0..rank).rev().zip(args.sizes(1)?.chunks(2)) {
+                amounts.iter().all(|amount| args.builder.facts.never_negative(amount)).then_some(())?;
+                before[dim] = amounts[0].clone();
+            }
+            Some(pad(args, args.tensor(0)?, &before, args.exactly_as(2, dtype)?))
+        }
+        "slice_backward" | "select_backward" => {
+            let (dim, grad) = (args.dim(2, rank)?, args.tensor(0)?);
+            let (grad, step) =
+                if args.name == "slice_backward" { (grad, args.int(5)?) } else { (grad.unsqueeze(dim), 1) };
+            let mut before = vec![Size::ZERO; rank];
+            before[dim] = match args.size(3)? {
+                Size::Const(start @ ..0) => (&sizes[dim] + *start).maximum(&Size::ZERO),
+                start @ Size::Const(_) => start.minimum(&sizes[dim]),
+                _ => return None,
+            };
+            (step == 1).then(|| pad(args, grad, &before, args.builder.int(&Size::ZERO, dtype)))
+        }
+        "roll" => {
+            let (x, [shift], [dim]) = (args.tensor(0)?, &args.sizes(1)?[..], &args.ints(2)?[..]) else { return None };
+            let dim = wrap_dim(*dim, rank)?;
+            let moved = shift.modulo(&sizes[dim]);
+            let rest = &sizes[dim] - &moved;
+            let parts = [x.slice(dim, &rest, &Size::ONE, &moved), x.slice(dim, &Size::ZERO, &Size::ONE, &rest)];
+            Some(concatenate(args, &parts, dim))
+        }
+        "flip" if !args.ints(1)?.is_empty() => {
+            let mut index = identity(sizes);
+            args.dims(1, rank)?.into_iter().for_each(|dim| index[dim] = &sizes[dim] - 1 - &index[dim]);
+            Some(args.tensor(0)?.view(sizes.clone(), index))
+        }
+        "repeat" => {
+            let (x, ranges) = (args.tensor(0)?, args.builder.ranges(sizes));
+            let added = rank.checked_sub(x.rank())?;
+            Some(x.view(sizes.clone(), (0..x.rank()).map(|dim| ranges.rem(&axis(added + dim), &x.size(dim))).collect()))
+        }
+        _ => None,
+    }
+}
+
+fn layout(args: &Args<'_, '_>) -> TensorType {
+    let ty = args.result;
+    let strides = if is_dense(&ty.sizes, &ty.strides) { ty.strides.clone() } else { contiguous_strides(&ty.sizes) };
+    TensorType { strides, ..ty.clone() }
+}
+
+fn concatenate<'b>(args: &Args<'_, 'b>, parts: &[Tensor<'b>], dim: usize) -> Tensor<'b> {
+    if let [only] = parts {
+        return *only;
+    }
+    let (ty, mut start) = (layout(args), Size::ZERO);
+    let place = |part: &Tensor<'b>| {
+        let mut sizes = ty.sizes.clone();
+        sizes[dim] = part.size(dim);
+        let offset = &start * &ty.strides[dim];
+        start = &start + &sizes[dim];
+        part.expand(&sizes).piece(ty.strides.clone(), offset)
+    };
+    let pieces = parts.iter().map(place).collect();
+    args.builder.assemble(&ty, pieces, false)
+}
+
+/// `inner` at this corner of the result, and `filler` in the slabs around it.
+fn pad<'b>(args: &Args<'_, 'b>, inner: Tensor<'b>, before: &[Size], filler: Tensor<'b>) -> Tensor<'b> {
+    let ty = layout(args);
+    if inner.sizes() == ty.sizes {
+        return inner;
+    }
+    let piece = |part: Tensor<'b>, corner: &[Size]| part.piece(ty.strides.clone(), dot(corner, &ty.strides));
+    let mut pieces: Vec<Piece> = vec![piece(inner, before)];
+    let (mut corner, mut sizes) = (vec![Size::ZERO; before.len()], ty.sizes.clone());
+    for dim in 0..before.len() {
+        let end = &before[dim] + inner.size(dim);
+        for (start, length) in [(Size::ZERO, before[dim].clone()), (end.clone(), &ty.sizes[dim] - &end)] {
+            (corner[dim], sizes[dim]) = (start, length);
+            if sizes[dim] != Size::ZERO {
+                pieces.push(piece(filler.expand(&sizes), &corner));
+            }
+        }
+        (corner[dim], sizes[dim]) = (before[dim].clone(), inner.size(dim));
+    }
+    args.builder.assemble(&ty, pieces, false)
+}

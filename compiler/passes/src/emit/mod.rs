@@ -1,0 +1,261 @@
+//! Writes a group of stages as one kernel.
+
+mod blocks;
+mod canonical;
+mod passes;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::loops::{Expr, Kernel, Loop, Memory, Reduce, Reg, Stmt};
+use stoker_ir::{DType, Real, Size, Sym};
+
+use self::blocks::Blocks;
+use self::passes::Pass;
+use crate::facts::Facts;
+use crate::fuse::rows::{Grid, row_length};
+use crate::fuse::stage::{Op, ROW, Sink, Stage};
+use crate::index::{axis, axis_number, axis_sym};
+use crate::prim::{Id, Map, Prims, Scalar};
+
+/// Axes of the kernel as a whole, far above those of any stage: its grid, and the row within a block of rows.
+const OUTER: usize = 1 << 20;
+const TILE: usize = OUTER + 1;
+const IN_BLOCK: usize = OUTER + 2;
+const FIRST_LOOKUP: usize = OUTER + 3;
+
+/// A kernel with what its launch needs.
+pub struct Fused {
+    pub kernel: Kernel,
+    /// Nodes, each with an offset into its memory.
+    pub buffers: Vec<(Id, Size)>,
+    pub ints: Vec<Size>,
+    pub reals: Vec<Real>,
+    pub work: Size,
+    /// The nodes of the ATen graph that it computes, in order.
+    pub origins: Vec<usize>,
+}
+
+/// Nodes that are not `stored` get only a row of scratch.
+pub fn emit(members: &[&Stage], grid: &Grid, stored: &FxHashSet<Id>, prims: &Prims, facts: &Facts) -> Fused {
+    let block = members.iter().find_map(|stage| match stage.sink {
+        Sink::Partial { block, .. } => Some(block),
+        _ => None,
+    });
+    let mut emitter = Emitter {
+        prims,
+        grid,
+        stored,
+        block,
+        blocks: Blocks::new(),
+        kernel: Kernel::default(),
+        memories: FxHashMap::default(),
+        buffers: Vec::new(),
+        reals: Vec::new(),
+        lookups: FxHashMap::default(),
+        lookups_made: 0,
+    };
+    let passes = passes::arrange(members, &grid.rows, prims, facts);
+    emitter.kernel.body = emitter.body(&passes);
+    emitter.kernel.regs = emitter.blocks.regs;
+    let points = block.map_or_else(|| grid.rows.clone(), |block| grid.rows.ceil_div(&block.into()));
+    emitter.kernel.grid.push((axis_sym(OUTER), points));
+    if let Some((length, tile)) = &grid.tiles {
+        emitter.kernel.grid.push((axis_sym(TILE), length.ceil_div(&Size::Const(*tile))));
+    }
+    let mut origins: Vec<usize> = members.iter().flat_map(|stage| stage.origins.iter().copied()).collect();
+    origins.sort_unstable();
+    let (kernel, offsets, ints) = canonical::canonical(emitter.kernel, facts);
+    Fused {
+        kernel: Kernel { reals: emitter.reals.len() as u32, ..kernel },
+        buffers: emitter.buffers.into_iter().zip(offsets).collect(),
+        ints,
+        reals: emitter.reals,
+        work: members.iter().fold(Size::ZERO, |work, stage| work + stage.work()),
+        origins,
+    }
+}
+
+/// How much of `length` the part with this number has, where each but the last has `part`.
+fn part_length(length: &Size, part: i64, number: usize) -> Size {
+    let even = length.modulo(&part.into()) == Size::ZERO;
+    if even { part.into() } else { (length - axis(number) * part).minimum(&part.into()) }
+}
+
+struct Emitter<'a> {
+    prims: &'a Prims,
+    grid: &'a Grid,
+    stored: &'a FxHashSet<Id>,
+    /// The rows that one point of the grid does, if some stage accumulates them.
+    block: Option<i64>,
+    blocks: Blocks,
+    kernel: Kernel,
+    memories: FxHashMap<(Id, DType), Memory>,
+    buffers: Vec<Id>,
+    reals: Vec<Real>,
+    /// The symbols of the current stage's lookups, by their axes.
+    lookups: FxHashMap<usize, Sym>,
+    lookups_made: usize,
+}
+
+impl Emitter<'_> {
+    fn body(&mut self, passes: &[Pass]) -> Vec<Stmt> {
+        passes.iter().for_each(|pass| self.start_partials(pass));
+        let mut body = self.blocks.take();
+        passes.iter().for_each(|pass| self.pass(pass));
+        let row = self.blocks.take();
+        match self.block {
+            None => body.extend(row),
+            Some(block) => {
+                let (var, extent) = (axis_sym(IN_BLOCK), part_length(&self.grid.rows, block, OUTER));
+                body.push(Stmt::Loop(Loop { var, extent, vector: false, reductions: Vec::new(), body: row }));
+            }
+        }
+        body
+    }
+
+    /// A stage's index, over the kernel's own variables.
+    fn index(&self, index: &Size) -> Size {
+        index.substitute(&mut |sym| match (axis_number(sym), self.block, &self.grid.tiles) {
+            (Some(ROW), Some(block), _) => axis(OUTER) * block + axis(IN_BLOCK),
+            (Some(ROW), None, _) => axis(OUTER),
+            (Some(1), _, Some((_, tile))) => axis(TILE) * *tile + axis(1),
+            (Some(number), ..) => self.lookups.get(&number).copied().unwrap_or(sym).into(),
+            (None, ..) => sym.into(),
+        })
+    }
+
+    fn locate(&mut self, node: Id, index: &Size, dtype: DType) -> (Memory, Size) {
+        if self.stored.contains(&node) {
+            let memory = *self.memories.entry((node, dtype)).or_insert_with(|| {
+                self.buffers.push(node);
+                self.kernel.buffers.push(dtype);
+                Memory::Buffer(self.buffers.len() as u32 - 1)
+            });
+            return (memory, self.index(index));
+        }
+        let length = row_length(self.prims, node, &self.grid.rows).expect("a node that stays in its kernel has rows");
+        let in_row = if self.grid.rows == Size::ONE { index.clone() } else { index - axis(ROW) * &length };
+        let (length, index) = match self.grid.tiles {
+            Some((_, tile)) => (tile.into(), self.index(&in_row) - axis(TILE) * tile),
+            None => (length, self.index(&in_row)),
+        };
+        let memory = *self.memories.entry((node, dtype)).or_insert_with(|| {
+            self.kernel.scratch.push((dtype, length));
+            Memory::Scratch(self.kernel.scratch.len() as u32 - 1)
+        });
+        (memory, index)
+    }
+
+    fn enter(&mut self, pass: &Pass) {
+        (1..=pass.loops.len()).for_each(|number| self.blocks.enter(axis_sym(number)));
+    }
+
+    fn leave(&mut self, pass: &Pass) {
+        let depth = self.blocks.depth();
+        let extent = match &self.grid.tiles {
+            Some((length, tile)) if depth == 1 => part_length(length, *tile, TILE),
+            _ => self.index(&pass.loops[depth - 1]),
+        };
+        self.blocks.leave(axis_sym(depth), extent, pass.vector == Some(depth - 1));
+    }
+
+    fn start_partials(&mut self, pass: &Pass) {
+        for stage in &pass.stages {
+            let Sink::Partial { op, stride, .. } = &stage.sink else { continue };
+            self.enter(pass);
+            let value = self.blocks.value(op.identity(stage.dtype()), stage.dtype());
+            let (memory, index) = self.locate(stage.node, &stage.index, stage.dtype());
+            self.blocks.push(Stmt::Store { memory, index: index + axis(OUTER) * stride, value, add: false });
+            pass.loops.iter().for_each(|_| self.leave(pass));
+        }
+    }
+
+    fn pass(&mut self, pass: &Pass) {
+        self.enter(pass);
+        let mut folds = Vec::new();
+        for stage in &pass.stages {
+            let value = self.compute(stage);
+            match &stage.sink {
+                Sink::Store => self.store(stage, value),
+                Sink::Check => self.blocks.push(Stmt::Check(value)),
+                Sink::Partial { op, stride, .. } => self.accumulate(stage, *op, stride, value),
+                Sink::Fold { op, .. } => {
+                    let target = self.blocks.reduction(*op, stage.dtype(), stage.kept.len() + 1);
+                    self.blocks.push(Stmt::Accumulate { target, value });
+                    folds.push((stage, target));
+                }
+            }
+        }
+        for depth in (0..pass.loops.len()).rev() {
+            self.leave(pass);
+            for (stage, result) in folds.iter().filter(|(stage, _)| stage.kept.len() == depth) {
+                self.store(stage, *result);
+            }
+        }
+    }
+
+    fn store(&mut self, stage: &Stage, value: Reg) {
+        let (memory, index) = self.locate(stage.node, &stage.index, stage.dtype());
+        if !self.prims[stage.node].kind.is_layered() {
+            self.blocks.remember(Expr::Load { memory, index: index.clone(), mask: None }, value);
+        }
+        self.blocks.push(Stmt::Store { memory, index, value, add: false });
+    }
+
+    fn accumulate(&mut self, stage: &Stage, op: Reduce, stride: &Size, mut value: Reg) {
+        let (memory, index) = self.locate(stage.node, &stage.index, stage.dtype());
+        let index = index + axis(OUTER) * stride;
+        if op != Reduce::Sum {
+            let so_far = self.blocks.reload(Expr::Load { memory, index: index.clone(), mask: None }, stage.dtype());
+            value = self.blocks.value(Expr::Binary(op.combine(), so_far, value), stage.dtype());
+        }
+        self.blocks.push(Stmt::Store { memory, index, value, add: op == Reduce::Sum });
+    }
+
+    fn compute(&mut self, stage: &Stage) -> Reg {
+        let mut regs: Vec<Reg> = Vec::new();
+        for (op, dtype) in &stage.ops {
+            let expr = match op {
+                Op::Load { root, index } => {
+                    let (memory, index) = self.locate(*root, index, *dtype);
+                    Expr::Load { memory, index, mask: None }
+                }
+                Op::Scalar(scalar) => self.scalar(scalar),
+                Op::Index(index) => Expr::Index(self.index(index)),
+                Op::Map(map, operands) => {
+                    let operand = |position: usize| regs[operands[position]];
+                    match *map {
+                        Map::Cast => Expr::Cast(operand(0)),
+                        Map::Unary(op) => Expr::Unary(op, operand(0)),
+                        Map::Binary(op) => Expr::Binary(op, operand(0), operand(1)),
+                        Map::Compare(op) => Expr::Compare(op, operand(0), operand(1)),
+                        Map::Select => Expr::Select { cond: operand(0), then: operand(1), otherwise: operand(2) },
+                    }
+                }
+                Op::Lookup { value, axis } => {
+                    self.lookups_made += 1;
+                    let fresh = axis_sym(FIRST_LOOKUP + self.lookups_made);
+                    self.lookups.insert(*axis, self.blocks.lookup(regs[*value], stage.extents[*axis].clone(), fresh));
+                    regs.push(regs[*value]);
+                    continue;
+                }
+            };
+            regs.push(self.blocks.value(expr, *dtype));
+        }
+        self.lookups.clear();
+        regs[stage.value]
+    }
+
+    fn scalar(&mut self, scalar: &Scalar) -> Expr {
+        match scalar {
+            Scalar::Int(value) => Expr::Int(*value),
+            Scalar::Real(Real::Const(value)) => Expr::Float(*value),
+            Scalar::Real(real) => {
+                let position = self.reals.iter().position(|known| known == real).unwrap_or_else(|| {
+                    self.reals.push(real.clone());
+                    self.reals.len() - 1
+                });
+                Expr::Param(position as u32)
+            }
+        }
+    }
+}

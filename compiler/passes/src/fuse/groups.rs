@@ -1,0 +1,263 @@
+//! Gathers stages into kernels, and puts kernels and other steps in order.
+//!
+//! A group stays *open*, with no place in the order, until a step outside it needs its results. Open groups
+//! depend only on placed steps, so any two can merge without making a cycle.
+
+use rustc_hash::FxHashMap;
+use stoker_ir::Size;
+
+use super::rows::{ENOUGH_ROWS, Rows, SERIAL_WORK, natural_rows};
+use super::stage::{Op, Sink, Stage};
+use crate::prim::{Id, Kind, Scalar};
+
+/// Bounds on a kernel, which keep builds quick and this pass linear.
+const MOST_STAGES: usize = 48;
+const MOST_OPS: usize = 600;
+/// Work so small that a launch of its own would cost more.
+const TINY_WORK: i64 = 8192;
+/// How much larger than during the trace a symbolic size is assumed to get.
+const GROWTH: i64 = 16;
+
+#[derive(Clone, Default)]
+pub struct Group {
+    /// Stages in order. Empty for a step that is not a kernel, and for a group that has merged into another.
+    pub members: Vec<usize>,
+    /// The step, if it is not a kernel.
+    pub node: Option<Id>,
+    /// The row counts that suit it.
+    pub rows: Vec<Size>,
+    pub work: i64,
+    ops: usize,
+    /// Reads or writes memory as another type, which must then be in no other stage of the kernel.
+    solitary: bool,
+    /// The last placed step that it must follow.
+    follows: usize,
+    place: Option<usize>,
+}
+
+pub struct Grouper<'a> {
+    pub rows: Rows<'a>,
+    groups: Vec<Group>,
+    group_of: Vec<usize>,
+    /// Groups by place. The first is empty, and stands for the start.
+    placed: Vec<usize>,
+    /// Groups that nothing needed, each with the place that it goes right after.
+    tucked: Vec<(usize, usize)>,
+    /// Groups before this one are all placed or tucked.
+    first_open: usize,
+    stages_of: FxHashMap<Id, Vec<usize>>,
+    step_of: FxHashMap<Id, usize>,
+    last_reader: FxHashMap<Id, usize>,
+    last_tiny: Option<usize>,
+    /// The places of the last commit, and of the last step that bound or checked a late symbol.
+    commit: usize,
+    binding: usize,
+}
+
+impl<'a> Grouper<'a> {
+    pub fn new(rows: Rows<'a>) -> Grouper<'a> {
+        Grouper {
+            group_of: vec![0; rows.stages.len()],
+            rows,
+            groups: vec![Group { place: Some(0), ..Group::default() }],
+            placed: vec![0],
+            tucked: Vec::new(),
+            first_open: 1,
+            stages_of: FxHashMap::default(),
+            step_of: FxHashMap::default(),
+            last_reader: FxHashMap::default(),
+            last_tiny: None,
+            commit: 0,
+            binding: 0,
+        }
+    }
+
+    pub fn finish(mut self) -> (Vec<Group>, Rows<'a>) {
+        self.tuck_open_groups();
+        let placed = self.placed.iter().enumerate().map(|(place, group)| (place, *group));
+        let mut order: Vec<(usize, usize)> = placed.chain(self.tucked).collect();
+        order.sort_by_key(|(place, _)| *place);
+        let groups = order.into_iter().map(|(_, group)| std::mem::take(&mut self.groups[group]));
+        (groups.filter(|group| group.node.is_some() || !group.members.is_empty()).collect(), self.rows)
+    }
+
+    /// Runs each as early as it can, which frees its operands.
+    fn tuck_open_groups(&mut self) {
+        for number in self.first_open..self.groups.len() {
+            if self.groups[number].place.is_none() && self.join_producer(number).is_none() {
+                let group = &mut self.groups[number];
+                group.place = Some(group.follows);
+                self.tucked.push((group.follows, number));
+            }
+        }
+        self.first_open = self.groups.len();
+    }
+
+    fn place(&mut self, group: usize) -> usize {
+        let place = self.groups[group].place.or_else(|| self.join_producer(group)).unwrap_or_else(|| {
+            self.placed.push(group);
+            self.placed.len() - 1
+        });
+        *self.groups[group].place.insert(place)
+    }
+
+    /// Moves a group that can grow no more into the last kernel that it depends on, and gives that one's place.
+    fn join_producer(&mut self, number: usize) -> Option<usize> {
+        let group = self.groups[number].clone();
+        let home = self.placed[group.follows];
+        if group.members.is_empty() || !self.join_placed(&group, home) {
+            return None;
+        }
+        group.members.iter().for_each(|member| self.group_of[*member] = home);
+        self.groups[number] = Group { place: Some(group.follows), ..Group::default() };
+        Some(group.follows)
+    }
+
+    /// The groups that fill this memory.
+    fn producers(&self, mut id: Id) -> Vec<usize> {
+        loop {
+            match &self.rows.prims[id].kind {
+                Kind::Window(at) => id = at.root,
+                Kind::Returned(step) | Kind::Reuse { after: Some(step), .. } => id = *step,
+                Kind::Reuse { memory, after: None } => id = *memory,
+                _ => {
+                    let stages = self.stages_of.get(&id).into_iter().flatten().map(|stage| self.group_of[*stage]);
+                    return stages.chain(self.step_of.get(&id).copied()).collect();
+                }
+            }
+        }
+    }
+
+    pub fn add_step(&mut self, id: Id) {
+        let kind = &self.rows.prims[id].kind;
+        if matches!(kind, Kind::Commit) {
+            self.tuck_open_groups();
+        }
+        for producer in kind.operands().into_iter().flat_map(|operand| self.producers(operand)).collect::<Vec<_>>() {
+            self.place(producer);
+        }
+        self.groups.push(Group { node: Some(id), ..Group::default() });
+        self.step_of.insert(id, self.groups.len() - 1);
+        let place = self.place(self.groups.len() - 1);
+        match kind {
+            Kind::Commit => self.commit = place,
+            Kind::Assert(_) => self.binding = place,
+            Kind::Call(call) if !call.op.binds.is_empty() => self.binding = place,
+            _ => {}
+        }
+    }
+
+    /// `is_stored` says that its result goes to memory whatever kernel it is in.
+    pub fn add_stage(&mut self, number: usize, is_stored: bool) {
+        let (prims, facts, stage) = (self.rows.prims, self.rows.facts, &self.rows.stages[number]);
+        let mut group = self.alone(number);
+        let mut producers: Vec<usize> = stage.loads().flat_map(|(root, ..)| self.producers(root)).collect();
+        if prims[stage.node].kind.is_layered() {
+            producers
+                .extend(self.stages_of.get(&stage.node).and_then(|pieces| pieces.last()).map(|s| self.group_of[*s]));
+        }
+        producers.sort_unstable();
+        producers.dedup();
+        producers.sort_by_key(|producer| std::cmp::Reverse(self.groups[*producer].work));
+        for producer in producers {
+            if !self.absorb(&mut group, producer) {
+                group.follows = group.follows.max(self.place(producer));
+            }
+        }
+
+        let iterations = facts.hint(&stage.iterations());
+        let is_large = |root: &Id| facts.hint_product(&prims[*root].sizes).saturating_mul(4) >= iterations;
+        let large_reads: Vec<Id> = stage.loads().map(|(root, ..)| root).filter(is_large).collect();
+        let is_tiny = group.work <= TINY_WORK;
+        let siblings = large_reads.iter().filter_map(|root| self.last_reader.get(root).copied());
+        let siblings: Vec<usize> = siblings.chain(self.last_tiny.filter(|_| is_tiny)).collect();
+        // An early place would keep what reads this result out of its kernel, unless that reads memory anyway.
+        let may_go_early = (is_stored || stage.sink != Sink::Store || is_tiny) && group.members.len() == 1;
+        let earlier =
+            [self.placed[group.follows]].into_iter().chain(siblings.iter().map(|stage| self.group_of[*stage]));
+        let earlier: Vec<usize> = earlier.filter(|_| may_go_early).collect();
+        let home = earlier.into_iter().find(|other| self.join_placed(&group, *other)).unwrap_or_else(|| {
+            siblings.iter().for_each(|sibling| _ = self.absorb(&mut group, self.group_of[*sibling]));
+            self.groups.push(group);
+            self.groups.len() - 1
+        });
+
+        self.groups[home].members.iter().for_each(|member| self.group_of[*member] = home);
+        self.stages_of.entry(stage.node).or_default().push(number);
+        self.last_reader.extend(large_reads.into_iter().map(|root| (root, number)));
+        if self.groups[home].work <= TINY_WORK {
+            self.last_tiny = Some(number);
+        }
+    }
+
+    fn alone(&self, number: usize) -> Group {
+        let (prims, facts, stage) = (self.rows.prims, self.rows.facts, &self.rows.stages[number]);
+        let is_plain = |id: Id, dtype| {
+            prims[prims.owner(id)].dtype == dtype && !matches!(prims[id].kind, Kind::Reuse { after: None, .. })
+        };
+        let plain_sink = stage.sink == Sink::Check || is_plain(stage.node, stage.dtype());
+        let work = stage.work();
+        Group {
+            members: vec![number],
+            rows: natural_rows(stage),
+            work: facts.hint(&work).saturating_mul(if work.as_const().is_some() { 1 } else { GROWTH }),
+            ops: stage.ops.len(),
+            solitary: !plain_sink || !stage.loads().all(|(root, _, dtype)| is_plain(root, dtype)),
+            follows: if self.is_late(stage) { self.commit.max(self.binding) } else { self.commit },
+            ..Group::default()
+        }
+    }
+
+    fn is_late(&self, stage: &Stage) -> bool {
+        let (facts, node) = (self.rows.facts, &self.rows.prims[stage.node]);
+        let mut sizes = stage.indices().chain(&stage.extents).chain(&node.sizes).chain(node.strides.iter().flatten());
+        let late_scalar = |(op, _): &(Op, _)| matches!(op, Op::Scalar(Scalar::Real(real)) if facts.is_late_real(real));
+        sizes.any(|size| facts.is_late(size)) || stage.ops.iter().any(late_scalar)
+    }
+
+    /// Takes an open group into `group`, if they fit together.
+    fn absorb(&mut self, group: &mut Group, other: usize) -> bool {
+        if self.groups[other].place.is_some() {
+            return false;
+        }
+        let Some(merged) = self.merged(group, other) else { return false };
+        *group = merged;
+        self.groups[other] = Group::default();
+        true
+    }
+
+    fn join_placed(&mut self, group: &Group, other: usize) -> bool {
+        let place = self.groups[other].place.filter(|place| *place >= group.follows && self.placed[*place] == other);
+        let Some(merged) = place.and_then(|_| self.merged(group, other)) else { return false };
+        self.groups[other] = Group { place, ..merged };
+        true
+    }
+
+    fn merged(&mut self, a: &Group, other: usize) -> Option<Group> {
+        let (b, facts) = (&self.groups[other], self.rows.facts);
+        let too_large = a.members.len() + b.members.len() > MOST_STAGES || a.ops + b.ops > MOST_OPS;
+        if b.members.is_empty() || a.solitary || b.solitary || too_large {
+            return None;
+        }
+        let mut members = [a.members.as_slice(), b.members.as_slice()].concat();
+        members.sort_unstable();
+        let shared = self.rows.shared_nodes(&members);
+        let mut rows = a.rows.clone();
+        rows.extend(b.rows.iter().filter(|count| !a.rows.contains(count)).cloned());
+        rows.retain(|count| self.rows.suit(&members, &shared, count));
+
+        let parallelism = |rows: &[Size]| rows.iter().map(|count| facts.hint(count).min(ENOUGH_ROWS)).max();
+        let work = a.work.saturating_add(b.work);
+        let heavier = if a.work > b.work { a } else { b };
+        let needed = |group: &Group| parallelism(&group.rows).filter(|_| group.work > SERIAL_WORK);
+        let needed = needed(a).max(needed(b)).max(parallelism(&heavier.rows).filter(|_| work > SERIAL_WORK));
+        (parallelism(&rows) >= needed.max(Some(0))).then(|| Group {
+            members,
+            rows,
+            work,
+            ops: a.ops + b.ops,
+            follows: a.follows.max(b.follows),
+            ..Group::default()
+        })
+    }
+}

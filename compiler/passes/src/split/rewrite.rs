@@ -1,0 +1,148 @@
+//! Rewrites of the ATen graph that leave better things to save, or less memory to fill.
+
+use stoker_ir::graph::{Arg, Aten, Effect, Graph, Node, Op, Value, View};
+use stoker_ir::{DType, Size, TensorType};
+
+use crate::Options;
+use crate::prim::is_dense;
+
+/// A graph whose nodes are being replaced one by one.
+struct Rewriter {
+    graph: Graph,
+}
+
+fn name(node: &Node) -> &str {
+    if let Op::Aten(aten) = &node.op { &aten.name } else { "" }
+}
+
+fn ints(sizes: &[Size]) -> Arg<Value> {
+    Arg::List(sizes.iter().cloned().map(Arg::Int).collect())
+}
+
+pub fn pure(name: &str) -> Aten {
+    Aten { name: name.into(), mutated: Vec::new(), effect: Effect::Pure, binds: Vec::new() }
+}
+
+/// Before the joint graph is split.
+pub fn for_saving(graph: &Graph, options: &Options) -> Graph {
+    let mut rewriter = Rewriter { graph: Graph { nodes: Vec::new(), ..graph.clone() } };
+    let backward_from = graph.backward.as_ref().map(|backward| backward.first_node);
+    let mut first_node = 0;
+    for (position, node) in graph.nodes.iter().enumerate() {
+        let result = node.results.first().copied().flatten().filter(|value| options.fuses(graph.ty(*value)));
+        let replaced = result.and_then(|result| match name(node) {
+            "aten.bernoulli_.float" => rewriter.mask_as_bools(node, result),
+            "aten._log_softmax.default" if backward_from.is_some() => rewriter.log_softmax_in_steps(node, result),
+            _ => None,
+        });
+        if replaced.is_none() {
+            rewriter.graph.nodes.push(node.clone());
+        }
+        if Some(position) < backward_from {
+            first_node = rewriter.graph.nodes.len();
+        }
+    }
+    rewriter.graph.backward.iter_mut().for_each(|backward| backward.first_node = first_node);
+    rewriter.graph
+}
+
+/// On a backward that has been pruned.
+pub fn for_accumulating(graph: Graph, options: &Options) -> Graph {
+    let (mut makers, mut uses) = (vec![None; graph.types.len()], vec![0; graph.types.len()]);
+    for node in &graph.nodes {
+        node.results.iter().flatten().for_each(|value| makers[value.index()] = Some(node));
+        node.operands().into_iter().for_each(|value| uses[value.index()] += 1);
+    }
+    let mut rewriter = Rewriter { graph: Graph { nodes: Vec::new(), ..graph.clone() } };
+    for node in &graph.nodes {
+        let rows = |value: Value| {
+            let is_rows = |maker: &&Node| name(maker) == "aten.embedding_dense_backward.default";
+            makers[value.index()].filter(is_rows).filter(|_| uses[value.index()] == 1 && options.fuses(graph.ty(value)))
+        };
+        let replaced = match (name(node), &node.args[..], &node.results[..]) {
+            ("aten.add.Tensor", [Arg::Tensor(a), Arg::Tensor(b), Arg::Int(Size::Const(1))], [Some(sum)]) => {
+                let either = rows(*b).map(|rows| (*a, rows)).or(rows(*a).map(|rows| (*b, rows)));
+                either.and_then(|(dense, rows)| rewriter.add_rows(dense, rows, *sum))
+            }
+            _ => None,
+        };
+        if replaced.is_none() {
+            rewriter.graph.nodes.push(node.clone());
+        }
+    }
+    rewriter.graph
+}
+
+impl Rewriter {
+    fn push(&mut self, op: Op, args: Vec<Arg<Value>>, ty: TensorType) -> Value {
+        let value = self.graph.add_value(ty);
+        self.graph.nodes.push(Node { op, args, results: vec![Some(value)] });
+        value
+    }
+
+    fn call(&mut self, name: &str, args: Vec<Arg<Value>>, ty: &TensorType) -> Arg<Value> {
+        Arg::Tensor(self.push(Op::Aten(pure(name)), args, ty.clone()))
+    }
+
+    fn define(&mut self, result: Value, op: Aten, args: Vec<Arg<Value>>) -> Option<()> {
+        self.graph.nodes.push(Node { op: Op::Aten(op), args, results: vec![Some(result)] });
+        Some(())
+    }
+
+    /// On the CPU the numbers drawn do not depend on the type, and a bool is a quarter of a float.
+    fn mask_as_bools(&mut self, node: &Node, result: Value) -> Option<()> {
+        let ty = self.graph.ty(result).clone();
+        if !ty.dtype.is_float() || !is_dense(&ty.sizes, &ty.strides) {
+            return None;
+        }
+        let bools = TensorType { dtype: DType::Bool, ..ty.clone() };
+        let options = [Arg::DType(DType::Bool), Arg::None, Arg::Device(ty.device), Arg::None];
+        let mut args = node.args.clone();
+        args[0] = self.call(
+            "aten.empty_strided.default",
+            [&[ints(&ty.sizes), ints(&ty.strides)], &options[..]].concat(),
+            &bools,
+        );
+        let mask = Arg::Tensor(self.push(node.op.clone(), args, bools));
+        let args = vec![mask, Arg::DType(ty.dtype), Arg::None, Arg::None, Arg::None, Arg::Bool(false), Arg::None];
+        self.define(result, pure("aten._to_copy.default"), args)
+    }
+
+    /// With two numbers for each row, the backward can get the result from the operand.
+    fn log_softmax_in_steps(&mut self, node: &Node, result: Value) -> Option<()> {
+        let [x @ Arg::Tensor(_), Arg::Int(Size::Const(dim)), Arg::Bool(false)] = &node.args[..] else { return None };
+        let whole = self.graph.ty(result).clone();
+        let mut sizes = Some(whole.sizes.clone()).filter(|_| matches!(whole.dtype, DType::F32 | DType::F64))?;
+        let position = if *dim < 0 { dim + sizes.len() as i64 } else { *dim };
+        *sizes.get_mut(usize::try_from(position).ok()?)? = Size::ONE;
+        let row = TensorType::contiguous(whole.dtype, whole.device, sizes);
+        let (dims, keep, one) = (ints(&[Size::Const(*dim)]), Arg::Bool(true), Arg::Int(Size::ONE));
+        let peak = self.call("aten.amax.default", vec![x.clone(), dims.clone(), keep.clone()], &row);
+        let shifted = self.call("aten.sub.Tensor", vec![x.clone(), peak, one.clone()], &whole);
+        let grown = self.call("aten.exp.default", vec![shifted.clone()], &whole);
+        let total = self.call("aten.sum.dim_IntList", vec![grown, dims, keep, Arg::None], &row);
+        let log = self.call("aten.log.default", vec![total], &row);
+        self.define(result, pure("aten.sub.Tensor"), vec![shifted, log, one])
+    }
+
+    /// Adds an embedding's few rows straight to the table's other gradient, as tied weights have one.
+    fn add_rows(&mut self, dense: Value, rows: &Node, sum: Value) -> Option<()> {
+        let [Arg::Tensor(grad), Arg::Tensor(indices), _, Arg::Int(Size::Const(..0)), Arg::Bool(false)] = &rows.args[..]
+        else {
+            return None;
+        };
+        let (table, count) = (self.graph.ty(sum).clone(), self.graph.ty(*indices).numel());
+        let plain = matches!(table.dtype, DType::F32 | DType::F64) && self.graph.ty(*grad).dtype == table.dtype;
+        if *self.graph.ty(dense) != table || !plain {
+            return None;
+        }
+        let mut flat = |value: Value, sizes: Vec<Size>| {
+            let ty = TensorType::contiguous(self.graph.ty(value).dtype, table.device, sizes);
+            Arg::Tensor(self.push(Op::View(View::Reshape), vec![Arg::Tensor(value)], ty))
+        };
+        let (indices, grad) =
+            (flat(*indices, vec![count.clone()]), flat(*grad, vec![count, table.sizes.get(1)?.clone()]));
+        let args = vec![Arg::Tensor(dense), Arg::Int(Size::ZERO), indices, grad, Arg::Int(Size::ONE)];
+        self.define(sum, Aten { mutated: vec![0], ..pure("aten.index_add_.default") }, args)
+    }
+}
