@@ -24,4 +24,4 @@ class Stoker(torch.autograd.Function):
 
 
 # `Function.apply` only prepares for functorch, under which no plan runs.
-attach = super(torch.autograd.Function, Stoker).apply  # type: ignore[misc]
+attach = super(torch.autograd.Function, Stoker).apply
