@@ -106,13 +106,20 @@ impl Executable {
                 tensor(&inputs[*input])?.bump_version();
             }
         }
+        if !self.graph.inference.is_empty() {
+            // What the backward saves is never an inference tensor.
+            let saved = (self.graph.results.len()..results.len()).map(|position| (position, false));
+            for (position, inference) in self.graph.inference.iter().copied().chain(saved) {
+                results[position] = self.in_mode(&results[position], inference)?;
+            }
+        }
         if let Some(originals) = originals {
             let node = Node::new(self.clone(), bindings.clone(), objects, random, originals);
             node::attach(py, node, inputs, &mut results)?;
         }
         for write in &self.graph.writes {
             if let Write::Tracked { input, result } = write {
-                let _tracked = self.torch.with_grad(true);
+                let _tracked = self.torch.pristine();
                 inputs[*input].call_method1(intern!(py, "copy_"), (&results[*result],))?;
             }
         }
@@ -157,6 +164,17 @@ impl Executable {
             }
             _ => RunError::Raise(failure.into_exception()),
         }
+    }
+
+    /// The same memory as an inference tensor, or as a normal one.
+    fn in_mode<'py>(&self, result: &Obj<'py>, inference: bool) -> PyResult<Obj<'py>> {
+        let found = tensor(result)?;
+        if found.is_inference() == inference {
+            return Ok(result.clone());
+        }
+        let _mode = self.torch.with_inference(inference);
+        let made = found.window(self.torch, found.sizes(), found.strides(), 0);
+        made.ok_or_else(|| Failure::OutOfMemory.into_exception())?.to_python(result.py())
     }
 
     fn output<'py>(

@@ -55,7 +55,10 @@ impl<'a, 'py> Interpreter<'a, 'py> {
         for (value, input) in graph.inputs.iter().zip(inputs) {
             self.values[value.index()] = Some(input.clone());
         }
-        for node in forward_nodes(graph) {
+        let mut untracked = graph.untracked.iter().peekable();
+        for (position, node) in forward_nodes(graph).iter().enumerate() {
+            self.untracked =
+                std::iter::from_fn(|| untracked.next_if(|(at, _)| *at <= position)).map(|(_, value)| *value).collect();
             let made = self.node(node).map_err(Failure::into_exception)?;
             for (result, tensor) in node.results.iter().zip(made) {
                 if let Some(result) = result {

@@ -83,7 +83,7 @@ pub(crate) fn attach<'py>(
 ) -> PyResult<()> {
     let executable = node.executable.clone();
     let gradients = node_gradients(&executable);
-    let _tracked = executable.torch.with_grad(true);
+    let _tracked = executable.torch.pristine();
     for &(output, base) in &gradients.saved_aliases {
         let base = match base {
             Base::Input(position) => &inputs[position],

@@ -51,7 +51,7 @@ fn held(tensor: &Obj<'_>, watched: &Obj<'_>) -> PyResult<Original> {
 
 impl Originals {
     pub fn keep(executable: &Executable, gradients: &Gradients, inputs: &[Obj<'_>]) -> PyResult<Originals> {
-        let _tracked = executable.torch.with_grad(true);
+        let _tracked = executable.torch.pristine();
         let mut originals = Originals { inputs: Vec::with_capacity(inputs.len()), also_saved: Vec::new() };
         let mut written = vec![false; inputs.len()];
         executable.graph.writes.iter().for_each(|write| written[written_input(write)] = true);
@@ -133,6 +133,9 @@ impl<'py> Replay<'_, 'py> {
         if self.executable.has_effects {
             return Err(cannot_replay("it would have to call a custom operator or a collective a second time"));
         }
+        if self.executable.graph.has_untracked_write {
+            return Err(cannot_replay("its forward writes to a tensor that requires grad, unseen by autograd"));
+        }
         let _pristine = self.executable.torch.pristine();
         let recover = |original: &Original| {
             let input = match original {
@@ -194,8 +197,8 @@ impl<'py> Replayed<'py> {
     }
 }
 
-/// A graph holds values, not history, so a write that autograd did not see can make a replay differentiate
-/// something else than eager did. The first derivatives then differ too, which this catches.
+/// A graph holds values, not history. If a replay differentiates something else than eager did, as for an
+/// operator with a formula of its own, the first derivatives differ too, which this catches.
 pub(crate) fn check_once<'py>(
     gradients: &Gradients,
     replayed: &[Option<Obj<'py>>],
@@ -203,7 +206,7 @@ pub(crate) fn check_once<'py>(
 ) -> Result<(), Failure> {
     if !gradients.replay_checked.load(Ordering::Relaxed) {
         if first_mismatch(replayed, &compiled()?)?.is_some() {
-            return Err(cannot_replay("its forward changes a tensor in a way that autograd does not see").into());
+            return Err(cannot_replay("running its forward again gives other gradients").into());
         }
         gradients.replay_checked.store(true, Ordering::Relaxed);
     }
