@@ -43,10 +43,10 @@ impl Builder {
         Self { workshop: Arc::new(workshop), pool: Pool::new(settings.build_jobs) }
     }
 
-    /// Never builds, so it takes code from any compiler.
+    /// Never builds, and runs no program.
     pub fn cached(&self, kernels: &[&Kernel], target: Target) -> Option<Built> {
         let mut found = Found::nothing(kernels, target);
-        found.look_in(&self.workshop.cache, None);
+        found.look_in(&self.workshop.cache, self.workshop.identity());
         found.finish()
     }
 
