@@ -195,12 +195,18 @@ pub unsafe fn described_word(object: Ptr, descriptor: Ptr) -> Option<Word> {
         let getset = &*descriptor.cast::<ffi::PyGetSetDescrObject>();
         let is_function = owner == &raw mut ffi::PyFunction_Type;
         let function = object.cast::<ffi::PyFunctionObject>();
+        let class = object.cast::<ffi::PyHeapTypeObject>();
+        let is_heap_class =
+            owner == &raw mut ffi::PyType_Type && ffi::PyType_HasFeature(class.cast(), ffi::Py_TPFLAGS_HEAPTYPE) != 0;
         Some(match std::ffi::CStr::from_ptr((*getset.d_getset).name).to_bytes() {
             b"__code__" if is_function => Word::at(&raw const (*function).func_code),
             b"__defaults__" if is_function => Word::at(&raw const (*function).func_defaults),
             b"__kwdefaults__" if is_function => Word::at(&raw const (*function).func_kwdefaults),
             b"__name__" if is_function => Word::at(&raw const (*function).func_name),
             b"__qualname__" if is_function => Word::at(&raw const (*function).func_qualname),
+            b"__name__" if is_heap_class => Word::at(&raw const (*class).ht_name),
+            b"__qualname__" if is_heap_class => Word::at(&raw const (*class).ht_qualname),
+            b"__bases__" if is_heap_class => Word::at(&raw const (*class).ht_type.tp_bases),
             b"__class__" if owner == &raw mut ffi::PyBaseObject_Type => class_word(object),
             b"cell_contents" if owner == &raw mut ffi::PyCell_Type => {
                 Word::at(&raw const (*object.cast::<ffi::PyCellObject>()).ob_ref)
