@@ -1,4 +1,4 @@
-//! One core's speed on the products of real models, as a share of its peak.
+//! One core's speed on the products and convolutions of real models, as a share of its peak.
 //!
 //! `cargo run --release -p stoker-matmul --example peak [AVX2]`
 //!
@@ -8,7 +8,7 @@
 
 use std::hint::black_box;
 
-use stoker_matmul::{Kernels, Matrix, Pool, Product};
+use stoker_matmul::{Axis, Convolution, Kernels, Matrix, Pool, Product, Wanted};
 
 /// More than any cache.
 const COLD_FLOATS: usize = 48 << 20;
@@ -32,6 +32,23 @@ const SHAPES: &[(&str, [usize; 4], [bool; 2])] = &[
     ("recurrent", [1, 8, 256, 128], [false, true]),
     ("policy", [1, 64, 64, 64], [false, true]),
     ("tiny", [1, 2, 8, 8], [false, true]),
+];
+
+/// Images, groups, the input and output channels in each group, then the input's side, the taps and the stride.
+const CONVOLUTIONS: &[[usize; 7]] = &[
+    [8, 1, 3, 64, 64, 7, 2],
+    [8, 1, 64, 64, 16, 3, 1],
+    [8, 1, 64, 128, 16, 3, 2],
+    [8, 1, 128, 128, 8, 3, 1],
+    [16, 1, 256, 128, 4, 3, 1],
+    [16, 1, 512, 256, 2, 3, 1],
+    [2, 1, 3, 16, 224, 3, 2],
+    [2, 1, 16, 64, 112, 1, 1],
+    [2, 1, 72, 24, 56, 1, 1],
+    [2, 16, 1, 1, 112, 3, 1],
+    [2, 72, 1, 1, 56, 3, 1],
+    [2, 120, 1, 1, 28, 5, 1],
+    [2, 960, 1, 1, 7, 5, 1],
 ];
 
 fn thread_seconds() -> f64 {
@@ -96,14 +113,53 @@ fn main() {
     let peak = peak(kernels);
     println!("{}: {:.0} GFLOP/s at peak", kernels.name, peak / 1e9);
     let weights: Vec<f32> = (0..COLD_FLOATS).map(|position| (position % 251) as f32 / 251.0 - 0.5).collect();
+    time_products(kernels, peak, &weights);
+    time_convolutions(kernels, peak, &weights);
+}
+
+fn time_convolutions(kernels: &Kernels, peak: f64, values: &[f32]) {
+    for sizes @ &[images, groups, inputs, outputs, side, taps, stride] in CONVOLUTIONS {
+        let axis = Axis { input: side, output: side.div_ceil(stride), taps, stride, padding: taps / 2, dilation: 1 };
+        let (pixels, patch) = (images * axis.output * axis.output, inputs * taps * taps);
+        let timing = |wanted| {
+            let lengths = [images * side * side * inputs, pixels * outputs, outputs * patch];
+            let mut tensors = lengths.map(|length| values[..length * groups + 16].to_vec());
+            let [input, output, weight] = tensors.each_mut().map(|tensor| aligned(tensor));
+            let weight_strides = [patch, taps * taps, taps, 1].map(|stride| stride as isize);
+            let convolution = Convolution {
+                images,
+                groups,
+                inputs,
+                outputs,
+                axes: [axis; 2],
+                input,
+                output,
+                weight,
+                weight_strides,
+                bias: None,
+            };
+            // SAFETY: each tensor lies within its own vector.
+            let seconds = best_time(1, || unsafe { kernels.convolve(&convolution, wanted, Pool::SERIAL) });
+            format!("  {wanted:?} {}", share(2 * pixels * groups * outputs * patch, seconds, peak))
+        };
+        println!("{:30}{}", format!("{sizes:?}"), [Wanted::Output, Wanted::Input, Wanted::Weight].map(timing).concat());
+    }
+}
+
+fn aligned(data: &mut [f32]) -> *mut f32 {
+    data.as_mut_ptr().wrapping_add(data.as_ptr().align_offset(64))
+}
+
+fn share(flops: usize, seconds: f64, peak: f64) -> String {
+    format!("{:9.2} us {:3.0}%", seconds * 1e6, 100.0 * flops as f64 / seconds / peak)
+}
+
+fn time_products(kernels: &Kernels, peak: f64, weights: &[f32]) {
     let mut next_cold = 0;
     for &(name, sizes @ [batches, rows, columns, depth], transposed) in SHAPES {
         let (left, mut out) =
             (weights[..batches * rows * depth + 16].to_vec(), vec![0.0_f32; batches * rows * columns + 16]);
-        let out = Matrix {
-            data: out.as_mut_ptr().wrapping_add(out.as_ptr().align_offset(64)),
-            ..matrix(&out, rows, columns, false)
-        };
+        let out = Matrix { data: aligned(&mut out), ..matrix(&out, rows, columns, false) };
         let (left, right_floats) = (matrix(&left, rows, depth, transposed[0]), batches * depth * columns + 16);
         let flops = 2 * batches * rows * columns * depth;
         let [warm, cold] = [0, right_floats].map(|advance| {
@@ -116,7 +172,7 @@ fn main() {
             })
         });
         let layout: String = transposed.iter().map(|transposed| if *transposed { 'T' } else { 'N' }).collect();
-        let share = |seconds: f64| format!("{:9.2} us {:3.0}%", seconds * 1e6, 100.0 * flops as f64 / seconds / peak);
+        let share = |seconds: f64| share(flops, seconds, peak);
         println!("{name:16} {:21} {layout}  warm {}  cold {}", format!("{sizes:?}"), share(warm), share(cold));
     }
 }

@@ -5,12 +5,12 @@ use std::ops::Range;
 
 use crate::ahead::Ahead;
 use crate::microkernels::{ROWS, TURN, Tile};
-use crate::packing::{Panels, gather};
+use crate::packing::Panels;
 use crate::workspace::{Purpose, Workspace};
-use crate::{Finished, Kernels, Product, even_length, pieces};
+use crate::{Block, Finished, Kernels, Product, even_length, pieces};
 
 /// Rows of `left` that are copied or prefetched together: whole strips, and whole vectors.
-const BAND: usize = 48;
+pub const BAND: usize = 48;
 /// Streamed rows of `right` that are read side by side, few enough for the processor's own prefetcher.
 const STREAMS: usize = 16;
 /// Floats of `right` that stay in the first-level cache wherever they lie.
@@ -56,18 +56,18 @@ pub unsafe fn multiply(kernels: &Kernels, product: &Product, streamed: bool, fin
     let mut spans = spans.peekable();
     while let Some(span) = spans.next() {
         let next = spans.peek();
-        let turns_per_strip = span.columns.len().div_ceil(panel) * span.depth.len().div_ceil(TURN);
+        let turns = |rows| turns(kernels, rows, span.columns.len(), span.depth.len());
         if let Some(Span { depth, columns }) = next.filter(|_| !streamed) {
-            let turns = rows.div_ceil(ROWS) * turns_per_strip;
-            blocked.ahead[1] = Ahead::new(right.from(depth.start, columns.start), depth.len(), columns.len(), turns);
+            blocked.ahead[1] =
+                Ahead::new(right.from(depth.start, columns.start), depth.len(), columns.len(), turns(rows));
         }
         // SAFETY: the span lies within `right`, and the workspace has room for it.
         let panels = unsafe { blocked.pack_right(&span) };
         for band in pieces(rows, BAND) {
             let next_band = if band.end < rows { Some((band.end, &span)) } else { next.map(|next| (0, next)) };
             if let Some((top, Span { depth, .. })) = next_band {
-                let (block, turns) = (product.left.from(top, depth.start), band.len().div_ceil(ROWS) * turns_per_strip);
-                blocked.ahead[0] = Ahead::new(block, BAND.min(rows - top), depth.len(), turns);
+                let block = product.left.from(top, depth.start);
+                blocked.ahead[0] = Ahead::new(block, BAND.min(rows - top), depth.len(), turns(band.len()));
             }
             // SAFETY: the band and the span lie within the product, and the span's panels are packed.
             unsafe { blocked.multiply_band(band.clone(), &span, panels) };
@@ -116,31 +116,44 @@ impl Blocked<'_> {
                 left = copy.panel(0).transposed();
             }
             if let Some(strided) = addend.filter(|addend| addend.column != 1) {
-                gather(strided, out, band.len(), span.columns.len(), span.columns.len());
+                strided.copy_to(out, band.len(), span.columns.len());
                 addend = Some(out);
             }
-            let in_place = self.columns_in_place(span);
-            for strip in pieces(band.len(), ROWS) {
-                let mut packed = panels.panel(0);
-                for columns in pieces(span.columns.len(), panels.width) {
-                    let source = product.right.from(span.depth.start, span.columns.start + columns.start);
-                    let tile = Tile {
-                        depth,
-                        columns: columns.len(),
-                        left: left.from(strip.start, 0),
-                        right: if columns.start < in_place { source } else { packed },
-                        addend: addend.map(|addend| addend.from(strip.start, columns.start)),
-                        out: out.from(strip.start, columns.start),
-                    };
-                    kernels.outer[(columns.len() - 1) >> kernels.lanes.ilog2()][strip.len() - 1](
-                        &tile,
-                        &mut self.ahead,
-                    );
-                    if columns.start >= in_place {
-                        packed = packed.from(depth, 0);
-                    }
-                }
-            }
+            let (rows, columns, in_place) = (band.len(), span.columns.len(), self.columns_in_place(span));
+            let right = product.right.from(span.depth.start, span.columns.start);
+            let whole = Product { batches: 1, rows, columns, depth, left, right, addend, out };
+            multiply_tiles(kernels, &Product { columns: in_place, ..whole }, panels.width, &mut self.ahead);
+            let rest = whole.part(&Block { item: 0, rows: 0..rows, columns: in_place..columns });
+            multiply_tiles(kernels, &Product { right: panels.panel(0), ..rest }, depth * panels.width, &mut self.ahead);
+        }
+    }
+}
+
+/// The calls of [`Ahead::turn`] that [`multiply_tiles`] makes.
+pub fn turns(kernels: &Kernels, rows: usize, columns: usize, depth: usize) -> usize {
+    rows.div_ceil(ROWS) * columns.div_ceil(kernels.panel_width()) * depth.div_ceil(TURN)
+}
+
+/// Multiplies operands that are in cache already. `right` is the first panel, and the others follow it at steps of
+/// `panel_stride`.
+///
+/// # Safety
+/// As [`Kernels::multiply`], for one item. The panels must have whole vectors in each row, and they and the addend
+/// must have unit column stride.
+#[inline]
+pub unsafe fn multiply_tiles(kernels: &Kernels, product: &Product, panel_stride: usize, ahead: &mut [Ahead; 2]) {
+    for strip in pieces(product.rows, ROWS) {
+        for (panel, columns) in pieces(product.columns, kernels.panel_width()).enumerate() {
+            let tile = Tile {
+                depth: product.depth,
+                columns: columns.len(),
+                left: product.left.from(strip.start, 0),
+                right: product.right.from(0, panel * panel_stride),
+                addend: product.addend.map(|addend| addend.from(strip.start, columns.start)),
+                out: product.out.from(strip.start, columns.start),
+            };
+            // SAFETY: the tile lies within the caller's matrices.
+            unsafe { kernels.outer[(columns.len() - 1) >> kernels.lanes.ilog2()][strip.len() - 1](&tile, ahead) };
         }
     }
 }

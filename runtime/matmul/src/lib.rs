@@ -1,4 +1,4 @@
-//! Prebuilt `f32` matrix products for AVX-512, AVX2 and NEON.
+//! Prebuilt `f32` matrix products and convolutions for AVX-512, AVX2 and NEON.
 //!
 //! The output is cut into parts, and each thread does its parts alone, with no barriers. How an element is summed
 //! depends on the sizes and strides but never on the cut, so results do not change with the number of threads.
@@ -6,6 +6,7 @@
 
 mod ahead;
 mod blocked;
+mod convolution;
 mod dots;
 mod microkernels;
 mod packing;
@@ -16,7 +17,10 @@ mod workspace;
 
 use std::ops::Range;
 
+pub use convolution::{Axis, Convolution, Wanted};
 pub use simd::Kernels;
+
+use crate::share::Work;
 
 /// Strides count elements, and may be anything.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,6 +43,16 @@ impl Matrix {
 
     fn transposed(self) -> Matrix {
         Matrix { row: self.column, column: self.row, ..self }
+    }
+
+    /// Both must cover that many rows and columns, and not overlap.
+    unsafe fn copy_to(self, target: Matrix, rows: usize, columns: usize) {
+        for row in 0..rows {
+            for column in 0..columns {
+                // SAFETY: as the caller promises.
+                unsafe { *target.from(row, column).data.cast_mut() = *self.from(row, column).data };
+            }
+        }
     }
 
     fn dense(data: *const f32, row: usize) -> Matrix {
@@ -154,14 +168,13 @@ impl Kernels {
     /// Every element of each matrix must be valid. `out` must overlap neither itself nor an operand, except that
     /// it may be the same matrix as `addend`.
     pub unsafe fn multiply(&self, product: &Product, pool: Pool<'_>, epilogue: Option<Epilogue<'_>>) {
-        if product.batches == 0 || product.rows == 0 || product.columns == 0 {
-            return;
-        }
         // One column is one row of the transposed product, and the vectors run along rows.
         let flipped = product.columns == 1 && product.out.row == 1;
         let product = &if flipped { product.transposed() } else { *product };
         let method = product.method(self);
-        share::among_threads(product, self.lanes, pool, &|block| {
+        let Product { batches, rows, columns, depth, .. } = *product;
+        let work = Work { batches, rows, columns, units: [microkernels::ROWS, self.lanes], row_weight: 1, depth };
+        work.share(pool, &|block| {
             let finished = |rows: Range<usize>, columns: Range<usize>| {
                 let Some(epilogue) = epilogue else { return };
                 let rows = block.rows.start + rows.start..block.rows.start + rows.end;

@@ -35,7 +35,10 @@ pub unsafe fn pack<V: Vector, const N: usize>(source: Matrix, columns: usize, pa
                 match source {
                     Matrix { column: 1, .. } => copy_rows::<V>(source, target, rows, columns),
                     Matrix { row: 1, .. } => transpose::<V, N>(source, target, rows, columns, true, None),
-                    _ => gather(source, target, rows, columns, columns.next_multiple_of(N)),
+                    _ => {
+                        target.data.cast_mut().write_bytes(0, rows * width);
+                        source.copy_to(target, rows, columns);
+                    }
                 }
             }
         }
@@ -110,19 +113,6 @@ unsafe fn transpose_square<V: Vector, const N: usize>(
                     values = values.add(V::load_first(addend.from(row, 0).data, columns));
                 }
                 values.store_first(target.from(row, 0).data.cast_mut(), stored_columns);
-            }
-        }
-    }
-}
-
-/// Copies element by element, and fills the columns up to `padded_columns` with zeros.
-pub unsafe fn gather(source: Matrix, target: Matrix, rows: usize, columns: usize, padded_columns: usize) {
-    for row in 0..rows {
-        for column in 0..padded_columns {
-            // SAFETY: the caller's matrices cover these elements.
-            unsafe {
-                let value = if column < columns { *source.from(row, column).data } else { 0.0 };
-                *target.from(row, 0).data.add(column).cast_mut() = value;
             }
         }
     }

@@ -3,7 +3,6 @@
 //! In the transposed product the weights are the operand that is read in place. Only `left` and the result,
 //! which are small, get transposed.
 
-use crate::packing::gather;
 use crate::workspace::{Purpose, Workspace};
 use crate::{Block, Finished, Kernels, Matrix, Product, blocked, even_length, pieces};
 
@@ -24,7 +23,7 @@ pub unsafe fn multiply(kernels: &Kernels, product: &Product, finished: Finished<
         // SAFETY: the part lies within the product, and the workspace has room for its transposed result.
         unsafe {
             if let Some(strided) = addend.filter(|addend| addend.column != 1) {
-                gather(strided, part.out, rows, part.columns, part.columns);
+                strided.copy_to(part.out, rows, part.columns);
                 addend = Some(part.out);
             }
             blocked::multiply(

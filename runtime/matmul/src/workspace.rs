@@ -11,10 +11,12 @@ pub enum Purpose {
     Left,
     Right,
     Out,
+    /// A convolution's operand on its way to or from a product.
+    Staging,
 }
 
 thread_local! {
-    static SPARE: [Cell<Vec<Line>>; 3] = const { [const { Cell::new(Vec::new()) }; 3] };
+    static SPARE: [Cell<Vec<Line>>; 4] = const { [const { Cell::new(Vec::new()) }; 4] };
 }
 
 /// Goes back to its thread when dropped. An epilogue that multiplies meanwhile gets memory of its own.
@@ -26,11 +28,11 @@ pub struct Workspace {
 impl Workspace {
     pub fn new(purpose: Purpose, floats: usize) -> Workspace {
         let mut lines = SPARE.with(|spare| spare[purpose as usize].take());
-        lines.reserve_exact(floats.div_ceil(16));
+        lines.resize(lines.len().max(floats.div_ceil(16)), Line([0.0; 16]));
         Workspace { purpose, lines }
     }
 
-    /// Its contents are undefined at first.
+    /// It holds whatever its last user left.
     pub fn floats(&mut self) -> *mut f32 {
         self.lines.as_mut_ptr().cast()
     }

@@ -11,6 +11,7 @@ use std::sync::LazyLock;
 
 use crate::Matrix;
 use crate::ahead::Ahead;
+use crate::convolution::{Depthwise, Patches};
 use crate::microkernels::{DOT_COLUMNS, ROWS, Tile};
 use crate::packing::Panels;
 
@@ -46,6 +47,9 @@ pub struct Kernels {
     pub(crate) inner: &'static [unsafe fn(&Tile)],
     pub(crate) pack: unsafe fn(Matrix, usize, Panels),
     pub(crate) transpose: unsafe fn(Matrix, Matrix, usize, usize, Option<Matrix>),
+    pub(crate) gather_patches: unsafe fn(&Patches<'_>),
+    pub(crate) scatter_patches: unsafe fn(&Patches<'_>),
+    pub(crate) depthwise: unsafe fn(&Depthwise<'_>),
 }
 
 impl Kernels {
@@ -89,6 +93,7 @@ pub fn prefetch(address: *const u8) {
 macro_rules! kernels {
     ($name:literal, $features:literal, $vector:ty, vectors $($vectors:literal)+, dot rows $($dot_rows:literal)+,
      block depth $block_depth:expr, block bytes $block_bytes:expr) => {
+        use $crate::convolution::{Depthwise, Patches};
         use $crate::microkernels::{self, Tile};
         use $crate::packing::{self, Panels};
         use $crate::{Kernels, Matrix};
@@ -119,6 +124,18 @@ macro_rules! kernels {
             unsafe { packing::transpose::<$vector, LANES>(source, target, rows, columns, false, addend) }
         }
 
+        #[target_feature(enable = $features)]
+        unsafe fn move_patches<const SCATTER: bool>(patches: &Patches<'_>) {
+            // SAFETY: the caller's promises are passed on.
+            unsafe { patches.run::<$vector, SCATTER>() }
+        }
+
+        #[target_feature(enable = $features)]
+        unsafe fn depthwise(part: &Depthwise<'_>) {
+            // SAFETY: the caller's promises are passed on.
+            unsafe { part.run::<$vector>() }
+        }
+
         pub static KERNELS: Kernels = Kernels {
             name: $name,
             lanes: LANES,
@@ -131,6 +148,9 @@ macro_rules! kernels {
             inner: &[$(inner::<$dot_rows>),+],
             pack,
             transpose,
+            gather_patches: move_patches::<false>,
+            scatter_patches: move_patches::<true>,
+            depthwise,
         };
     };
 }

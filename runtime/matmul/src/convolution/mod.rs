@@ -1,0 +1,152 @@
+//! Convolutions over two dimensions and their gradients, on channels-last images.
+
+mod dense;
+mod depthwise;
+mod patches;
+
+use std::ops::Range;
+
+pub use depthwise::Depthwise;
+pub use patches::Patches;
+
+use crate::{Kernels, Matrix, Pool, Product};
+
+/// Output position `p` reads input position `p * stride + tap * dilation - padding` for each tap. Positions
+/// outside the input hold zero.
+#[derive(Clone, Copy, Debug)]
+pub struct Axis {
+    pub input: usize,
+    pub output: usize,
+    pub taps: usize,
+    pub stride: usize,
+    pub padding: usize,
+    pub dilation: usize,
+}
+
+impl Axis {
+    #[inline]
+    fn source(&self, position: usize, tap: usize) -> isize {
+        (position * self.stride + tap * self.dilation) as isize - self.padding as isize
+    }
+
+    /// The taps that fall inside the input.
+    #[inline]
+    fn taps_at(&self, position: usize) -> Range<usize> {
+        inside(self.source(position, 0), self.dilation, self.taps, self.input)
+    }
+
+    /// The output positions at which the tap falls inside the input.
+    #[inline]
+    fn positions_of(&self, tap: usize) -> Range<usize> {
+        inside(self.source(0, tap), self.stride, self.output, self.input)
+    }
+
+    fn is_pointwise(&self) -> bool {
+        self.taps == 1 && self.padding == 0 && self.stride == 1 && self.input == self.output
+    }
+}
+
+/// Those `i` below `count` for which `first + i * step` lies in `0..length`.
+#[inline]
+fn inside(first: isize, step: usize, count: usize, length: usize) -> Range<usize> {
+    let steps_to = |target: isize| {
+        let distance = (target - first).max(0) as usize;
+        count.min(if step == 1 { distance } else { distance.div_ceil(step) })
+    };
+    steps_to(0)..steps_to(length as isize)
+}
+
+/// Which of a convolution's three tensors is written. The other two are read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wanted {
+    Output,
+    /// The input's gradient, from the output's.
+    Input,
+    /// The weight's gradient, from the output's.
+    Weight,
+}
+
+/// No size is zero, except perhaps `images`.
+#[derive(Clone, Copy, Debug)]
+pub struct Convolution {
+    pub images: usize,
+    pub groups: usize,
+    /// Channels in each group.
+    pub inputs: usize,
+    pub outputs: usize,
+    /// Down, then across.
+    pub axes: [Axis; 2],
+    /// Dense, by image, row, column and channel.
+    pub input: *mut f32,
+    pub output: *mut f32,
+    pub weight: *mut f32,
+    /// By output channel, input channel, row and column.
+    pub weight_strides: [isize; 4],
+    /// Dense. Only [`Wanted::Output`] uses it.
+    pub bias: Option<*const f32>,
+}
+
+// SAFETY: it is only addresses. `convolve` gives each thread its own part of the wanted tensor.
+unsafe impl Sync for Convolution {}
+
+impl Convolution {
+    fn taps(&self) -> usize {
+        self.axes[0].taps * self.axes[1].taps
+    }
+
+    /// In each image of the output.
+    fn pixels(&self) -> usize {
+        self.axes[0].output * self.axes[1].output
+    }
+
+    /// One group's channels of the input, with a row for each pixel.
+    fn input_of(&self, group: usize) -> Matrix {
+        Matrix { batch: self.inputs as isize, ..Matrix::dense(self.input, self.groups * self.inputs) }.item(group)
+    }
+
+    fn output_of(&self, group: usize) -> Matrix {
+        Matrix { batch: self.outputs as isize, ..Matrix::dense(self.output, self.groups * self.outputs) }.item(group)
+    }
+
+    fn bias_of(&self, group: usize) -> Option<Matrix> {
+        self.bias.map(|bias| Matrix { batch: self.outputs as isize, ..Matrix::dense(bias, 0) }.item(group))
+    }
+
+    /// One group's weights at one tap, with a row for each output channel.
+    fn weight_of(&self, group: usize, tap: usize) -> Matrix {
+        let ([row, column, down, across], width) = (self.weight_strides, self.axes[1].taps);
+        let data = self.weight.wrapping_offset((tap / width) as isize * down + (tap % width) as isize * across);
+        Matrix { data, batch: self.outputs as isize * row, row, column }.item(group)
+    }
+
+    /// The product that a convolution of one tap is, with a batch item for each group.
+    fn as_product(&self, wanted: Wanted) -> Option<Product> {
+        let (input, output, weight) = (self.input_of(0), self.output_of(0), self.weight_of(0, 0));
+        let (pixels, inputs, outputs) = (self.images * self.pixels(), self.inputs, self.outputs);
+        let ([rows, columns, depth], [left, right, out]) = match wanted {
+            Wanted::Output => ([pixels, outputs, inputs], [input, weight.transposed(), output]),
+            Wanted::Input => ([pixels, inputs, outputs], [output, weight, input]),
+            Wanted::Weight => ([outputs, inputs, pixels], [output.transposed(), input, weight]),
+        };
+        let addend = self.bias_of(0).filter(|_| wanted == Wanted::Output);
+        let product = Product { batches: self.groups, rows, columns, depth, left, right, addend, out };
+        (self.axes.iter().all(Axis::is_pointwise) && out.column == 1).then_some(product)
+    }
+}
+
+impl Kernels {
+    /// # Safety
+    /// Every element of each tensor must be valid, and the wanted one must overlap neither itself nor the others.
+    pub unsafe fn convolve(&self, convolution: &Convolution, wanted: Wanted, pool: Pool<'_>) {
+        // SAFETY: the caller's promises are passed on.
+        unsafe {
+            if convolution.inputs == 1 && convolution.outputs == 1 {
+                depthwise::convolve(self, convolution, wanted, pool);
+            } else if let Some(product) = convolution.as_product(wanted) {
+                self.multiply(&product, pool, None);
+            } else {
+                dense::convolve(self, convolution, wanted, pool);
+            }
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Moves pixels between an image and a matrix that has a row for each patch of it.
+
+use std::ops::Range;
+
+use super::Convolution;
+use crate::Matrix;
+use crate::simd::Vector;
+
+pub struct Patches<'a> {
+    pub convolution: &'a Convolution,
+    /// The input from its first wanted channel on, with a row for each pixel.
+    pub input: Matrix,
+    pub channels: usize,
+    /// Pixels of the output, counted through all images.
+    pub pixels: Range<usize>,
+    /// Its columns run by tap, then channel.
+    pub matrix: Matrix,
+}
+
+impl Patches<'_> {
+    /// Fills the matrix from the input, or with `SCATTER` adds the matrix into the input.
+    #[inline(always)]
+    pub unsafe fn run<V: Vector, const SCATTER: bool>(&self) {
+        let ([down, across], channels) = (self.convolution.axes, self.channels);
+        let taps_adjoin = across.dilation == 1 && self.input.row == channels as isize;
+        let (first, image_pixels) = (self.pixels.start, self.convolution.pixels());
+        let (mut image, mut y, mut x) =
+            (first / image_pixels, first % image_pixels / across.output, first % across.output);
+        for patch in 0..self.pixels.len() {
+            let (rows, columns) = (down.taps_at(y), across.taps_at(x));
+            let patch = self.matrix.from(patch, 0).data.cast_mut();
+            let (runs, length) =
+                if taps_adjoin { (columns.len().min(1), columns.len() * channels) } else { (columns.len(), channels) };
+            // SAFETY: the taps are those inside the input, and the matrix has room for all.
+            unsafe {
+                if !SCATTER && rows.len() * columns.len() < down.taps * across.taps {
+                    patch.write_bytes(0, down.taps * across.taps * channels);
+                }
+                for row in rows {
+                    let row_start = (image * down.input + down.source(y, row) as usize) * across.input;
+                    for column in columns.start..columns.start + runs {
+                        let pixel = self.input.from(row_start + across.source(x, column) as usize, 0).data.cast_mut();
+                        move_run::<V, SCATTER>(pixel, patch.add((row * across.taps + column) * channels), length);
+                    }
+                }
+            }
+            x += 1;
+            if x == across.output {
+                (image, y, x) = if y + 1 == down.output { (image + 1, 0, 0) } else { (image, y + 1, 0) };
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn move_run<V: Vector, const SCATTER: bool>(pixel: *mut f32, patch: *mut f32, length: usize) {
+    let whole = length - length % V::LANES;
+    // SAFETY: both cover `length` floats.
+    unsafe {
+        for first in (0..whole).step_by(V::LANES) {
+            move_lanes::<V, SCATTER>(pixel.add(first), patch.add(first), V::LANES);
+        }
+        if whole < length {
+            move_lanes::<V, SCATTER>(pixel.add(whole), patch.add(whole), length - whole);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn move_lanes<V: Vector, const SCATTER: bool>(pixel: *mut f32, patch: *mut f32, lanes: usize) {
+    // SAFETY: both cover `lanes` floats.
+    unsafe {
+        // A loop that only copies would become a call to `memcpy`, which is slow for so few bytes.
+        let values = V::load_first(pixel, lanes).add(if SCATTER { V::load_first(patch, lanes) } else { V::splat(0.0) });
+        values.store_first(if SCATTER { pixel } else { patch }, lanes);
+    }
+}
