@@ -1,12 +1,12 @@
 //! Functions of torch that read memory or demand plain numbers, done again in terms that a trace can follow.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyDict, PyFloat, PyList, PyTuple};
 use stoker_ir::{Cond, Size};
 
-use crate::arguments::{Operand, requires_grad};
+use crate::arguments::{Operand, category, requires_grad};
 use crate::dispatch::item;
-use crate::numbers::{Number, arithmetic, eq, from_python, to_python};
+use crate::numbers::{Number, arithmetic, eq, from_python, ge, lt, to_python};
 use crate::session::Session;
 use crate::{Failure, Obj, unsupported};
 
@@ -78,6 +78,8 @@ impl<'py> Invocation<'_, 'py> {
             }
             "tolist" => self.list(&object)?,
             "equal" | "allclose" => return self.all_alike(name, &object, &tensor),
+            "narrow" if self.args.len() == 4 => return self.narrow_at_tensor(&tensor),
+            _ if name.contains("upsample_") && !name.ends_with("backward") => return self.upsample(&tensor),
             "requires_grad_" => {
                 let wanted = self.argument(1, "requires_grad").map_or(Ok(true), |wanted| wanted.is_truthy())?;
                 return set_requires_grad(&object, wanted).map(|()| Some(object));
@@ -92,6 +94,58 @@ impl<'py> Invocation<'_, 'py> {
             }
             _ => return Ok(None),
         }))
+    }
+
+    fn call_with(&self, args: Vec<Obj<'py>>) -> Result<Option<Obj<'py>>, Failure> {
+        let args = PyTuple::new(self.this.py(), args)?;
+        Session::record(self.this, || self.callable.call(args, self.kwargs)).map(Some)
+    }
+
+    fn narrow_at_tensor(&self, input: &Operand) -> Result<Option<Obj<'py>>, Failure> {
+        let (py, session) = (self.this.py(), self.this.get());
+        let start =
+            self.tensor(2, "start").filter(|(_, start)| start.ty.sizes.is_empty() && category(start.ty.dtype) == 1);
+        let Some((_, start)) = start else { return Ok(None) };
+        let mut args: Vec<Obj<'py>> = self.args.iter().collect();
+        let rank = input.ty.sizes.len();
+        let dim = args[1].extract().ok().and_then(|dim| crate::rules::wrap_dim(dim, rank));
+        let (Some(dim), Some(Number::Int(start))) = (dim, from_python(&session.symbols, &item(session, py, &start)?))
+        else {
+            return Ok(None);
+        };
+        let size = &input.ty.sizes[dim];
+        if session.symbols.expect(Cond::All(vec![ge(&start, -size), lt(&start, size)])).is_none() {
+            return Ok(None);
+        }
+        args[2] = to_python(py, &session.symbols, &Number::Int(start.modulo(size)))?;
+        self.call_with(args)
+    }
+
+    /// The form that `F.interpolate` calls would specialise every size, only to work out the ones that it passes on.
+    fn upsample(&self, input: &Operand) -> Result<Option<Obj<'py>>, Failure> {
+        let (py, symbols) = (self.this.py(), &self.this.get().symbols);
+        let (mut args, spatial): (Vec<Obj<'py>>, _) =
+            (self.args.iter().collect(), input.ty.sizes.get(2..).unwrap_or(&[]));
+        let is_static = input.ty.sizes.iter().all(|size| size.as_const().is_some());
+        let Some(last) = args.pop().filter(|_| args.len() >= 2 && self.kwargs.is_none_or(|kwargs| kwargs.is_empty()))
+        else {
+            return Ok(None);
+        };
+        match last.extract::<Vec<f64>>() {
+            _ if last.is_none() && !args[1].is_none() => {}
+            Ok(scales) if !is_static && args[1].is_none() && scales.len() == spatial.len() => {
+                let mut sizes = Vec::new();
+                for (size, scale) in spatial.iter().zip(&scales) {
+                    let size = to_python(py, symbols, &Number::Int(size.clone()))?;
+                    let scaled = arithmetic(symbols, "mul", &[size, PyFloat::new(py, *scale).into_any()])?;
+                    sizes.push(arithmetic(symbols, "int", &[scaled])?);
+                }
+                args[1] = PyList::new(py, sizes)?.into_any();
+                args.extend(scales.into_iter().map(|scale| PyFloat::new(py, scale).into_any()));
+            }
+            _ => return Ok(None),
+        }
+        self.call_with(args)
     }
 
     fn list(&self, tensor: &Obj<'py>) -> Result<Obj<'py>, Failure> {

@@ -6,7 +6,7 @@
 //! guards. So every error that the user sees is eager's own. torch's meta kernels are never used: they import sympy.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
+use pyo3::types::{PyBool, PyList, PyTuple};
 use rustc_hash::FxHashMap;
 use stoker_ir::graph::{Arg, Binds};
 use stoker_ir::{DType, Device, Size, TensorType};
@@ -41,7 +41,7 @@ pub fn infer(
         return Ok(Inferred { types: Vec::new(), binds: Vec::new(), by_rule: false });
     }
     let results = trial(session, py, operator, args)?;
-    if operator.sizes_depend_on_data {
+    if operator.sizes_depend_on_data(args) {
         return Err(Failure::DataDependent(format!("the sizes of the result of {} depend on data", operator.name)));
     }
     let mut types = Vec::new();
@@ -210,10 +210,19 @@ fn run<'py>(
             objects.push(to_object(py, &session.symbols, arg, &mut |ty| match ty {
                 Some(ty) => {
                     device = ty.device;
-                    torch.filled(py, &session.symbols, ty, value(ty.dtype))
+                    let tensor = torch.filled(py, &session.symbols, ty, value(ty.dtype))?;
+                    if !first && ty.dtype.is_float() && ty.dtype.fits_kernels() && ty.sizes.len() > 1 {
+                        // A matrix of ones is singular.
+                        tensor.call_method1("diagonal", (0, -2, -1))?.call_method1("fill_", (2,))?;
+                    }
+                    Ok(tensor)
                 }
                 None => Ok(py.None().into_bound(py)),
             })?);
+        }
+        // Skips a check that the lengths of the segments add up. Zeros are safe without it.
+        if let (true, "segment_reduce", Some(position)) = (first, operator.base.as_str(), operator.position("unsafe")) {
+            objects[position] = PyBool::new(py, true).to_owned().into_any();
         }
         if let Some(position) = generator {
             let device = if device == Device::Meta { Device::Cpu } else { device };

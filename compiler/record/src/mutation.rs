@@ -57,7 +57,9 @@ fn check_overlap(
     let storage = tape.storage_of(target.id);
     for other in operands(args).into_iter().filter(|other| tape.storage_of(other.id) == storage) {
         let same = other.ty == target.ty && other.offset == target.offset;
-        if std::ptr::eq(other, target) || same && (operator.is_pointwise || operator.base == "copy_") {
+        let is_addend =
+            matches!(&args[0], Arg::Tensor(first) if std::ptr::eq(first, other)) && operator.base.contains("add");
+        if std::ptr::eq(other, target) || same && (operator.is_pointwise || operator.base == "copy_" || is_addend) {
             continue;
         }
         if may_meet(symbols, target, other) {

@@ -73,7 +73,7 @@ pub struct Operator {
     pub rule: Option<Rule>,
     pub is_pointwise: bool,
     pub is_random: bool,
-    pub sizes_depend_on_data: bool,
+    has_dynamic_sizes: bool,
     /// Whether Python may pass it a number for a tensor.
     pub takes_numbers: bool,
     twin: PyOnceLock<Option<&'static Operator>>,
@@ -160,8 +160,7 @@ impl Operator {
             rule: (is_aten && !has_out).then(|| rules::find(&name, &base, is_pointwise)).flatten(),
             // Attention is tagged for its dropout, which the CPU's kernel does not have.
             is_random: tagged("nondeterministic_seeded") && !base.ends_with("attention_for_cpu"),
-            // These lengths are Python ints.
-            sizes_depend_on_data: tagged("dynamic_output_shape") && name != "aten._ctc_loss.default",
+            has_dynamic_sizes: tagged("dynamic_output_shape"),
             takes_numbers: takes_numbers.is_truthy()?,
             twin: PyOnceLock::new(),
             name,
@@ -179,6 +178,18 @@ impl Operator {
 
     pub fn position(&self, name: &str) -> Option<usize> {
         self.parameters.iter().position(|parameter| parameter.name == name)
+    }
+
+    pub fn sizes_depend_on_data(&self, args: &[Arg<Operand>]) -> bool {
+        match self.name.as_str() {
+            // These drivers drop the residuals when the rank is low.
+            "aten.linalg_lstsq.default" => {
+                matches!(&args[3], Arg::Str(driver) if driver == "gelsd" || driver == "gelss")
+            }
+            // Its lengths are Python ints.
+            "aten._ctc_loss.default" => false,
+            _ => self.has_dynamic_sizes,
+        }
     }
 
     /// The arguments that this call writes.

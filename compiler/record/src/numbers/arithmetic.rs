@@ -117,7 +117,9 @@ impl Math<'_> {
     /// A float that is one rounding away from a fraction of small ints, so that its floor is the fraction's.
     fn fraction(&self, real: &Real) -> Option<(Size, Size)> {
         let exact = |real: &Real| match real {
-            Real::FromInt(size) => self.symbols.expect(le(size.maximum(&-size), 1 << 40)).map(|()| (size.clone(), 1)),
+            Real::FromInt(size) => {
+                self.symbols.expect(Cond::All(vec![ge(size, -1 << 40), le(size, 1 << 40)])).map(|()| (size.clone(), 1))
+            }
             Real::Const(value) if value.get().abs() < 4096.0 => {
                 let scale =
                     (0..=10).map(|bits| 1 << bits).find(|scale| (value.get() * *scale as f64).fract() == 0.0)?;

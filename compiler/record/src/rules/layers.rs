@@ -25,6 +25,15 @@ pub const RULES: Table = &[
         let parameter = Some(layout::contiguous(model, vec![input.sizes.get(1)?.clone()]));
         Some(masked(call, [Some(call.in_format_of(input, input.sizes.clone())), parameter.clone(), parameter]))
     }),
+    ("_ctc_loss.Tensor", Ruled, |call| {
+        let input = call.first().filter(|ty| matches!(ty.dtype, DType::F32 | DType::F64))?;
+        let [steps, batch, _] = input.sizes.as_slice() else { return None };
+        let paths = vec![batch.clone(), steps.clone(), call.symbols.new_late_size().into()];
+        Some(vec![Some(layout::contiguous(input, vec![batch.clone()])), Some(layout::contiguous(input, paths))])
+    }),
+    ("_ctc_loss_backward", Ruled, |call| {
+        call.tensor("log_probs").and_then(|ty| one(layout::contiguous(ty, ty.sizes.clone())))
+    }),
     ("nll_loss_forward nll_loss2d_forward", Ruled, nll_loss),
     ("nll_loss_backward nll_loss2d_backward", Ruled, |call| {
         call.tensor("self").and_then(|input| one(layout::contiguous(input, input.sizes.clone())))

@@ -19,7 +19,7 @@ use stoker_ir::{Size, TensorType};
 
 use crate::arguments::{Operand, category, operands};
 use crate::operator::Operator;
-pub use call::Call;
+pub use call::{Call, wrap_dim};
 
 /// `None` stands for an undefined tensor.
 pub type Types = Vec<Option<TensorType>>;

@@ -1,12 +1,13 @@
 //! Operators that copy tensors into larger ones.
 
+use stoker_ir::graph::Arg;
 use stoker_ir::{Size, TensorType};
 
 use super::Dtypes::{Ruled, Sampled};
 use super::factories::fits;
 use super::{Call, Table, Types, one, require};
 use crate::layout::{self, Format};
-use crate::numbers::{ge, lt};
+use crate::numbers::{eq, ge, lt};
 
 pub const RULES: Table = &[
     ("cat", Ruled, cat),
@@ -32,10 +33,26 @@ pub const RULES: Table = &[
     ("slice_backward select_backward diagonal_backward unfold_backward", Ruled, |call| {
         one(layout::contiguous(call.first()?, call.lengths("input_sizes")?))
     }),
+    ("slice_scatter select_scatter", Ruled, |call| {
+        let (Arg::Tensor(base), source) = (call.arg("self"), call.tensor("src")?) else { return None };
+        let view = super::find_view(call.operator.base.trim_end_matches("_scatter"))?(call, base)?.pop()?;
+        call.same(&view.ty.sizes, &source.sizes)?;
+        one(call.like(&base.ty))
+    }),
+    ("diag_embed", Ruled, |call| {
+        let (tensor, rank) = (call.first()?, call.first()?.sizes.len() + 1);
+        let (mut sizes, mut dims) = (tensor.sizes.clone(), [call.dim("dim1", rank)?, call.dim("dim2", rank)?]);
+        let side = sizes.pop()? + call.int("offset")?.checked_abs()?;
+        require(dims[0] != dims[1])?;
+        dims.sort_unstable();
+        dims.into_iter().for_each(|dim| sizes.insert(dim, side.clone()));
+        one(layout::contiguous(tensor, sizes))
+    }),
+    ("pixel_shuffle pixel_unshuffle", Ruled, pixel_shuffle),
     ("glu", Ruled, |call| {
         let (tensor, two) = (call.uniform_floats().and(call.first())?, Size::Const(2));
         let (dim, mut sizes) = (call.dim("dim", tensor.sizes.len())?, tensor.sizes.clone());
-        call.expect(crate::numbers::eq(sizes[dim].modulo(&two), 0))?;
+        call.expect(eq(sizes[dim].modulo(&two), 0))?;
         sizes[dim] = sizes[dim].floor_div(&two);
         one(layout::ordered(tensor, sizes, &layout::loop_order(call.symbols, &tensor.sizes, &[tensor])))
     }),
@@ -91,6 +108,22 @@ fn stack(call: &Call<'_>) -> Option<Types> {
     joined[dim] = &joined[dim] * count;
     let joined = layout::formatted(&stacked, joined, Format::ChannelsLast);
     one(TensorType { strides: layout::reshaped_strides(call.symbols, &joined, &stacked.sizes)?, ..stacked })
+}
+
+fn pixel_shuffle(call: &Call<'_>) -> Option<Types> {
+    let (tensor, grows) = (call.first()?, call.has("upscale_factor"));
+    let factor =
+        call.int(if grows { "upscale_factor" } else { "downscale_factor" }).filter(|n| (1..1 << 15).contains(n))?;
+    let (outer, [channels, height, width]) = tensor.sizes.split_last_chunk()?;
+    let divided =
+        |size: &Size, by: i64| call.expect(eq(size.modulo(&by.into()), 0)).map(|()| size.floor_div(&by.into()));
+    let inner = match grows {
+        true => [divided(channels, factor * factor)?, height * factor, width * factor],
+        false => [channels * (factor * factor), divided(height, factor)?, divided(width, factor)?],
+    };
+    call.expect(ge(tensor.numel(), 1))?;
+    let sizes = [outer, &inner].concat();
+    one(if sizes.len() == 4 { call.in_format_of(tensor, sizes) } else { layout::contiguous(tensor, sizes) })
 }
 
 /// Pads come in pairs, from the last dim back.

@@ -12,6 +12,20 @@ use crate::numbers::{eq, ge};
 pub const RULES: Table = &[
     ("convolution", Ruled, convolution),
     ("convolution_backward", Ruled, convolution_backward),
+    ("im2col", Ruled, patches),
+    ("grid_sampler_2d grid_sampler_3d", Ruled, |call| {
+        let (input, grid) = (call.uniform_floats().and(call.first())?, call.tensor("grid")?);
+        let (([batch, channels], spatial), dims) = (input.sizes.split_first_chunk()?, spatial_dims(call)?);
+        require(spatial.len() == dims && grid.sizes.len() == dims + 2 && input.dtype.bytes() >= 4)?;
+        require(dims == 2 || call.int("interpolation_mode")? != 2)?;
+        call.same(&[grid.sizes[0].clone(), grid.sizes[dims + 1].clone()], &[batch.clone(), Size::Const(dims as i64)])?;
+        spatial.iter().try_for_each(|size| call.expect(ge(size, 1)))?;
+        one(layout::contiguous(input, [&[batch.clone(), channels.clone()], &grid.sizes[1..=dims]].concat()))
+    }),
+    ("grid_sampler_2d_backward grid_sampler_3d_backward", Ruled, |call| {
+        let like = |name| call.tensor(name).map(|ty| layout::contiguous(ty, ty.sizes.clone()));
+        Some(vec![like("input").filter(|_| call.wants(0)), like("grid")])
+    }),
     ("max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d", Ruled, pool),
     (
         "_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d upsample_nearest1d
@@ -96,6 +110,22 @@ fn convolution_backward(call: &Call<'_>) -> Option<Types> {
     let like = |name| call.tensor(name).map(|ty| layout::formatted(ty, ty.sizes.clone(), format));
     let bias = layout::contiguous(gradient, vec![gradient.sizes.get(1)?.clone()]);
     Some(masked(call, [like("input"), like("weight"), Some(bias)]))
+}
+
+/// `F.unfold`.
+fn patches(call: &Call<'_>) -> Option<Types> {
+    let input = call.uniform_floats().and(call.first())?;
+    let (batch, [channels, height, width]) = input.sizes.split_last_chunk().filter(|(batch, _)| batch.len() <= 1)?;
+    let (kernel, dilation) = (per_dim(call, "kernel_size", 2, 1)?, per_dim(call, "dilation", 2, 1)?);
+    let (padding, stride) = (per_dim(call, "padding", 2, 0)?, per_dim(call, "stride", 2, 1)?);
+    call.expect(ge(input.numel(), 1))?;
+    let mut count = Size::ONE;
+    for (dim, size) in [height, width].into_iter().enumerate() {
+        let room = size + 2 * padding[dim] - dilation[dim] * (kernel[dim] - 1) - 1;
+        call.expect(ge(&room, 0))?;
+        count = count * (room.floor_div(&stride[dim].into()) + 1);
+    }
+    one(layout::contiguous(input, [batch, &[channels * (kernel[0] * kernel[1]), count]].concat()))
 }
 
 /// The input of a pooling, and how many of its dims come before the spatial ones.
