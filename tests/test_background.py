@@ -157,7 +157,7 @@ def test_a_hung_build_can_be_interrupted_and_holds_up_neither_calls_nor_exit(pro
                 time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGINT)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Thread(target=interrupt).start()
+        threading.Thread(target=interrupt, daemon=True).start()
         function, x, interrupted = lambda x: x.sin().exp() + 1, torch.zeros(64), False
         try:
             stoker.compile(function, background=False)(x)
