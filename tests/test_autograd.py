@@ -127,9 +127,10 @@ def second_derivative(function: Any) -> Any:
     return slope, torch.autograd.grad(slope.square().sum(), (source, weight)), torch.rand(1)
 
 
-def unrolled_norm(x: Tensor, weight: Tensor) -> Tensor:
+def with_writes(x: Tensor, weight: Tensor) -> Tensor:
     hidden = x @ weight
     hidden[:, 0] = x[:, 1].sin()
+    hidden[0].zero_()
     with torch.no_grad():
         scale = hidden.abs().max()
     return hidden / scale
@@ -141,7 +142,7 @@ def unrolled_norm(x: Tensor, weight: Tensor) -> Tensor:
         lambda x, weight: F.layer_norm(x @ weight, (4,)).tanh(),
         lambda x, weight: (F.dropout(x + 1, 0.3) @ weight).softmax(1),
         lambda x, weight: (x * x.detach()).sin() @ weight,
-        unrolled_norm,
+        with_writes,
     ],
     ids=["norm", "dropout", "detach", "no_grad"],
 )

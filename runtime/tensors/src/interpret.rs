@@ -16,6 +16,26 @@ use crate::failure::Failure;
 use crate::schedule::{aligned_copy, malformed};
 use crate::views::{Layout, copy_into, detach};
 
+/// An operator in a form that has a derivative.
+struct Differentiable {
+    operator: Operator,
+    /// It stands in for the graph's operator by writing a copy of the first argument.
+    in_place: bool,
+}
+
+impl Differentiable {
+    /// The pure twins that torch derives from in-place operators, such as `copy` and `zero`, have no derivative.
+    fn find(py: Python<'_>, torch: &Torch, name: &str) -> PyResult<Differentiable> {
+        let generated = torch.module(py).getattr("Tag")?.getattr("generated")?;
+        let derived = name == "aten.copy.default" || torch.operator(py, name)?.getattr("tags")?.contains(generated)?;
+        let twin = name.rsplit_once('.').filter(|_| derived).map(|(base, overload)| format!("{base}_.{overload}"));
+        match twin.and_then(|twin| Operator::find(py, torch, &twin).ok()) {
+            Some(operator) => Ok(Differentiable { operator, in_place: true }),
+            None => Ok(Differentiable { operator: Operator::find(py, torch, name)?, in_place: false }),
+        }
+    }
+}
+
 pub(crate) struct Interpreter<'a, 'py> {
     py: Python<'py>,
     torch: &'static Torch,
@@ -23,7 +43,7 @@ pub(crate) struct Interpreter<'a, 'py> {
     objects: &'a [Obj<'py>],
     bindings: &'a mut Bindings,
     values: Vec<Option<Obj<'py>>>,
-    operators: FxHashMap<&'a str, Operator>,
+    operators: FxHashMap<&'a str, Differentiable>,
     /// The operands of the current node through which eager let no gradient flow.
     untracked: Vec<Value>,
 }
@@ -136,20 +156,22 @@ impl<'a, 'py> Interpreter<'a, 'py> {
     fn aten(&mut self, op: &'a Aten, node: &Node) -> Result<Vec<Obj<'py>>, Failure> {
         let py = self.py;
         if !self.operators.contains_key(op.name.as_str()) {
-            self.operators.insert(&op.name, Operator::find(py, self.torch, &op.name)?);
+            self.operators.insert(&op.name, Differentiable::find(py, self.torch, &op.name)?);
         }
+        let Differentiable { operator, in_place } = &self.operators[op.name.as_str()];
+        let mutated = if *in_place { &[0] } else { op.mutated.as_slice() };
         let mut args = Vec::new();
         for (position, arg) in node.args.iter().enumerate() {
             let mut tensor = |value: &Value| {
                 let (found, traced) = (self.value(*value)?, self.layout(self.graph.ty(*value)));
-                Ok(if op.mutated.contains(&position) { traced.copy_of(&found)? } else { traced.conform(found)? })
+                Ok(if mutated.contains(&position) { traced.copy_of(&found)? } else { traced.conform(found)? })
             };
             let arg = Argument::link(py, self.torch, arg, &mut |value| *value)?;
             args.push(arg.make(py, self.bindings, self.objects, &mut tensor)?);
         }
-        let returned = self.operators[op.name.as_str()].call(py, &args)?;
+        let returned = operator.call(py, &args)?;
         let mut made = Vec::new();
-        for written in op.mutated.iter().map(|position| &args[*position]).filter(|written| !written.is_none()) {
+        for written in mutated.iter().map(|position| &args[*position]).filter(|written| !written.is_none()) {
             match written.cast::<PyList>() {
                 Ok(list) => made.extend(list),
                 Err(_) => made.push(written.clone()),
