@@ -4,7 +4,7 @@
 //! Its template follows a line of the form
 //!
 //! ```text
-//! //> STEM[:ARGUMENT]... | scalar-or-vector [ELEM]... | [TARGET]...
+//! //> STEM[:ARGUMENT]... | scalar-or-vector [ELEM-or-VECTOR]... | [TARGET]...
 //! ```
 //!
 //! The first template that fits is taken. An empty list fits all, and the stem `_` is the vector type itself.
@@ -67,13 +67,16 @@ impl Template {
             Target::Neon => "neon",
         };
         let allows = |list: &[&str], item| list.is_empty() || list.contains(&item);
-        let fits = self.vector == helper.vector && allows(&self.elems, helper.elem) && allows(&self.targets, target);
+        let has_type = allows(&self.elems, helper.elem) || self.elems.contains(&helper.kind);
+        let fits = self.vector == helper.vector && has_type && allows(&self.targets, target);
         self.stems.iter().find(|(stem, _)| fits && *stem == helper.stem).map(|(_, argument)| *argument)
     }
 }
 
 struct Helper<'a> {
     stem: &'a str,
+    /// The rest of the name.
+    kind: &'a str,
     elem: &'static str,
     vector: bool,
     /// For a scalar, those of a full register of 32-bit values.
@@ -89,7 +92,14 @@ impl<'a> Helper<'a> {
             None => (kind, None),
         };
         let elem = ELEMS.into_iter().find(|known| *known == elem)?;
-        Some(Helper { stem, elem, vector: lanes.is_some(), lanes: lanes.unwrap_or(register_bits(target) / 32), target })
+        Some(Helper {
+            stem,
+            kind,
+            elem,
+            vector: lanes.is_some(),
+            lanes: lanes.unwrap_or(register_bits(target) / 32),
+            target,
+        })
     }
 
     fn placeholder(&self, letter: char, argument: &str) -> String {

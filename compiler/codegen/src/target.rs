@@ -25,7 +25,14 @@ pub fn host_target() -> Target {
 pub fn flags(target: Target) -> Vec<&'static str> {
     // Eager rounds after each operator and wraps integers. The code is vectorised already.
     let semantics = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing"];
-    let effort = ["-O2", "-fno-tree-vectorize", "-fno-asynchronous-unwind-tables", "-fno-stack-protector", "-pipe", "-Wno-tautological-compare"];
+    let effort = [
+        "-O2",
+        "-fno-tree-vectorize",
+        "-fno-asynchronous-unwind-tables",
+        "-fno-stack-protector",
+        "-pipe",
+        "-Wno-tautological-compare",
+    ];
     let linking = ["-ffreestanding", "-fPIC", "-shared", "-nostdlib", "-Wl,--no-as-needed", "-lm"];
     let machine: &[&str] = match target {
         Target::Sse2 | Target::Neon => &[],

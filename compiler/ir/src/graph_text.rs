@@ -150,6 +150,9 @@ impl Display for Step {
                 write!(f, "{} = {} @ {}", product.out, product.left, product.right)?;
                 product.addend.iter().try_for_each(|addend| write!(f, " + {addend}"))
             }
+            Step::Convolution(convolution) => {
+                write!(f, "convolution({}) writes {:?}", listed(convolution.windows()), convolution.writes)
+            }
             Step::Aten { op, args, results } => {
                 if !results.is_empty() {
                     write!(f, "{} = ", listed(results.iter().map(|result| or_blank(result.as_ref()))))?;

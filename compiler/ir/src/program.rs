@@ -69,10 +69,50 @@ pub struct MatMul {
     pub out: Window,
 }
 
+/// Which of a convolution's three tensors a step writes. It reads the other two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum Convolved {
+    Output,
+    /// The input's gradient, from the output's.
+    Input,
+    /// The weight's gradient, from the output's.
+    Weight,
+}
+
+/// How a filter slides over rows and columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Sliding {
+    pub stride: [usize; 2],
+    pub padding: [usize; 2],
+    pub dilation: [usize; 2],
+    pub groups: usize,
+}
+
+/// A convolution over two dims, or one of its gradients, in `F32` on the CPU.
+///
+/// Dims are in torch's order, and no size is zero. `input` and `output` are dense and channels-last, `bias` is
+/// dense, and `weight` has any strides.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Convolution {
+    pub writes: Convolved,
+    pub sliding: Sliding,
+    pub input: Window,
+    pub weight: Window,
+    pub output: Window,
+    pub bias: Option<Window>,
+}
+
+impl Convolution {
+    pub fn windows(&self) -> impl Iterator<Item = &Window> {
+        [&self.input, &self.weight, &self.output].into_iter().chain(&self.bias)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub enum Step {
     Kernel(Launch),
     MatMul(MatMul),
+    Convolution(Box<Convolution>),
     /// Calls the operator, which really writes its mutated arguments. `results` has the other tensors that it
     /// returns, lists flattened, each the whole of a [`Place::Returned`] buffer, or `None` if it is not needed.
     /// A result that comes back with other strides is copied; other sizes or another dtype are a fault.

@@ -96,7 +96,7 @@ fn peak(kernels: &Kernels) -> f64 {
         "AVX2" => flops!(8, r"vpxor xmm\n, xmm\n, xmm\n", r"vfmadd231ps ymm\n, ymm12, ymm12"),
         #[cfg(target_arch = "aarch64")]
         "NEON" => flops!(4, r"movi.4s v\n, 0", r"fmla.4s v\n, v12, v12"),
-        other => unreachable!("no kernels are called {other}"),
+        other => panic!("{other} has no fused multiply-add to take a peak from"),
     }
 }
 

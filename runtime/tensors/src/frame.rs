@@ -66,6 +66,7 @@ impl Memory<'_> {
         for step in steps {
             match step {
                 Native::Kernel(launch) => launch.run(self)?,
+                Native::Convolution(convolution) => convolution.run(self),
                 Native::Product(product) => product.run(self)?,
                 Native::Mask(mask) => mask.run(self)?,
                 Native::Allocate(whole) => self.hold(whole.buffer, self.empty_like(whole)?),

@@ -7,6 +7,7 @@
 
 mod aten;
 mod code;
+mod convolution;
 mod executable;
 mod failure;
 mod frame;

@@ -1,4 +1,4 @@
-//! Matrix products. Float32 runs on our own kernels. Doubles, and old processors, go directly when tiny, to MKL
+//! Matrix products. Float32 runs on our own kernels. Doubles go directly when tiny, to MKL
 //! where it takes the layout, and otherwise to ATen.
 
 use std::ops::{Add, Mul};
@@ -185,10 +185,10 @@ impl Operands {
     /// # Safety
     /// Each matrix must lie in live memory, and `out` may overlap only an `addend` that equals it.
     unsafe fn multiply(&self, torch: &'static Torch, threads: usize) -> Option<()> {
-        if let Some(kernels) = Kernels::best().filter(|_| self.dtype == DType::F32) {
+        if self.dtype == DType::F32 {
             let pool = Pool { threads, run: &|tasks, task| torch.parallel(tasks, task) };
             // SAFETY: the caller promises the same.
-            unsafe { kernels.multiply(&self.as_float32(), pool, None) };
+            unsafe { Kernels::best().multiply(&self.as_float32(), pool, None) };
             return Some(());
         }
         let work = self.batches * self.rows * self.columns * self.depth;

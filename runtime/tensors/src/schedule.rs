@@ -12,6 +12,7 @@ use stoker_torch::{Block, Torch};
 
 use crate::KernelCode;
 use crate::aten::{Call, Operator};
+use crate::convolution::Convolution;
 use crate::launch::Launch;
 use crate::masks::Mask;
 use crate::matmul::Product;
@@ -31,6 +32,7 @@ pub(crate) struct Window {
 pub(crate) enum Native {
     Kernel(Launch),
     Product(Product),
+    Convolution(Box<Convolution>),
     Mask(Mask),
     Allocate(Window),
     Release(usize),
@@ -74,6 +76,7 @@ fn buffers_of(step: &Step) -> Vec<BufferId> {
         Step::MatMul(product) => {
             [&product.left, &product.right, &product.out].into_iter().chain(&product.addend).map(|w| w.buffer).collect()
         }
+        Step::Convolution(convolution) => convolution.windows().map(|window| window.buffer).collect(),
         Step::Aten { args, results, .. } => {
             let mut buffers: Vec<_> = results.iter().flatten().map(|window| window.buffer).collect();
             args.iter().for_each(|arg| arg.visit_tensors(&mut |window| buffers.push(window.buffer)));
@@ -153,7 +156,9 @@ impl Linker<'_> {
     fn step(&mut self, py: Python<'_>, step: &Step, kernels: Kernels<'_>) -> PyResult<()> {
         let on_cpu = || buffers_of(step).iter().all(|id| self.device(*id) == Device::Cpu);
         match step {
-            Step::Kernel(_) | Step::MatMul(_) if !on_cpu() => return Err(malformed("kernels run only on the CPU")),
+            Step::Kernel(_) | Step::MatMul(_) | Step::Convolution(_) if !on_cpu() => {
+                return Err(malformed("kernels run only on the CPU"));
+            }
             Step::Kernel(launch) => {
                 let launch = Launch::link(launch, kernels, &mut self.numbers)?;
                 let work = launch.work;
@@ -163,6 +168,12 @@ impl Linker<'_> {
                 let work = Size::product(product.out.sizes.iter().chain(product.left.sizes.last()));
                 let (product, work) = (Product::link(product, self)?, self.numbers.add(&work));
                 self.push(Native::Product(product), Some(work));
+            }
+            Step::Convolution(convolution) => {
+                let work =
+                    Size::product(convolution.output.sizes.iter().chain(convolution.weight.sizes.iter().skip(1)));
+                let (convolution, work) = (Convolution::link(convolution, self)?, self.numbers.add(&work));
+                self.push(Native::Convolution(Box::new(convolution)), Some(work));
             }
             Step::Aten { op, args, results } => match Mask::link(py, op, args, self)? {
                 Some(mask) => {

@@ -14,6 +14,13 @@ INLINE $V fma_$V($V a, $V b, $V c) { return a * b + c; }
 //> at_most:min at_least:max | vector f32 f64 | avx512 avx2
 INLINE $V $F_$V($V x, $V limit) { $V y; __asm__("v$X$S %2, %1, %0" : "=v"(y) : "v"(limit), "v"(x)); return y; }
 
+// Clang gives no register to half a vector.
+//> at_most:gt at_least:lt | vector f32x2 | sse2
+INLINE $V $F_$V($V x, $V limit) { return select_$V($X_$V(x, limit), limit, x); }
+
+//> sqrt | vector f32x2 | sse2
+INLINE $V sqrt_$V($V x) { return ($V){${sqrt_f32(x[#])}}; }
+
 //> at_most:min at_least:max | vector f32 f64 | sse2
 INLINE $V $F_$V($V x, $V limit) { __asm__("$X$S %1, %0" : "+x"(limit) : "x"(x)); return limit; }
 

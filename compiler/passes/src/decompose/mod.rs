@@ -6,6 +6,7 @@
 
 mod activations;
 mod args;
+mod convolution;
 mod factories;
 mod indexing;
 mod losses;
@@ -20,6 +21,7 @@ use stoker_ir::Size;
 use stoker_ir::graph::{Effect, Graph, Node, Op, Value};
 
 use self::args::Args;
+pub use self::convolution::channels_last;
 use crate::Options;
 use crate::facts::Facts;
 use crate::prim::{Builder, Id, Kind, Tensor};
@@ -58,7 +60,13 @@ pub fn decompose<'b>(
         losses::decompose,
         pooling::decompose,
     ];
-    let several = [norms::decompose, reductions::decompose_pair, losses::decompose_pair, pooling::decompose_pair];
+    let several = [
+        convolution::decompose,
+        norms::decompose,
+        reductions::decompose_pair,
+        losses::decompose_pair,
+        pooling::decompose_pair,
+    ];
     builder.attempt(|| {
         let only = single.iter().find_map(|family| family(&args)).map(|tensor| vec![Some(tensor)]);
         let results = only.or_else(|| several.iter().find_map(|family| family(&args)))?;
@@ -109,7 +117,7 @@ pub fn classify(graph: &Graph, node: &Node, facts: &Facts, options: &Options) ->
     }
     (0..builder.node_count()).fold(Class::Elementwise(0), |class, number| {
         match (class, &builder.tensor(Id::new(number)).node().kind) {
-            (_, Kind::MatMul { .. }) => Class::Library,
+            (_, Kind::MatMul { .. } | Kind::Convolution { .. }) => Class::Library,
             (Class::Elementwise(cost), Kind::Map(op, _)) => Class::Elementwise(cost + op.cost()),
             (Class::Elementwise(_), Kind::Fold { .. } | Kind::Partial { .. } | Kind::Assemble { .. }) => Class::Fused,
             _ => class,

@@ -74,7 +74,10 @@ fn list_work(
 ) -> (Vec<Work>, Vec<Stage>) {
     let (mut work, mut stages) = (Vec::new(), Vec::new());
     for id in prims.ids().filter(|id| uses[id.index()] > 0) {
-        let is_step = matches!(prims[id].kind, Kind::Call(_) | Kind::MatMul { .. } | Kind::Assert(_) | Kind::Commit);
+        let is_step = matches!(
+            prims[id].kind,
+            Kind::Call(_) | Kind::MatMul { .. } | Kind::Convolution { .. } | Kind::Assert(_) | Kind::Commit
+        );
         if is_step || (anchors.contains(id) && !fits_a_kernel(prims, id, options)) {
             work.push(Work::Step(id));
         } else if anchors.contains(id) {

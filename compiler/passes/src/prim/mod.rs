@@ -11,6 +11,7 @@ mod views;
 
 use stoker_ir::graph::{Arg, Aten};
 use stoker_ir::loops::{Binary, Reduce, Unary};
+use stoker_ir::program::{Convolved, Sliding};
 use stoker_ir::{Compare, Cond, DType, Device, Real, Size};
 
 pub use build::{Builder, Tensor};
@@ -86,6 +87,13 @@ pub enum Kind {
         right: Id,
         addend: Option<Id>,
     },
+    /// `given` has windows on the two tensors that are read, in the order input, weight, output.
+    Convolution {
+        writes: Convolved,
+        sliding: Sliding,
+        given: [Id; 2],
+        bias: Option<Id>,
+    },
     Window(Strided),
     Scalar(Scalar),
     /// An index over this node's own axes, as an integer.
@@ -154,6 +162,7 @@ impl Kind {
             Kind::Fold { source, .. } | Kind::Partial { source, .. } => vec![*source],
             Kind::Reuse { memory, after } => [*memory].into_iter().chain(*after).collect(),
             Kind::MatMul { left, right, addend } => [*left, *right].into_iter().chain(*addend).collect(),
+            Kind::Convolution { given, bias, .. } => given.iter().chain(bias).copied().collect(),
             Kind::Window(window) => vec![window.root],
             Kind::Map(_, operands) => operands.clone(),
             Kind::View { source, lookups, .. } => [*source].into_iter().chain(lookups.iter().map(|l| l.0)).collect(),

@@ -16,6 +16,7 @@ fn buffers_of(step: &Step) -> Vec<BufferId> {
             let windows = [&product.left, &product.right, &product.out].into_iter().chain(&product.addend);
             buffers.extend(windows.map(|window| window.buffer));
         }
+        Step::Convolution(convolution) => buffers.extend(convolution.windows().map(|window| window.buffer)),
         Step::Aten { args, results, .. } => {
             args.iter().for_each(|arg| arg.visit_tensors(&mut |window| buffers.push(window.buffer)));
             buffers.extend(results.iter().flatten().map(|window| window.buffer));

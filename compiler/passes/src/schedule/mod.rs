@@ -6,7 +6,7 @@ mod reuse;
 use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::graph::{Arg, Aten, Effect, Graph, Op};
 use stoker_ir::loops::Kernel;
-use stoker_ir::program::{Buffer, BufferId, Launch, MatMul, Place, Program, Step, Window};
+use stoker_ir::program::{Buffer, BufferId, Convolution, Convolved, Launch, MatMul, Place, Program, Step, Window};
 use stoker_ir::{Device, Size};
 
 use crate::Options;
@@ -128,6 +128,16 @@ impl Scheduler<'_> {
                 addend: addend.map(|addend| self.window(addend)),
                 out: self.window(id),
             }),
+            &Kind::Convolution { writes, sliding, given: [first, second], bias } => {
+                let tensors = match writes {
+                    Convolved::Input => [id, first, second],
+                    Convolved::Weight => [first, id, second],
+                    Convolved::Output => [first, second, id],
+                };
+                let ([input, weight, output], bias) =
+                    (tensors.map(|id| self.window(id)), bias.map(|id| self.window(id)));
+                Step::Convolution(Box::new(Convolution { writes, sliding, input, weight, output, bias }))
+            }
             Kind::Assert(cond) => Step::Assert(cond.clone()),
             Kind::Commit => Step::Commit,
             Kind::Copy(source) => {

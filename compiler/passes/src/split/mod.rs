@@ -2,6 +2,7 @@
 
 mod absent;
 mod flow;
+mod layouts;
 pub mod rewrite;
 mod saving;
 
@@ -78,7 +79,8 @@ pub fn split(graph: &Graph, backward: &Backward, facts: &Facts, options: &Option
     let nodes = interleave(graph, &choice.recomputed, backward_nodes, gradients().collect());
     alone.nodes = live_nodes(&nodes, gradients(), alone.types.len(), false);
     alone.backward = Some(Backward { first_node: 0, ..backward.clone() });
-    Halves { forward, saved, backward: alone }
+    let halves = Halves { forward, saved, backward: alone };
+    layouts::save_images_as_computed(halves, graph.results.len(), facts, options)
 }
 
 /// The backward's nodes, with each recomputed one just before its first use.

@@ -6,6 +6,8 @@ mod avx2;
 mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(target_arch = "x86_64")]
+mod sse2;
 
 use std::sync::LazyLock;
 
@@ -59,16 +61,16 @@ impl Kernels {
         let known = [
             (&avx512::KERNELS, is_x86_feature_detected!("avx512f")),
             (&avx2::KERNELS, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")),
+            (&sse2::KERNELS, true),
         ];
         #[cfg(target_arch = "aarch64")]
         let known = [(&neon::KERNELS, true)];
         known.into_iter().filter_map(|(kernels, present)| present.then_some(kernels)).collect()
     }
 
-    /// `None` on a processor with no fused multiply-add, where a library does better.
-    pub fn best() -> Option<&'static Kernels> {
-        static BEST: LazyLock<Option<&Kernels>> = LazyLock::new(|| Kernels::available().first().copied());
-        *BEST
+    pub fn best() -> &'static Kernels {
+        static BEST: LazyLock<&Kernels> = LazyLock::new(|| Kernels::available()[0]);
+        &BEST
     }
 
     /// Columns in a full tile.

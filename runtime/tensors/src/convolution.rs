@@ -1,0 +1,64 @@
+//! Convolutions and their gradients, on our own kernels.
+
+use pyo3::prelude::*;
+use stoker_ir::DType;
+use stoker_ir::program::{self, Convolved, Sliding};
+use stoker_matmul::{Axis, Kernels, Pool, Wanted};
+
+use crate::frame::Memory;
+use crate::schedule::{Linker, Window, malformed};
+
+pub(crate) struct Convolution {
+    wanted: Wanted,
+    sliding: Sliding,
+    input: Window,
+    weight: Window,
+    output: Window,
+    bias: Option<Window>,
+}
+
+impl Convolution {
+    pub fn link(convolution: &program::Convolution, linker: &mut Linker<'_>) -> PyResult<Convolution> {
+        let program::Convolution { writes, sliding, input, weight, output, bias } = convolution;
+        let in_float32 = convolution.windows().all(|window| window.dtype == DType::F32);
+        if !in_float32 || [input, weight, output].iter().any(|window| window.sizes.len() != 4) {
+            return Err(malformed("a convolution has operands of the wrong rank or dtype"));
+        }
+        let wanted = match writes {
+            Convolved::Output => Wanted::Output,
+            Convolved::Input => Wanted::Input,
+            Convolved::Weight => Wanted::Weight,
+        };
+        let [input, weight, output] = [input, weight, output].map(|window| linker.window(window));
+        let bias = bias.as_ref().map(|bias| linker.window(bias));
+        Ok(Convolution { wanted, sliding: *sliding, input, weight, output, bias })
+    }
+
+    pub fn run(&self, memory: &Memory<'_>) {
+        let size = |window, dim: usize| memory.sizes(window)[dim] as usize;
+        let Sliding { stride, padding, dilation, groups } = self.sliding;
+        let axis = |axis: usize| Axis {
+            input: size(&self.input, 2 + axis),
+            output: size(&self.output, 2 + axis),
+            taps: size(&self.weight, 2 + axis),
+            stride: stride[axis],
+            padding: padding[axis],
+            dilation: dilation[axis],
+        };
+        let convolution = stoker_matmul::Convolution {
+            images: size(&self.input, 0),
+            groups,
+            inputs: size(&self.input, 1) / groups,
+            outputs: size(&self.output, 1) / groups,
+            axes: [axis(0), axis(1)],
+            input: memory.address(&self.input).cast(),
+            output: memory.address(&self.output).cast(),
+            weight: memory.address(&self.weight).cast(),
+            weight_strides: std::array::from_fn(|dim| memory.strides(&self.weight)[dim] as isize),
+            bias: self.bias.as_ref().map(|bias| memory.address(bias).cast_const().cast()),
+        };
+        let pool = Pool { threads: memory.threads, run: &|tasks, task| memory.torch.parallel(tasks, task) };
+        // SAFETY: this is what `program::Convolution` promises.
+        unsafe { Kernels::best().convolve(&convolution, self.wanted, pool) };
+    }
+}
