@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use stoker_config::Log;
 use stoker_ir::plan::{Capture, Plan, Stop, StopKind};
-use stoker_ir::program::Step;
+use stoker_ir::program::{Lowered, Program, Step};
 use stoker_ir::script::Ending;
 use stoker_script::Outcome;
 
@@ -67,6 +67,7 @@ impl Report {
         fields.set_item("graphs", each(|plan| graphs(&plan.capture)))?;
         fields.set_item("breaks", breaks)?;
         fields.set_item("guards", variants.iter().flat_map(|variant| variant.describe_guards()).collect::<Vec<_>>())?;
+        fields.set_item("schedules", each(schedules))?;
         fields.set_item("kernels", each(kernels))?;
         let recompiles: Vec<_> = variants.iter().filter_map(|variant| variant.recompile_reason()).collect();
         fields.set_item("recompiles", recompiles)?;
@@ -82,15 +83,25 @@ pub fn describe_stop<'py>(py: Python<'py>, stop: &Stop) -> PyResult<Obj<'py>> {
 }
 
 fn graphs(capture: &Capture) -> Vec<String> {
-    capture.graphs.iter().filter(|graph| variant::does_work(graph)).map(|graph| format!("{graph:?}")).collect()
+    capture.graphs.iter().filter(|graph| variant::does_work(graph)).map(ToString::to_string).collect()
+}
+
+/// The forward, then each backward.
+fn programs(lowered: &Lowered) -> impl Iterator<Item = &Program> {
+    let backward = lowered.backward.iter().flat_map(|backward| &backward.variants).map(|variant| &variant.program);
+    [&lowered.forward].into_iter().chain(backward)
+}
+
+fn schedules(plan: &Plan) -> Vec<String> {
+    let working = plan.capture.graphs.iter().zip(&plan.lowered).filter(|(graph, _)| variant::does_work(graph));
+    working.flat_map(|(_, lowered)| programs(lowered)).map(ToString::to_string).collect()
 }
 
 /// Each kernel's loop IR, under the operators that its first launch fuses.
 fn kernels(plan: &Plan) -> Vec<String> {
     let mut texts = Vec::new();
     for lowered in &plan.lowered {
-        let backward = lowered.backward.iter().flat_map(|backward| &backward.variants).map(|variant| &variant.program);
-        let steps: Vec<_> = [&lowered.forward].into_iter().chain(backward).flat_map(|program| &program.steps).collect();
+        let steps: Vec<_> = programs(lowered).flat_map(|program| &program.steps).collect();
         for (index, kernel) in lowered.kernels.iter().enumerate() {
             let label = steps.iter().find_map(|step| match step {
                 Step::Kernel(launch) if launch.kernel == index => Some(launch.label.as_str()),
@@ -132,7 +143,7 @@ pub fn log_capture(py: Python<'_>, wanted: &Log, job: &Job, capture: &Capture) -
 
 pub fn log_kernels(wanted: &Log, site: &Site, plan: &Plan) {
     if wanted.kernels {
-        kernels(plan).iter().for_each(|kernel| log("kernels", site, kernel));
+        schedules(plan).iter().chain(&kernels(plan)).for_each(|text| log("kernels", site, text));
     }
 }
 

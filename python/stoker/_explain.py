@@ -22,6 +22,7 @@ class Explanation:
     graphs: list[str]
     breaks: list[Break]
     guards: list[str]
+    schedules: list[str]
     kernels: list[str]
     recompiles: list[str]
     eager_reasons: list[str]
@@ -36,6 +37,7 @@ class Explanation:
             "Breaks": self.breaks,
             "Recompiles": self.recompiles,
             "Graphs": self.graphs,
+            "Schedules": self.schedules,
             "Kernels": self.kernels,
             "Guards": self.guards,
         }
