@@ -104,20 +104,20 @@ fn cross_entropy_saves_one_large_tensor() {
     check(
         graph,
         expect![[r#"
-        allocates [b1: float32[512, 8192], b3: float32[512, 1], b4: float32[512, 1], b6: float32[], b7: float32[]]
-        arena [2048]
-        kernel 0(b0, b1, b2, b3, b4): tanh mul amax sub exp sum log
-        kernel 1(b5, b1, b2, b3, b6, b7): mul sub nll_loss_forward
-        return b7, b1, b6, b4, b3
+            allocates [b1: float32[512, 8192], b2: float32[512, 1], b3: float32[512, 1], b5: float32[], b6: float32[]]
+            arena []
+            kernel 0(b0, b1, b2, b3): tanh mul amax sub exp sum log
+            kernel 1(b4, b1, b2, b3, b5, b6): mul sub nll_loss_forward
+            return b6, b1, b5, b2, b3
 
-        saves [Input(1), Output(1), Output(2), Output(3), Output(4)]
+            saves [Input(1), Output(1), Output(2), Output(3), Output(4)]
 
-        backward [true]
-        allocates [b6: float32[512, 8192]]
-        arena []
-        kernel 2(b0, b1, b2, b3, b4, b5, b6): mul sub nll_loss_backward _log_softmax_backward_data tanh_backward
-        return b6, _
-    "#]],
+            backward [true]
+            allocates [b6: float32[512, 8192]]
+            arena []
+            kernel 2(b0, b1, b2, b3, b4, b5, b6): mul sub nll_loss_backward _log_softmax_backward_data tanh_backward
+            return b6, _
+        "#]],
     );
 }
 

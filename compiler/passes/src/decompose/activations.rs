@@ -99,7 +99,7 @@ fn backward<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
         }
         "hardswish_backward" => {
             let (grad, x) = operands()?;
-            x.lt(3.0).choose(grad * (x / 3.0 + 0.5), grad).masked(x.le(-3.0), 0.0)
+            x.ge(3.0).choose(grad, grad * (x / 3.0 + 0.5)).masked(x.le(-3.0), 0.0)
         }
         "elu_backward" if !args.flag(4)? => {
             let (grad, x) = (args.float(0)?, args.float(5)?);

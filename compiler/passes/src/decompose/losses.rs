@@ -23,7 +23,7 @@ fn reduced<'b>(args: &Args<'_, 'b>, position: usize, losses: Tensor<'b>) -> Opti
 }
 
 pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
-    let error = |first: usize| Some(args.float(first)? - args.float(first + 1)?);
+    let error = |first: usize| Some((args.float(first)? - args.float(first + 1)?).rounded_to(args.result.dtype));
     // The gradient that each element's loss gets.
     let share = || {
         let (grad, count) = (args.float(0)?, args.ty(1)?.numel());

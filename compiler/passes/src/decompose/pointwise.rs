@@ -1,7 +1,5 @@
 //! Arithmetic, comparisons and logic.
 
-use std::f64::consts::{LN_2, LOG2_E, LOG10_E};
-
 use stoker_ir::loops::Unary;
 use stoker_ir::{Compare, DType};
 
@@ -100,16 +98,18 @@ fn floor_divide<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
 
 fn power<'b>(args: &Args<'_, 'b>, x: Tensor<'b>) -> Option<Tensor<'b>> {
     let is_float = x.dtype().is_float();
+    // Eager rounds the square on the way in bfloat16, but not in float16.
+    let square = || if args.result.dtype == DType::BF16 { (x * x).rounded_to(DType::BF16) } else { x * x };
     Some(match args.number(1) {
         Some(0.0) => args.builder.int(&1.into(), x.dtype()),
         Some(1.0) => x,
         Some(2.0) => x * x,
-        Some(3.0) => x * x * x,
+        Some(3.0) => square() * x,
         _ if !is_float => return None,
         Some(0.5) => x.sqrt(),
         Some(-0.5) => x.rsqrt(),
         Some(-1.0) => 1.0 / x,
-        Some(-2.0) => 1.0 / (x * x),
+        Some(-2.0) => 1.0 / square(),
         _ => x.pow(args.operand(1, args.result.dtype)?),
     })
 }
@@ -133,9 +133,6 @@ fn function<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
         "exp" => float()?.exp(),
         "expm1" => float()?.expm1(),
         "log" => float()?.log(),
-        "log2" if args.result.dtype.bytes() == 2 => float()?.log() * LOG2_E,
-        "log10" if args.result.dtype.bytes() == 2 => float()?.log() * LOG10_E,
-        "exp2" if args.result.dtype.bytes() == 2 => (float()? * LN_2).exp(),
         "log1p" => float()?.log1p(),
         "sin" => float()?.unary(Unary::Sin),
         "cos" => float()?.unary(Unary::Cos),
@@ -143,7 +140,7 @@ fn function<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
         "erf" => float()?.erf(),
         "xlogy.Tensor" | "xlogy.Scalar_Other" | "xlogy.Scalar_Self" => {
             let (x, y) = pair(args, args.common_float(&[0, 1])?)?;
-            (x * y.log()).masked(x.equals(0.0) & !y.is_nan(), 0.0)
+            (x * y.log().rounded_to(args.result.dtype)).masked(x.equals(0.0) & !y.is_nan(), 0.0)
         }
         _ => return None,
     })

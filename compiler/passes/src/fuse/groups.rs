@@ -152,9 +152,9 @@ impl<'a> Grouper<'a> {
         let (prims, facts, stage) = (self.rows.prims, self.rows.facts, &self.rows.stages[number]);
         let mut group = self.alone(number);
         let mut producers: Vec<usize> = stage.loads().flat_map(|(root, ..)| self.producers(root)).collect();
+        let last_piece = self.stages_of.get(&stage.node).and_then(|pieces| pieces.last()).copied();
         if prims[stage.node].kind.is_layered() {
-            producers
-                .extend(self.stages_of.get(&stage.node).and_then(|pieces| pieces.last()).map(|s| self.group_of[*s]));
+            producers.extend(last_piece.map(|piece| self.group_of[piece]));
         }
         producers.sort_unstable();
         producers.dedup();
@@ -166,13 +166,19 @@ impl<'a> Grouper<'a> {
         }
 
         let iterations = facts.hint(&stage.iterations());
-        let is_large = |root: &Id| facts.hint_product(&prims[*root].sizes).saturating_mul(4) >= iterations;
+        // Stages that each read a small part of a tensor probably do not read the same part.
+        let is_large = |root: &Id| {
+            (iterations / 4..=iterations.saturating_mul(4)).contains(&facts.hint_product(&prims[*root].sizes))
+        };
         let large_reads: Vec<Id> = stage.loads().map(|(root, ..)| root).filter(is_large).collect();
         let is_tiny = group.work <= TINY_WORK;
         let siblings = large_reads.iter().filter_map(|root| self.last_reader.get(root).copied());
-        let siblings: Vec<usize> = siblings.chain(self.last_tiny.filter(|_| is_tiny)).collect();
+        let siblings: Vec<usize> =
+            last_piece.into_iter().chain(siblings).chain(self.last_tiny.filter(|_| is_tiny)).collect();
         // An early place would keep what reads this result out of its kernel, unless that reads memory anyway.
-        let may_go_early = (is_stored || stage.sink != Sink::Store || is_tiny) && group.members.len() == 1;
+        let may_go_early = (is_stored || stage.sink != Sink::Store || is_tiny)
+            && group.members.len() == 1
+            && !matches!(prims[stage.node].kind, Kind::Assemble { .. });
         let earlier =
             [self.placed[group.follows]].into_iter().chain(siblings.iter().map(|stage| self.group_of[*stage]));
         let earlier: Vec<usize> = earlier.filter(|_| may_go_early).collect();

@@ -142,7 +142,23 @@ impl<'b> Tensor<'b> {
             self.builder.prims.borrow_mut().nodes[self.id.index()].strides = Some(strides.to_vec());
             return self.whole();
         }
-        self.copy_with(strides, Builder::shared)
+        if let Some((source, own)) = self.rearranged_source(strides).filter(|_| is_dense(&self.sizes(), strides)) {
+            source.stored(&own);
+        }
+        self.already_stored(strides).unwrap_or_else(|| self.copy_with(strides, Builder::shared))
+    }
+
+    /// If this only reorders the dims of a reduction, that reduction and the strides that would suit it.
+    fn rearranged_source(self, strides: &[Size]) -> Option<(Tensor<'b>, Vec<Size>)> {
+        let Kind::View { source, index, lookups } = self.kind() else { return None };
+        let source = self.builder.tensor(source);
+        let is_open = matches!(*source.node(), Node { kind: Kind::Fold { .. }, strides: None, .. });
+        let stride = |position: &Size| match position.as_sym().and_then(crate::index::axis_number) {
+            Some(dim) => strides.get(dim).cloned(),
+            None => (*position == Size::ZERO).then_some(Size::ONE),
+        };
+        let own = index.iter().map(stride).collect::<Option<Vec<Size>>>()?;
+        (is_open && lookups.is_empty() && source.numel() == self.numel()).then_some((source, own))
     }
 
     /// A window with any strides that torch allows.
