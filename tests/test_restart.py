@@ -23,7 +23,8 @@ JOB = """
     for rows in (4, 6, 9):
         x = torch.randn(rows, 16, requires_grad=True)
         got, want = compiled(x), model(x)
-        torch.testing.assert_close([got, *torch.autograd.grad(got, x)], [want, *torch.autograd.grad(want, x)])
+        (got - want).backward()
+        assert torch.allclose(got, want) and x.grad.abs().max() < 1e-5
     peers = [name for name in ("torch._dynamo", "torch._inductor", "triton", "sympy") if name in sys.modules]
     print(json.dumps({"peers": peers, **vars(stoker.stats())}))
 """
