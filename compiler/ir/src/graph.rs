@@ -201,6 +201,9 @@ pub struct Graph {
     pub outputs: Vec<Output>,
     pub writes: Vec<Write>,
     pub backward: Option<Backward>,
+    /// Ranges of forward nodes, end excluded, that the code ran under `checkpoint`. The backward should recompute
+    /// their results rather than save them.
+    pub recompute: Vec<(usize, usize)>,
     /// The forward's uses of a value through which eager let no gradient flow, by node, in order. A replay with
     /// autograd on must detach the value there.
     pub untracked: Vec<(usize, Value)>,

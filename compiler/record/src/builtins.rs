@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyList, PyTuple};
-use stoker_ir::{Cond, Size};
+use stoker_ir::{Cond, DType, Size};
 
 use crate::arguments::{Operand, category, requires_grad};
 use crate::dispatch::item;
@@ -78,6 +78,9 @@ impl<'py> Invocation<'_, 'py> {
             }
             "tolist" => self.list(&object)?,
             "equal" | "allclose" => return self.all_alike(name, &object, &tensor),
+            "masked_select" if self.args.len() == 2 && self.kwargs.is_none_or(|kwargs| kwargs.is_empty()) => {
+                return self.masked_select(&object, &tensor);
+            }
             "narrow" if self.args.len() == 4 => return self.narrow_at_tensor(&tensor),
             _ if name.contains("upsample_") && !name.ends_with("backward") => return self.upsample(&tensor),
             "requires_grad_" => {
@@ -99,6 +102,17 @@ impl<'py> Invocation<'_, 'py> {
     fn call_with(&self, args: Vec<Obj<'py>>) -> Result<Option<Obj<'py>>, Failure> {
         let args = PyTuple::new(self.this.py(), args)?;
         Session::record(self.this, || self.callable.call(args, self.kwargs)).map(Some)
+    }
+
+    /// As indexing, whose derivative does not specialise the sizes.
+    fn masked_select(&self, object: &Obj<'py>, input: &Operand) -> Result<Option<Obj<'py>>, Failure> {
+        let mask = self.tensor(1, "mask").filter(|(_, mask)| mask.ty.dtype == DType::Bool);
+        let Some((mask, _)) = mask.filter(|_| input.ty.numel().as_const().is_none()) else { return Ok(None) };
+        let broadcast = self.this.get().torch.operator(object.py(), "aten.broadcast_tensors.default")?;
+        Session::record(self.this, || {
+            let both = broadcast.call1((vec![object, &mask],))?;
+            both.get_item(0)?.get_item(both.get_item(1)?).map(Some)
+        })
     }
 
     fn narrow_at_tensor(&self, input: &Operand) -> Result<Option<Obj<'py>>, Failure> {

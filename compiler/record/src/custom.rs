@@ -37,11 +37,12 @@ pub fn admit(callable: &Obj<'_>, needs_grad: bool) -> Result<(), Failure> {
         if expands.is_truthy()? || overload.getattr("is_view")?.is_truthy()? {
             return unsupported(format!("the operator {name}, which is a composite or a view"));
         }
-        if needs_grad {
-            return unsupported(format!("the operator {name} on tensors that require grad: its formula must run late"));
+        let is_mutable = overload.getattr("_schema")?.getattr("is_mutable")?.is_truthy()?;
+        if needs_grad && is_mutable {
+            return unsupported(format!("the operator {name}, which writes, on tensors that require grad"));
         }
     }
-    Ok(())
+    if needs_grad { Err(Failure::NeedsCallOut) } else { Ok(()) }
 }
 
 pub fn infer(this: &Bound<'_, Session>, operator: &Operator, args: &[Arg<Operand>]) -> Result<Inferred, Failure> {

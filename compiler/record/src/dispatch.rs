@@ -34,7 +34,13 @@ pub fn handle<'py>(
         Kind::Custom => {
             let args = parsed()?;
             let inferred = custom::infer(this, operator, &args)?;
-            let values = record(session, py, operator, &args, inferred)?;
+            let is_predicting = session.tape().is_predicting;
+            let values = if is_predicting {
+                let mut tape = session.tape();
+                inferred.types.into_iter().map(|ty| ty.map(|ty| tape.draft().graph.add_value(ty))).collect()
+            } else {
+                record(session, py, operator, &args, inferred)?
+            };
             (args, new_tensors(session, py, values)?)
         }
         Kind::Compute if std::mem::take(&mut session.tape().next_clone_aliases) => {

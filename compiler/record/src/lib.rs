@@ -51,6 +51,9 @@ pub enum Failure {
     Unsupported(String),
     /// It needs a value that exists only while the graph runs.
     DataDependent(String),
+    /// A custom operator on tensors that require grad. Its formula must run late, so the call must be a real one
+    /// between two segments. Nothing was recorded.
+    NeedsCallOut,
     /// Eager would raise this too.
     Raised(PyErr),
     /// A bug of ours.
@@ -67,7 +70,9 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Failure::Unsupported(reason) | Failure::DataDependent(reason) | Failure::Fault(reason) => reason.fmt(f),
-            Failure::Raised(error) => error.fmt(f),
+            Failure::NeedsCallOut => "a custom operator on tensors that require grad".fmt(f),
+            // torch may append its C++ stack.
+            Failure::Raised(error) => error.to_string().lines().next().unwrap_or_default().fmt(f),
         }
     }
 }
@@ -107,7 +112,7 @@ pub struct Recording {
     /// In order. The recorder may cut by itself, so several can lie between two calls of `cut`. A graph may be empty.
     pub segments: Vec<Segment>,
     pub conditions: Vec<Cond>,
-    /// The caller's tensors that some segment writes, and that must share memory with no other.
+    /// The caller's tensors that must share memory with no other, mostly because some segment writes them.
     pub written: Vec<TensorId>,
     /// One entry for each symbol.
     pub hints: Bindings,

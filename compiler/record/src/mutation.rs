@@ -181,7 +181,7 @@ pub fn rebind(session: &Session, py: Python<'_>, tensor: TensorId, window: Windo
         tape.written.insert(family);
     }
     tape.rebind(tensor, window);
-    tape.effects += 1;
+    tape.note_change(storage);
     drop(tape);
     Ok(session.torch.restride(&object, &session.symbols, &ty, &offset)?)
 }

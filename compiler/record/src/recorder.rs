@@ -39,7 +39,7 @@ impl Recorder {
     /// Gives this thread the caller's state until the recorder is dropped.
     pub fn start(py: Python<'_>, state: &State) -> PyResult<Recorder> {
         let entered = state.enter(py)?;
-        let session = Session::new(py, state.inference_mode())?;
+        let session = Session::new(py, state)?;
         // A write through a view is then differentiated through the same views, not through `as_strided`.
         session.get().torch.native.bind(py).call_method1("_set_view_replay_enabled", (true,))?;
         Ok(Recorder {
@@ -72,7 +72,7 @@ impl Recorder {
             let _no_overrides = session.torch.below_autograd();
             Tracking::of(real)?
         };
-        let _normal = session.outside_inference(real.py())?;
+        let _prepared = session.prepare_thread(real.py())?;
         let mut handles = self.handles.borrow_mut();
         let family = handles.family_at(&mut session.tape(), &span)?;
         let spec = TensorSpec { ty: ty.clone(), requires_grad: tracking != Tracking::Untracked };
@@ -148,7 +148,7 @@ impl Recorder {
             return self.call_directly(&known.name, callable, args, kwargs);
         }
         let (py, this) = (callable.py(), self.session.bind(callable.py()));
-        let _normal = this.get().outside_inference(py)?;
+        let _prepared = this.get().prepare_thread(py)?;
         let operator = self.roles.operator_name(callable);
         let is_custom = operator.as_ref().is_some_and(|(library, _)| library != "aten");
         let name = match (known, &operator) {
@@ -182,13 +182,36 @@ impl Recorder {
         swapped_back(result?, &swaps)
     }
 
+    /// Stand-ins like those that a custom operator would return, for `adopt` only. Records nothing.
+    pub fn predict<'py>(
+        &self,
+        callable: &Obj<'py>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> Result<Obj<'py>, Failure> {
+        let session = self.session.get();
+        if self.roles.operator_name(callable).is_none_or(|(library, _)| library == "aten") {
+            return Err(Failure::Fault("only a custom operator can be predicted".into()));
+        }
+        let _untracked = session.torch.switch(args.py(), "is_grad_enabled", "_set_grad_enabled", false)?;
+        session.tape().is_predicting = true;
+        let result = self.call(callable, args, kwargs);
+        session.tape().is_predicting = false;
+        result
+    }
+
+    /// Opens or closes a region that the user wants recomputed in the backward.
+    pub fn checkpoint(&self, opens: bool) {
+        self.session.get().tape().mark_checkpoint(opens);
+    }
+
     fn invoke<'py>(
         &self,
         name: &str,
         invocation: &Invocation<'_, 'py>,
         swaps: &mut Swaps<'py>,
     ) -> Result<Obj<'py>, Failure> {
-        let effects = self.session.get().tape().effects;
+        self.session.get().tape().start_call();
         let error = match invocation.run(name) {
             Err(Failure::Raised(error)) => error,
             result => return result,
@@ -200,8 +223,8 @@ impl Recorder {
         })?;
         if !was_symbolic {
             Err(Failure::Raised(error))
-        } else if self.session.get().tape().effects != effects {
-            unsupported(error.to_string())
+        } else if self.session.get().tape().call_has_effects {
+            unsupported(Failure::Raised(error).to_string())
         } else {
             Invocation { args: &args, kwargs: kwargs.as_ref(), ..*invocation }.run(name)
         }
@@ -318,7 +341,7 @@ impl Recorder {
     /// Reads an attribute that `TensorBase` defines in C.
     pub fn get<'py>(&self, tensor: &Obj<'py>, name: &str) -> Result<Obj<'py>, Failure> {
         let (py, this) = (tensor.py(), self.session.bind(tensor.py()));
-        let _normal = this.get().outside_inference(py)?;
+        let _prepared = this.get().prepare_thread(py)?;
         let mut swaps = Swaps::new();
         let current = self.current(tensor, &mut swaps)?;
         let is_input = || {
@@ -337,7 +360,7 @@ impl Recorder {
     }
 
     pub fn set(&self, tensor: &Obj<'_>, name: &str, value: &Obj<'_>) -> Result<(), Failure> {
-        let _normal = self.session.get().outside_inference(tensor.py())?;
+        let _prepared = self.session.get().prepare_thread(tensor.py())?;
         match (name, value.extract::<bool>()) {
             ("requires_grad", Ok(wanted)) => set_requires_grad(&self.current(tensor, &mut Swaps::new())?, wanted),
             _ => unsupported(format!("assigning to a tensor's `{name}`")),
@@ -371,7 +394,7 @@ impl Recorder {
             None => (type_of(like).ok_or_else(|| Failure::Unsupported("a tensor that is not dense".into()))?, None),
         };
         drop(tape);
-        let _normal = this.get().outside_inference(like.py())?;
+        let _prepared = this.get().prepare_thread(like.py())?;
         add_input(this, ty, if requires_grad { Tracking::WithHistory } else { Tracking::Untracked }, None, family)
     }
 
@@ -379,10 +402,10 @@ impl Recorder {
     pub fn finish(self, py: Python<'_>) -> Result<Recording, Failure> {
         let (this, handles) = (self.session.bind(py), self.handles.take());
         let session = this.get();
-        let _normal = session.outside_inference(py)?;
+        let _prepared = session.prepare_thread(py)?;
         let _plain = session.torch.with_grad(true);
         session.tape().flush_assertions();
-        let (mut needed, mut segments) = (handles.exported, Vec::new());
+        let (mut needed, mut segments) = (handles.exported.clone(), Vec::new());
         let count = session.tape().drafts.len();
         // What a segment must hand on is known once the later ones are closed.
         for number in (0..count).rev() {
@@ -395,11 +418,7 @@ impl Recorder {
         let (conditions, known, late, hints) = self.symbols().outcome();
         let mut renumberer = Renumberer { known, late };
         segments.iter_mut().for_each(|segment| segment.graph = renumberer.copy(&segment.graph));
-        let tape = session.tape();
-        let is_written = |tensor: &TensorId| {
-            tape.written.contains(&tape.family_of(*tensor)) && !tape.overlapping.contains(&tape.family_of(*tensor))
-        };
-        let written = handles.callers.iter().map(|(tensor, _)| *tensor).filter(is_written).collect();
+        let written = handles.exclusive(&session.tape())?;
         Ok(Recording { segments, conditions, written, hints })
     }
 

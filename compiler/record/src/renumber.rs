@@ -56,12 +56,15 @@ impl Renumberer {
         copy.new.inputs = old.inputs.iter().map(|&input| copy.define(input)).collect();
         let (forward, backward) = old.nodes.split_at(old.backward.as_ref().map_or(old.nodes.len(), |b| b.first_node));
         let mut untracked = old.untracked.iter().filter(|_| old.backward.is_some()).peekable();
+        let mut starts = vec![0];
         for (position, node) in forward.iter().enumerate() {
             copy.node(node);
+            starts.push(copy.new.nodes.len());
             while let Some((_, value)) = untracked.next_if(|(user, _)| *user == position) {
                 copy.new.untracked.extend(copy.values[value.index()].map(|value| (copy.new.nodes.len() - 1, value)));
             }
         }
+        copy.new.recompute = old.recompute.iter().map(|&(start, end)| (starts[start], starts[end])).collect();
         (copy.new.has_untracked_write, copy.new.inference) = (old.has_untracked_write, old.inference.clone());
         copy.new.results = old.results.iter().map(|&result| copy.operand(result)).collect();
         copy.new.outputs = old.outputs.clone();

@@ -71,11 +71,12 @@ impl Roles {
             // Each version of torch lacks a few.
             let found = name.split('.').try_fold(owner.clone(), |owner, part| owner.getattr(part));
             if let Some(object) = found.ok().filter(|object| object.is_callable()) {
-                // Reading a pybind11 method from a class unwraps it, and its `__dict__` has the wrapper.
+                // A pybind11 method is a function inside a wrapper, and either may be called.
                 let wrapper = name.split_once('.').and_then(|(class, method)| {
                     owner.getattr(class).and_then(|class| class.getattr("__dict__")?.get_item(method)).ok()
                 });
-                for object in [object].into_iter().chain(wrapper) {
+                let unwrapped = object.getattr("__func__").ok();
+                for object in [object].into_iter().chain(wrapper).chain(unwrapped) {
                     by_address
                         .insert(object.as_ptr() as usize, Known { role, name: name.into(), _object: object.unbind() });
                 }

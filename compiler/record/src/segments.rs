@@ -18,6 +18,8 @@ use crate::session::Session;
 use crate::tape::{Input, StorageId, Tape};
 use crate::{Failure, Obj, TensorId, unsupported};
 
+const ENTANGLED: &str = "a write among several groups of inputs that share memory";
+
 /// How autograd sees an input.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tracking {
@@ -46,6 +48,8 @@ pub struct Handles {
     latest: FxHashMap<TensorId, TensorId>,
     /// The caller's tensors, with the addresses that they spanned.
     pub callers: Vec<(TensorId, Range<usize>)>,
+    /// Those that must share memory with no other, though nothing writes them.
+    apart: FxHashSet<TensorId>,
     pub exported: FxHashSet<TensorId>,
 }
 
@@ -90,19 +94,38 @@ pub fn add_input<'py>(
 
 impl Handles {
     /// The family of the caller's tensors that reach into these addresses.
-    pub fn family_at(&self, tape: &mut Tape, span: &Range<usize>) -> Result<Option<StorageId>, Failure> {
+    pub fn family_at(&mut self, tape: &mut Tape, span: &Range<usize>) -> Result<Option<StorageId>, Failure> {
         let meets = |other: &Range<usize>| other.start < span.end && span.start < other.end;
         let met = self.callers.iter().filter(|(_, other)| meets(other));
         let families: FxHashSet<StorageId> = met.map(|(tensor, _)| tape.family_of(*tensor)).collect();
         let Some(&family) = families.iter().min() else { return Ok(None) };
-        // A write that has already joined a graph counts on a guard, which such a family cannot have.
-        let is_alone = families.len() == 1 && self.callers.iter().all(|(tensor, _)| tape.family_of(*tensor) == family);
-        if !is_alone && families.iter().any(|family| tape.written.contains(family)) {
-            return unsupported("an input that shares memory with another that the graph has written");
+        // An earlier write counted on a guard that this family cannot have, so the other tensors get it instead.
+        if families.iter().any(|family| tape.written.contains(family)) {
+            if families.len() > 1 {
+                return unsupported(ENTANGLED);
+            }
+            let others = self.callers.iter().map(|(tensor, _)| *tensor);
+            self.apart.extend(others.filter(|tensor| tape.family_of(*tensor) != family));
         }
         tape.merge_families(&families, family);
         tape.overlapping.insert(family);
         Ok(Some(family))
+    }
+
+    /// The caller's tensors that the plan needs to share memory with no other.
+    pub fn exclusive(&self, tape: &Tape) -> Result<Vec<TensorId>, Failure> {
+        let overlaps = |tensor: &TensorId| tape.overlapping.contains(&tape.family_of(*tensor));
+        if self.apart.iter().any(overlaps) {
+            return unsupported(ENTANGLED);
+        }
+        let needs_it =
+            |tensor: &TensorId| self.apart.contains(tensor) || tape.written.contains(&tape.family_of(*tensor));
+        Ok(self
+            .callers
+            .iter()
+            .map(|(tensor, _)| *tensor)
+            .filter(|tensor| needs_it(tensor) && !overlaps(tensor))
+            .collect())
     }
 
     /// What stands for this handle in the current segment.

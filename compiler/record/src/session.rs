@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use stoker_ir::graph::Value;
 use stoker_ir::{DType, TensorType};
-use stoker_torch::TensorRef;
+use stoker_torch::{State, TensorRef};
 
 use crate::infer::Samples;
 use crate::numbers::Symbols;
@@ -22,6 +22,7 @@ pub struct Session {
     pub symbols: Symbols,
     pub default_dtype: DType,
     pub called_in_inference: bool,
+    has_function_modes: bool,
     tape: Mutex<Tape>,
     samples: Mutex<Samples>,
 }
@@ -52,11 +53,23 @@ fn borrow<T>(lock: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Session {
-    pub fn new(py: Python<'_>, called_in_inference: bool) -> PyResult<Bound<'_, Session>> {
+    pub fn new<'py>(py: Python<'py>, state: &State) -> PyResult<Bound<'py, Session>> {
+        let (called_in_inference, has_function_modes) = (state.inference_mode(), state.function_modes() > 0);
         let (torch, symbols) = (Torch::get(py)?, Symbols::default());
         let default_dtype = torch.dtype_of(&torch.module(py).call_method0("get_default_dtype")?).unwrap_or(DType::F32);
         let tape = Mutex::new(Tape::new(symbols.clone()));
-        Bound::new(py, Session { torch, symbols, default_dtype, called_in_inference, tape, samples: Mutex::default() })
+        Bound::new(
+            py,
+            Session {
+                torch,
+                symbols,
+                default_dtype,
+                called_in_inference,
+                has_function_modes,
+                tape,
+                samples: Mutex::default(),
+            },
+        )
     }
 
     pub fn tape(&self) -> MutexGuard<'_, Tape> {
@@ -104,21 +117,25 @@ impl Session {
         }
         result.map_err(|error| match error.to_string() {
             text if text.contains(NO_DATA) => Failure::DataDependent("this function reads a tensor's memory".into()),
-            text if text.contains("INTERNAL ASSERT") => Failure::Unsupported(text),
+            text if text.contains("INTERNAL ASSERT") => Failure::Unsupported(Failure::Raised(error).to_string()),
             _ => Failure::Raised(error),
         })
     }
 
-    /// Turns inference mode into `no_grad`. It would skip the dispatch keys at which composites expand.
-    pub fn outside_inference<'py>(&self, py: Python<'py>) -> PyResult<Option<Context<'py>>> {
+    /// Hides torch function modes, which are the interpreter's to follow. Turns inference mode into `no_grad`, since it
+    /// would skip the dispatch keys at which composites expand.
+    pub fn prepare_thread<'py>(&self, py: Python<'py>) -> PyResult<[Option<Context<'py>>; 2]> {
         let native = self.torch.native.bind(py);
+        let mut contexts = [None, None];
+        if self.has_function_modes {
+            contexts[1] = Some(Context::enter(native.call_method0("DisableTorchFunction")?)?);
+        }
         let in_inference = native.call_method0(intern!(py, "is_inference_mode_enabled"))?.is_truthy()?;
         self.tape().in_inference = in_inference;
-        if !in_inference {
-            return Ok(None);
+        if in_inference {
+            contexts[0] = Some(Context::enter(native.call_method1("_InferenceMode", (false,))?)?);
+            native.call_method1("_set_grad_enabled", (false,))?;
         }
-        let context = Context::enter(native.call_method1("_InferenceMode", (false,))?)?;
-        native.call_method1("_set_grad_enabled", (false,))?;
-        Ok(Some(context))
+        Ok(contexts)
     }
 }

@@ -84,13 +84,19 @@ pub struct Tape {
     pub in_backward: bool,
     /// Whether the current call was made in inference mode.
     pub in_inference: bool,
-    /// Counts the writes and the nodes with effects.
-    pub effects: usize,
+    /// Whether the current call has done something that must not be done twice.
+    pub call_has_effects: bool,
+    /// Storages from this one on are the current call's temporaries.
+    first_temporary: usize,
     /// Families with several of the caller's tensors in them. No guard keeps other tensors apart from these.
     pub overlapping: FxHashSet<StorageId>,
     pub written: FxHashSet<StorageId>,
     /// The current call has a segment to itself.
     pub is_isolated: bool,
+    /// A custom operator only gives stand-ins of the right types.
+    pub is_predicting: bool,
+    /// The checkpoints that are open, and the node at which the outermost began in this segment.
+    pub checkpoint: (usize, usize),
     /// Set while an input is given a history, by a `clone` that the graph must not see.
     pub next_clone_aliases: bool,
 }
@@ -111,10 +117,13 @@ impl Tape {
             segment: 0,
             in_backward: false,
             in_inference: false,
-            effects: 0,
+            call_has_effects: false,
+            first_temporary: 0,
             overlapping: FxHashSet::default(),
             written: FxHashSet::default(),
             is_isolated: false,
+            is_predicting: false,
+            checkpoint: (0, 0),
             next_clone_aliases: false,
         }
     }
@@ -210,7 +219,7 @@ impl Tape {
 
     pub fn emit(&mut self, op: Op, args: Vec<Arg<Value>>, types: Vec<Option<TensorType>>) -> Vec<Option<Value>> {
         self.flush_assertions();
-        self.effects += usize::from(matches!(&op, Op::Aten(Aten { effect: Effect::Random | Effect::Opaque, .. })));
+        self.call_has_effects |= matches!(&op, Op::Aten(Aten { effect: Effect::Random | Effect::Opaque, .. }));
         let graph = &mut self.draft().graph;
         let results: Vec<Option<Value>> = types.into_iter().map(|ty| ty.map(|ty| graph.add_value(ty))).collect();
         graph.nodes.push(Node { op, args, results: results.clone() });
@@ -269,8 +278,34 @@ impl Tape {
         others.map(|input| self.storage(input.storage)).filter(move |other| other.family == family)
     }
 
+    pub fn start_call(&mut self) {
+        (self.call_has_effects, self.first_temporary) = (false, self.storages.len());
+    }
+
+    pub fn note_change(&mut self, storage: StorageId) {
+        self.call_has_effects |= storage.index() < self.first_temporary;
+    }
+
+    pub fn mark_checkpoint(&mut self, opens: bool) {
+        match (opens, self.checkpoint.0) {
+            (true, 0) => self.checkpoint.1 = self.draft().graph.nodes.len(),
+            (false, 1) => self.close_checkpoint(),
+            _ => {}
+        }
+        self.checkpoint.0 = self.checkpoint.0.saturating_add_signed(if opens { 1 } else { -1 });
+    }
+
+    fn close_checkpoint(&mut self) {
+        let ((depth, start), graph) = (self.checkpoint, &mut self.draft().graph);
+        if depth > 0 {
+            graph.recompute.push((start, graph.nodes.len()));
+        }
+    }
+
     pub fn start_segment(&mut self) {
         self.flush_assertions();
+        self.close_checkpoint();
+        self.checkpoint.1 = 0;
         self.drafts.push(Draft::default());
         self.segment += 1;
     }
@@ -297,7 +332,7 @@ impl Tape {
             self.windows[window.index()].cached = Some((version, new));
         }
         self.written.insert(family);
-        self.effects += 1;
+        self.note_change(id);
         Ok(())
     }
 

@@ -95,6 +95,7 @@ fn assemble<'py>(
             }
             hints
         }
+        Err(Failure::NeedsCallOut) => return Err(Fault("a backward formula calls a custom operator".to_owned())),
         Err(Failure::Fault(detail)) => return Err(Fault(detail)),
         Err(Failure::Unsupported(detail) | Failure::DataDependent(detail)) => {
             stop = stop.filter(|_| draft.is_none()).or(Some(describe(breaks::TENSOR_OPERATION, &detail, Vec::new())));

@@ -209,6 +209,7 @@ impl<'a, 'py> Tracer<'a, 'py> {
         result.map_err(|failure| match failure {
             Failure::Unsupported(detail) => self.unsupported(breaks::TENSOR_OPERATION, detail),
             Failure::DataDependent(detail) => self.unsupported(breaks::DATA_DEPENDENT, detail),
+            Failure::NeedsCallOut => self.unsupported(breaks::TENSOR_OPERATION, "a custom operator is called indirectly"),
             Failure::Raised(error) => self.raises(error.to_string()),
             Failure::Fault(detail) => self.fault(detail),
         })

@@ -11,7 +11,7 @@ use crate::numbers::ge;
 pub const RULES: Table = &[
     // Pointwise, though not tagged so in every version of torch.
     (
-        "floor_divide __lshift__ __rshift__ complex polar hardswish _prelu_kernel _prelu_kernel_backward _add_relu
+        "rsub floor_divide __lshift__ __rshift__ complex polar hardswish _prelu_kernel _prelu_kernel_backward _add_relu
          elu_backward hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward
          mish_backward silu_backward softplus_backward softshrink_backward rrelu_with_noise_backward",
         Sampled,
