@@ -89,6 +89,10 @@ LAYERS: dict[str, Function] = {
     "batch_norm": lambda x, w: with_statistics(x, w, True) + with_statistics(x, w, False),
     "statistics": lambda x, w: [x.std(), x.var((0, 2), correction=0), x.norm(dim=1), *torch.var_mean(x, 3), *x.max(2)],
     "pooling": lambda x, w: [F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, (2, 4))],
+    "pooling_channels_last": lambda x, w: [
+        F.max_pool2d(x.contiguous(memory_format=torch.channels_last), *window).tanh() * w[:, None, None]
+        for window in [(3, 2, 1), (2,), (3, 1), ((2, 3), (3, 2), (1, 0))]
+    ],
     "moves": lambda x, w: [F.pad(x, (1, 2, 0, 3)), x.roll(3, 2), x.flip(0, 3), x.repeat(1, 2, 1, 1), x[1, :, 2:-1]],
     "losses": lambda x, w: [F.mse_loss(x[0], x[1]), F.smooth_l1_loss(x[0], x[1]), F.huber_loss(x[0], x[1], "sum")],
     "logistic": lambda x, w: [F.binary_cross_entropy_with_logits(x, x.detach().sigmoid().flip(0)), F.glu(x), F.gelu(x)],

@@ -294,3 +294,52 @@ fn only_atom(size: &Size) -> Option<&Atom> {
     let [atom] = factors.as_slice() else { return None };
     Some(atom)
 }
+
+#[cfg(test)]
+mod tests {
+    use stoker_ir::types::contiguous_strides;
+
+    use super::*;
+
+    fn sizes(values: &[i64]) -> Vec<Size> {
+        values.iter().copied().map(Size::Const).collect()
+    }
+
+    fn value_at(size: &Size, point: [i64; 3]) -> i64 {
+        size.substitute(&mut |sym| point[axis_number(sym).unwrap()].into()).as_const().unwrap()
+    }
+
+    #[test]
+    fn simplified_division_keeps_its_value_everywhere() {
+        let (facts, extents) = (Facts::default(), sizes(&[5, 4, 3]));
+        let ranges = Ranges { facts: &facts, extents: &extents };
+        let mut state: u64 = 1;
+        let mut pick = |choices: &[i64]| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+            choices[(state >> 33) as usize % choices.len()]
+        };
+        for _ in 0..400 {
+            let strides = [pick(&[12, 24, -12, 7]), pick(&[3, 6, -3, 0]), pick(&[1, 2, -1])];
+            let start = dot(&identity(&extents), &sizes(&strides)) + pick(&[0, 0, 2, 13, -5]);
+            let (mut plain, mut simplified) = (start.clone(), start);
+            for _ in 0..3 {
+                let divisor = Size::Const(pick(&[2, 3, 4, 6, 12, 24]));
+                (plain, simplified) = match pick(&[0, 1]) {
+                    0 => (plain.floor_div(&divisor), ranges.div(&simplified, &divisor)),
+                    _ => (plain.modulo(&divisor), ranges.rem(&simplified, &divisor)),
+                };
+                for point in (0..60).map(|n| [n / 12, n / 3 % 4, n % 3]) {
+                    assert_eq!(value_at(&simplified, point), value_at(&plain, point), "{plain} became {simplified}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_reshape_of_contiguous_memory_leaves_no_division() {
+        let (facts, flat, shape) = (Facts::default(), sizes(&[120]), sizes(&[2, 3, 1, 4, 5]));
+        let ranges = Ranges { facts: &facts, extents: &flat };
+        let index = ranges.unflatten(&axis(0), &shape);
+        assert_eq!(ranges.tidy(dot(&index, &contiguous_strides(&shape))), axis(0));
+    }
+}

@@ -119,7 +119,10 @@ pub fn classify(graph: &Graph, node: &Node, facts: &Facts, options: &Options) ->
         match (class, &builder.tensor(Id::new(number)).node().kind) {
             (_, Kind::MatMul { .. } | Kind::Convolution { .. }) => Class::Library,
             (Class::Elementwise(cost), Kind::Map(op, _)) => Class::Elementwise(cost + op.cost()),
-            (Class::Elementwise(_), Kind::Fold { .. } | Kind::Partial { .. } | Kind::Assemble { .. }) => Class::Fused,
+            (
+                Class::Elementwise(_),
+                Kind::Fold { .. } | Kind::Partial { .. } | Kind::Join(_) | Kind::Assemble { .. },
+            ) => Class::Fused,
             _ => class,
         }
     })

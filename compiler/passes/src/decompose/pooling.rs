@@ -1,11 +1,12 @@
 //! Pooling over small windows, written out tap by tap.
 
+use stoker_ir::Size;
 use stoker_ir::loops::Reduce;
-use stoker_ir::{Size, TensorType};
 
 use super::Results;
 use super::args::Args;
-use crate::index::{dot, identity};
+use super::shapes::pad;
+use crate::index::{exact_quotient, identity};
 use crate::prim::Tensor;
 
 /// Larger windows are left to ATen.
@@ -19,15 +20,15 @@ struct Windows {
 }
 
 impl Windows {
-    /// From the arguments `kernel_size, stride, padding` after the first.
-    fn of(args: &Args<'_, '_>) -> Option<Windows> {
-        let pair = |position| match args.ints(position)?[..] {
+    /// From the arguments `kernel_size, stride, padding`, which follow the one at this position.
+    fn of(args: &Args<'_, '_>, input: usize) -> Option<Windows> {
+        let pair = |position: usize| match args.ints(input + position)?[..] {
             [both] => Some([both, both]),
             [rows, columns] => Some([rows, columns]),
             _ => None,
         };
         let size = pair(1).filter(|size| size.iter().all(|length| (1..=MOST_TAPS).contains(length)))?;
-        let stride = if args.ints(2)?.is_empty() { size } else { pair(2)? };
+        let stride = if args.ints(input + 2)?.is_empty() { size } else { pair(2)? };
         (size[0] * size[1] <= MOST_TAPS).then_some(Windows { size, stride, padding: pair(3)? })
     }
 
@@ -51,11 +52,7 @@ impl Windows {
         for (dim, padding) in (x.rank() - 2..).zip(self.padding) {
             (sizes[dim], corner[dim]) = (&sizes[dim] + 2 * padding, padding.into());
         }
-        let strides = crate::prim::dense_like(&sizes, &x.pace());
-        let border = x.builder.real(filler.into(), x.dtype()).expand(&sizes).piece(strides.clone(), Size::ZERO);
-        let pieces = vec![border, x.piece(strides.clone(), dot(&corner, &strides))];
-        let device = x.node().device;
-        x.builder.assemble(&TensorType { dtype: x.dtype(), device, sizes, strides }, pieces, true)
+        pad(&sizes, x, &corner, x.builder.real(filler.into(), x.dtype()))
     }
 }
 
@@ -64,26 +61,77 @@ pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     match args.name {
         "avg_pool2d" if !args.flag(4)? && args.is_none(6) => {
             let windows =
-                Windows::of(args).filter(|windows| windows.padding == [0, 0] || args.flag(5) == Some(true))?;
+                Windows::of(args, 0).filter(|windows| windows.padding == [0, 0] || args.flag(5) == Some(true))?;
             let taps = windows.taps(args.float(0)?, 0.0, sizes);
             Some(taps.iter().map(|tap| tap.0).reduce(|sum, tap| sum + tap)? / taps.len() as f64)
         }
         "_adaptive_avg_pool2d" => {
             let (x, rows) = (args.float(0)?, sizes.len().checked_sub(2)?);
-            let window = |dim: usize| crate::index::exact_quotient(&x.size(dim), &sizes[dim]);
+            let window = |dim: usize| exact_quotient(&x.size(dim), &sizes[dim]);
             let split = [sizes[rows].clone(), window(rows)?, sizes[rows + 1].clone(), window(rows + 1)?];
             let tiled = x.reshape(&[&sizes[..rows], &split].concat());
             Some((tiled.reduce(Reduce::Sum, &[rows + 1, rows + 3]) / &(&split[1] * &split[3])).reshape(sizes))
         }
+        "avg_pool2d_backward" if args.is_none(7) => {
+            let windows = Windows::of(args, 1).filter(|it| it.padding == [0, 0] && it.stride == it.size)?;
+            spread(args.float(0)?, sizes).filter(|(_, window)| *window == windows.size.map(Size::Const)).map(|it| it.0)
+        }
+        "_adaptive_avg_pool2d_backward" => Some(spread(args.float(0)?, sizes)?.0),
+        "max_pool2d_with_indices_backward" if args.ints(5)?.iter().all(|dilation| *dilation == 1) => {
+            max_backward(&Windows::of(args, 1)?, args.float(0)?, args.tensor(7)?, sizes)
+        }
         _ => None,
     }
+}
+
+/// Shares each gradient out over its window, if the windows tile the plane. Also gives their size.
+fn spread<'b>(grad: Tensor<'b>, sizes: &[Size]) -> Option<(Tensor<'b>, [Size; 2])> {
+    let rows = sizes.len().checked_sub(2)?;
+    let window =
+        [exact_quotient(&sizes[rows], &grad.size(rows))?, exact_quotient(&sizes[rows + 1], &grad.size(rows + 1))?];
+    let mut index = identity(sizes);
+    (0..2).for_each(|dim| index[rows + dim] = grad.builder.ranges(sizes).div(&index[rows + dim], &window[dim]));
+    Some(((grad / &Size::product(&window)).view(sizes.to_vec(), index), window))
+}
+
+/// Each element asks the few windows that could cover it whether it won them. That is quick only with channels
+/// in the lanes, so other layouts are left to ATen's scatter.
+fn max_backward<'b>(windows: &Windows, grad: Tensor<'b>, winners: Tensor<'b>, sizes: &[Size]) -> Option<Tensor<'b>> {
+    let builder = grad.builder;
+    if sizes.len() != 4 || grad.pace()[1] != 1 || windows.stride.iter().any(|stride| *stride < 1) {
+        return None;
+    }
+    let own = identity(sizes);
+    let position = builder.index(&own[2] * &sizes[3] + &own[3], sizes.to_vec());
+    // Along one dim: the windows' numbers, brought into range, and whether they were in range.
+    let covering = |dim: usize| {
+        let (stride, count) = (windows.stride[dim], grad.size(dim + 2));
+        let last = builder.ranges(sizes).div(&(&own[dim + 2] + windows.padding[dim]), &stride.into());
+        let window = move |back: i64| {
+            let number = builder.index(&last - back, sizes.to_vec());
+            ((&last - back).maximum(&Size::ZERO).minimum(&(&count - 1)), number.ge(0.0) & number.lt(&count))
+        };
+        (0..(windows.size[dim] + stride - 1) / stride).rev().map(window).collect::<Vec<_>>()
+    };
+    let mut shares = Vec::new();
+    for (row, row_exists) in covering(0) {
+        for (column, column_exists) in covering(1) {
+            let at = |tensor: Tensor<'b>| {
+                tensor.view(sizes.to_vec(), vec![own[0].clone(), own[1].clone(), row.clone(), column.clone()])
+            };
+            let wanted = (row_exists & column_exists).choose(position, -1.0);
+            shares.push(at(winners).equals(wanted).choose(at(grad), 0.0));
+        }
+    }
+    let total = shares.into_iter().reduce(|total, share| total + share)?;
+    Some(total.stored(&super::channels_last(sizes)))
 }
 
 pub fn decompose_pair<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
     if args.name != "max_pool2d_with_indices" || args.ints(4)?.iter().any(|dilation| *dilation != 1) || args.flag(5)? {
         return None;
     }
-    let (windows, x) = (Windows::of(args)?, args.float(0)?);
+    let (windows, x) = (Windows::of(args, 0)?, args.float(0)?);
     let (sizes, rows) = (&args.result.sizes, x.rank().checked_sub(2)?);
     // The position starts at the window's first real element. A later one wins if it is greater, or NaN.
     let start = |dim: usize| {

@@ -1,12 +1,11 @@
 //! Operators that only move elements. Each part of the result is written by a loop of its own, so nothing is masked.
 
+use stoker_ir::Size;
 use stoker_ir::graph::Arg;
-use stoker_ir::types::contiguous_strides;
-use stoker_ir::{Size, TensorType};
 
 use super::args::{Args, wrap_dim};
-use crate::index::{axis, dot, identity};
-use crate::prim::{Piece, Tensor, is_dense};
+use crate::index::{axis, identity};
+use crate::prim::Tensor;
 
 pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     let (sizes, dtype) = (&args.result.sizes, args.result.dtype);
@@ -32,7 +31,7 @@ pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
                 amounts.iter().all(|amount| args.builder.facts.never_negative(amount)).then_some(())?;
                 before[dim] = amounts[0].clone();
             }
-            Some(pad(args, args.tensor(0)?, &before, args.exactly_as(2, dtype)?))
+            Some(pad(sizes, args.tensor(0)?, &before, args.exactly_as(2, dtype)?))
         }
         "slice_backward" | "select_backward" => {
             let (dim, grad) = (args.dim(2, rank)?, args.tensor(0)?);
@@ -44,7 +43,7 @@ pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
                 start @ Size::Const(_) => start.minimum(&sizes[dim]),
                 _ => return None,
             };
-            (step == 1).then(|| pad(args, grad, &before, args.builder.int(&Size::ZERO, dtype)))
+            (step == 1).then(|| pad(sizes, grad, &before, args.builder.int(&Size::ZERO, dtype)))
         }
         "roll" => {
             let (x, [shift], [dim]) = (args.tensor(0)?, &args.sizes(1)?[..], &args.ints(2)?[..]) else { return None };
@@ -68,46 +67,36 @@ pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     }
 }
 
-fn layout(args: &Args<'_, '_>) -> TensorType {
-    let ty = args.result;
-    let strides = if is_dense(&ty.sizes, &ty.strides) { ty.strides.clone() } else { contiguous_strides(&ty.sizes) };
-    TensorType { strides, ..ty.clone() }
-}
-
 fn concatenate<'b>(args: &Args<'_, 'b>, parts: &[Tensor<'b>], dim: usize) -> Tensor<'b> {
     if let [only] = parts {
         return *only;
     }
-    let (ty, mut start) = (layout(args), Size::ZERO);
-    let place = |part: &Tensor<'b>| {
-        let mut sizes = ty.sizes.clone();
+    let (mut sizes, mut corner) = (args.result.sizes.clone(), vec![Size::ZERO; args.result.sizes.len()]);
+    let mut placed = Vec::new();
+    for part in parts.iter().filter(|part| part.size(dim) != Size::ZERO) {
         sizes[dim] = part.size(dim);
-        let offset = &start * &ty.strides[dim];
-        start = &start + &sizes[dim];
-        part.expand(&sizes).piece(ty.strides.clone(), offset)
-    };
-    let pieces = parts.iter().map(place).collect();
-    args.builder.assemble(&ty, pieces, false)
+        placed.push((part.expand(&sizes), corner.clone()));
+        corner[dim] = &corner[dim] + &sizes[dim];
+    }
+    args.builder.join(&args.result.sizes, placed)
 }
 
-/// `inner` at this corner of the result, and `filler` in the slabs around it.
-fn pad<'b>(args: &Args<'_, 'b>, inner: Tensor<'b>, before: &[Size], filler: Tensor<'b>) -> Tensor<'b> {
-    let ty = layout(args);
-    if inner.sizes() == ty.sizes {
+/// `inner` at this corner of a tensor of these sizes, and `filler` in the slabs around it.
+pub fn pad<'b>(whole: &[Size], inner: Tensor<'b>, before: &[Size], filler: Tensor<'b>) -> Tensor<'b> {
+    if inner.sizes() == whole {
         return inner;
     }
-    let piece = |part: Tensor<'b>, corner: &[Size]| part.piece(ty.strides.clone(), dot(corner, &ty.strides));
-    let mut pieces: Vec<Piece> = vec![piece(inner, before)];
-    let (mut corner, mut sizes) = (vec![Size::ZERO; before.len()], ty.sizes.clone());
-    for dim in 0..before.len() {
+    let mut parts = vec![(inner, before.to_vec())];
+    let (mut corner, mut sizes) = (vec![Size::ZERO; whole.len()], whole.to_vec());
+    for dim in 0..whole.len() {
         let end = &before[dim] + inner.size(dim);
-        for (start, length) in [(Size::ZERO, before[dim].clone()), (end.clone(), &ty.sizes[dim] - &end)] {
+        for (start, length) in [(Size::ZERO, before[dim].clone()), (end.clone(), &whole[dim] - &end)] {
             (corner[dim], sizes[dim]) = (start, length);
             if sizes[dim] != Size::ZERO {
-                pieces.push(piece(filler.expand(&sizes), &corner));
+                parts.push((filler.expand(&sizes), corner.clone()));
             }
         }
         (corner[dim], sizes[dim]) = (before[dim].clone(), inner.size(dim));
     }
-    args.builder.assemble(&ty, pieces, false)
+    inner.builder.join(whole, parts)
 }

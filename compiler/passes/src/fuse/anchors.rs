@@ -80,13 +80,14 @@ pub fn choose(prims: &Prims, uses: &[u32], facts: &Facts, repeat_avoidable: bool
         };
         let is_anchor = match &prims[id].kind {
             Kind::View { source, index, lookups } => {
-                for demand in &own {
+                // Other views cost nothing, and views of them are one view.
+                let is_anchor = !lookups.is_empty() && (required[id.index()] || chain > LONGEST_CHAIN);
+                for demand in own.iter().filter(|_| !is_anchor) {
                     let path = FxBuildHasher.hash_one((demand.path, index, lookups));
                     pass_on(*source, Demand { path, ..*demand }, chain + 1);
                     lookups.iter().for_each(|(values, _)| pass_on(*values, *demand, chain + 1));
                 }
-                // Only a gather can be nested without end: other views of views are one view.
-                !lookups.is_empty() && chain > LONGEST_CHAIN
+                is_anchor
             }
             Kind::Map(_, operands) => {
                 let asked = own.iter().fold(0, |sum: i64, demand| sum.saturating_add(demand.elements));
@@ -105,17 +106,18 @@ pub fn choose(prims: &Prims, uses: &[u32], facts: &Facts, repeat_avoidable: bool
                 is_anchor
             }
             Kind::Fold { .. } | Kind::Partial { .. } | Kind::Copy(_) | Kind::Check(_) => true,
-            Kind::Assemble { .. } | Kind::Write { .. } => true,
+            Kind::Join(_) | Kind::Assemble { .. } | Kind::Write { .. } => true,
             Kind::Input(_) | Kind::Constant(_) | Kind::Empty | Kind::Returned(_) | Kind::Reuse { .. } => false,
             Kind::Call(_) | Kind::MatMul { .. } | Kind::Convolution { .. } | Kind::Assert(_) | Kind::Commit => false,
             Kind::Window(_) | Kind::Scalar(_) | Kind::Index(_) => false,
         };
         if is_anchor {
             anchors.chosen[id.index()] = true;
+            let is_gather = matches!(prims[id].kind, Kind::View { .. });
             let one_loop = matches!(prims[id].kind, Kind::Map(..));
             for (position, operand) in prims[id].kind.operands().into_iter().enumerate() {
                 let path = FxBuildHasher.hash_one((id, if one_loop { 0 } else { position }));
-                pass_on(operand, Demand { path, elements: elements(operand) }, 0);
+                pass_on(operand, Demand { path, elements: elements(if is_gather { id } else { operand }) }, 0);
             }
         }
     }

@@ -5,7 +5,7 @@ use std::cell::{Cell, Ref, RefCell};
 use rustc_hash::FxHashMap;
 use stoker_ir::{Compare, Cond, DType, Device, Size};
 
-use super::layout::dense_pace;
+use super::layout::{dense_pace, settle_joins};
 use super::{Id, Kind, Node, Prims};
 use crate::facts::Facts;
 
@@ -40,7 +40,9 @@ impl<'b> Builder<'b> {
     }
 
     pub fn finish(self, outputs: Vec<Option<Id>>) -> Prims {
-        Prims { outputs, ..self.prims.into_inner() }
+        let mut prims = Prims { outputs, ..self.prims.into_inner() };
+        settle_joins(&mut prims.nodes);
+        prims
     }
 
     pub fn set_origin(&self, origin: Option<usize>) {

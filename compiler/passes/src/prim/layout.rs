@@ -51,6 +51,25 @@ pub fn dense_pace(facts: &Facts, sizes: &[Size], like: &[i64]) -> Vec<i64> {
     pace
 }
 
+/// The pace of the first of the tensors that move along the most dims.
+pub fn leading_pace<'b>(tensors: impl DoubleEndedIterator<Item = Tensor<'b>>) -> Vec<i64> {
+    let moving_dims = |pace: &Vec<i64>| pace.iter().filter(|step| **step != 0).count();
+    tensors.rev().map(Tensor::pace).max_by_key(moving_dims).unwrap_or_default()
+}
+
+pub fn settle_joins(nodes: &mut [Node]) {
+    for node in nodes {
+        let Kind::Join(parts) = &node.kind else { continue };
+        let strides = node.strides.get_or_insert_with(|| dense_like(&node.sizes, &node.pace));
+        let piece = |(source, corner): &(Id, Vec<Size>)| Piece {
+            source: *source,
+            strides: strides.clone(),
+            offset: crate::index::dot(corner, strides),
+        };
+        node.kind = Kind::Assemble { pieces: parts.iter().map(piece).collect(), layered: false };
+    }
+}
+
 pub fn same_layout(sizes: &[Size], a: &[Size], b: &[Size]) -> bool {
     sizes.contains(&Size::ZERO) || sizes.iter().zip(a.iter().zip(b)).all(|(size, (a, b))| a == b || *size == Size::ONE)
 }
@@ -90,6 +109,14 @@ impl<'b> Builder<'b> {
         let device = self.tensor(at.root).node().device;
         let pace = pace_of(self.facts, &sizes, &at.strides);
         self.shared(Node { kind: Kind::Window(at), dtype, device, sizes, strides: None, pace, origin: None })
+    }
+
+    /// Unless a user asks otherwise, its dims will lie in the same order as those of its first part that has data.
+    pub fn join(&'b self, sizes: &[Size], parts: Vec<(Tensor<'b>, Vec<Size>)>) -> Tensor<'b> {
+        let pace = self.dense_pace(sizes, &leading_pace(parts.iter().map(|(part, _)| *part)));
+        let dtype = parts[0].0.dtype();
+        let parts = parts.into_iter().map(|(part, corner)| (part.id, corner)).collect();
+        self.computed(Kind::Join(parts), dtype, sizes.to_vec(), pace)
     }
 
     pub fn assemble(&'b self, ty: &TensorType, pieces: Vec<Piece>, layered: bool) -> Tensor<'b> {
@@ -137,7 +164,10 @@ impl<'b> Tensor<'b> {
             return window;
         }
         let unsettled = self.node().strides.is_none();
-        let has_own_loop = matches!(self.node().kind, Kind::Map(..) | Kind::Fold { .. } | Kind::Partial { .. });
+        let has_own_loop = match &self.node().kind {
+            Kind::View { lookups, .. } => !lookups.is_empty(),
+            kind => matches!(kind, Kind::Map(..) | Kind::Fold { .. } | Kind::Partial { .. } | Kind::Join(_)),
+        };
         if unsettled && has_own_loop && is_dense(&self.sizes(), strides) {
             self.builder.prims.borrow_mut().nodes[self.id.index()].strides = Some(strides.to_vec());
             return self.whole();

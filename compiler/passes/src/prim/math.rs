@@ -89,9 +89,7 @@ impl<'b> Tensor<'b> {
             }
         }
         let operands: Vec<Tensor<'b>> = operands.iter().map(|operand| operand.expand(&sizes)).collect();
-        let moving_dims = |pace: &Vec<i64>| pace.iter().filter(|step| **step != 0).count();
-        let leader = operands.iter().rev().map(|operand| operand.pace()).max_by_key(moving_dims).unwrap_or_default();
-        let pace = self.builder.dense_pace(&sizes, &leader);
+        let pace = self.builder.dense_pace(&sizes, &super::layout::leading_pace(operands.iter().copied()));
         self.builder.computed(Kind::Map(op, operands.iter().map(|operand| operand.id).collect()), dtype, sizes, pace)
     }
 

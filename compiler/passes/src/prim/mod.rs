@@ -120,6 +120,9 @@ pub enum Kind {
         block: i64,
     },
     Copy(Id),
+    /// Parts that between them fill this node, each with its first element's index. It becomes a
+    /// [`Kind::Assemble`] once its users have had their say about its layout.
+    Join(Vec<(Id, Vec<Size>)>),
     /// Pieces that between them fill this node. If they are `layered`, later ones cover earlier ones.
     Assemble {
         pieces: Vec<Piece>,
@@ -166,6 +169,7 @@ impl Kind {
             Kind::Window(window) => vec![window.root],
             Kind::Map(_, operands) => operands.clone(),
             Kind::View { source, lookups, .. } => [*source].into_iter().chain(lookups.iter().map(|l| l.0)).collect(),
+            Kind::Join(parts) => parts.iter().map(|(part, _)| *part).collect(),
             Kind::Assemble { pieces, .. } => sources(pieces),
             Kind::Write { input, pieces } => [vec![*input], sources(pieces)].concat(),
         }
