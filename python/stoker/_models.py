@@ -402,6 +402,12 @@ def unequal_dicts(left: Any, right: Any) -> Any:
     return not equal_dicts(left, right) if isinstance(right, dict) else NotImplemented
 
 
+@model("_collections._count_elements")
+def count_elements(counts: Any, items: Any) -> None:
+    for item in items:
+        counts[item] = counts.get(item, 0) + 1
+
+
 # Objects
 
 

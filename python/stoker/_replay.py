@@ -65,7 +65,24 @@ def fill_exception(error: BaseException, base: Any, args: tuple[Any, ...], conte
 
 
 retain_grad = torch.Tensor.retain_grad
-generator_state = torch.get_rng_state
+
+
+def as_subclass(tensor: torch.Tensor, subclass: type[torch.Tensor]) -> torch.Tensor:
+    with torch.enable_grad(), torch._C.DisableTorchFunction():
+        return tensor.as_subclass(subclass)
+
+
+def as_tensor(number: float) -> torch.Tensor:
+    return torch.tensor(number, dtype=torch.int64 if isinstance(number, int) else torch.float64, device="cpu")
+
+
+def draw(method: Callable[..., float], *args: Any, **keywords: Any) -> torch.Tensor:
+    return as_tensor(method(*args, **keywords))
+
+
+def call_with_grad(operator: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    with torch.enable_grad():
+        return operator(*args, **keywords)
 
 
 class LateHook:

@@ -5,17 +5,22 @@ The treatments are in `compiler/trace/src/natives/special.rs`.
 
 from __future__ import annotations
 
+import collections.abc
 import importlib
+import inspect
 import logging
 import os
+import random
 import re
 import sys
 import sysconfig
+import typing
 from collections.abc import Iterator
 from types import FrameType, FunctionType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
 from stoker import _models
 
@@ -27,6 +32,16 @@ _TORCH_FUNCTIONS = {
     "torch._utils": {"is_compiling": "true"},
     "torch._dynamo": {"graph_break": "break", "is_compiling": "true"},
     "torch.random": {"get_rng_state": "generator_state"},
+    "torch": {"_check": "check"},
+}
+_DRAWS = {"draw_int": "randint randrange", "draw_float": "betavariate expovariate gammavariate gauss normalvariate"}
+
+# The operators that torch reports to `__torch_function__` under the name of a method.
+_REPORTED = {"add": "add radd", "sub": "sub", "mul": "mul rmul", "div": "div truediv", "remainder": "mod"}
+_REPORTED |= {"add_": "iadd", "sub_": "isub", "mul_": "imul", "div_": "idiv", "remainder_": "imod"}
+_REPORTED |= {name: name for name in ("matmul", "lt", "le", "gt", "ge", "ne")}
+REPORTED_NAMES = {
+    vars(torch._C.TensorBase)[f"__{stem}__"]: name for name, stems in _REPORTED.items() for stem in stems.split()
 }
 
 
@@ -35,6 +50,15 @@ def special_functions() -> Iterator[tuple[Any, str]]:
         members = vars(sys.modules[module]) if module in sys.modules else {}
         yield from ((members[name], treatment) for name, treatment in treatments.items() if name in members)
     yield torch.Tensor.register_hook, "register_hook"
+    yield torch.autograd.profiler.record_function.__enter__, "nothing"
+    yield torch.autograd.profiler.record_function.__exit__, "nothing"
+    # This wrapper hides torch's own functions from its own compiler. All that it makes share one code object.
+    yield torch._compile._disable_dynamo(len).__code__, "unwrap"
+    yield inspect.unwrap(torch.utils.checkpoint.checkpoint), "checkpoint"
+    yield type(typing.Optional).__getitem__.__code__, "annotation"
+    yield type(collections.abc.Callable[[], None]).__new__, "annotation"
+    for treatment, names in _DRAWS.items():
+        yield from ((getattr(random.Random, name), treatment) for name in names.split())
     for namespace in (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverloadPacket):
         yield namespace.__getattr__, "fill"
     yield importlib.import_module, "import"

@@ -11,6 +11,7 @@ use crate::frames::Unwound;
 use crate::known::Known;
 use crate::natives::callbacks;
 use crate::script::Draft;
+use crate::tensors::overrides::Enabled;
 use crate::tracer::{Args, Checkpoint, Halt, Tracer};
 use crate::{Fault, Obj, Request};
 
@@ -44,9 +45,10 @@ pub fn trace(py: Python<'_>, request: &Request) -> Result<Capture, Fault> {
 
 fn attempt(request: &Request, known: &Known<'_>, cut: Option<&Cut>, last: bool) -> Result<Outcome, Fault> {
     let py = known.builtins.py();
+    let enabled = Enabled::of(py, &request.state)?;
     let recorder = Recorder::start(py, &request.state)?;
     let tracer = Tracer::new(request, known, &recorder, cut.map(|cut| cut.at));
-    let ending = callbacks::serving(&tracer, || tracer.run_entry(cut.is_some_and(|cut| cut.rest_eagerly)));
+    let ending = callbacks::serving(&tracer, || tracer.run_entry(enabled, cut.is_some_and(|cut| cut.rest_eagerly)));
     let stack = tracer.stack();
     let (draft, stop) = match (ending, tracer.halt.take()) {
         (_, Some(Halt::Fault(detail))) => return Err(Fault(detail)),
@@ -133,7 +135,8 @@ fn describe(code: &'static BreakCode, detail: &str, stack: Vec<Location>) -> Sto
 }
 
 impl<'py> Tracer<'_, 'py> {
-    fn run_entry(&self, rest_eagerly: bool) -> PyResult<Ending> {
+    fn run_entry(&self, enabled: Enabled, rest_eagerly: bool) -> PyResult<Ending> {
+        self.read_modes(enabled)?;
         match self.enter() {
             Ok(result) if !self.halted() => self.end_with_return(&result),
             Err(_) if matches!(*self.halt.borrow(), Some(Halt::Arrived)) => {

@@ -42,3 +42,24 @@ break_codes! {
     OVERLAP "B012" "An input that is written shares memory with another input"
         "Pass tensors that do not overlap, or clone one of them.";
 }
+
+#[cfg(test)]
+mod tests {
+    use super::BREAK_CODES;
+    use crate::tracer::{DEPTH_LIMIT, INSTRUCTION_LIMIT, TENSOR_CALL_LIMIT};
+
+    /// `UPDATE_EXPECT=1 cargo test -p stoker-trace` rewrites the page.
+    #[test]
+    fn the_manual_lists_every_code() {
+        let rows: String =
+            BREAK_CODES.iter().map(|code| format!("| {} | {} | {} |\n", code.code, code.summary, code.hint)).collect();
+        let page = format!(
+            "# Break codes\n\n<!-- Generated from compiler/trace/src/breaks.rs by its test. -->\n\n\
+             `stoker.explain`, `STOKER_LOG=breaks` and `stoker.Unsupported` name each break by one of these codes.\n\n\
+             | Code | Meaning | What to do |\n|-|-|-|\n{rows}\n\
+             The limits behind B009 are {INSTRUCTION_LIMIT} instructions, {TENSOR_CALL_LIMIT} tensor operations and \
+             {DEPTH_LIMIT} nested calls in one trace.\n"
+        );
+        expect_test::expect_file!["../../../docs/breaks.md"].assert_eq(&page);
+    }
+}

@@ -6,6 +6,12 @@ use rustc_hash::FxHashMap;
 
 use crate::Obj;
 
+pub struct Numpy<'py> {
+    pub array: Obj<'py>,
+    pub scalar: Obj<'py>,
+    pub dtype: Obj<'py>,
+}
+
 pub struct Known<'py> {
     pub builtins: Obj<'py>,
     pub function: Obj<'py>,
@@ -33,10 +39,14 @@ pub struct Known<'py> {
     pub models: Bound<'py, PyDict>,
     /// Models by the name of the C function that each stands for.
     pub native_models: FxHashMap<String, Obj<'py>>,
-    /// Python functions that are not simply inlined, by address, each with the name of its treatment.
+    /// Python functions that are not simply inlined, by their own address or their code's, each with the name of its treatment.
     pub special_functions: FxHashMap<usize, (Obj<'py>, String)>,
     /// The folders of the standard library and of torch.
     pub library_folders: Vec<String>,
+    /// The names by which torch reports operators' methods to `__torch_function__`.
+    pub reported_names: Obj<'py>,
+    /// Only if the program has imported it.
+    pub numpy: Option<Numpy<'py>>,
     pub sys: Obj<'py>,
     /// `stoker._special.remembered`.
     pub remembered: Obj<'py>,
@@ -57,6 +67,13 @@ impl<'py> Known<'py> {
         for (name, model) in models.getattr("MODELS")?.cast_into::<PyDict>()? {
             native_models.insert(name.extract()?, model);
         }
+        let numpy = || {
+            PyResult::Ok(Numpy {
+                array: from("numpy", "ndarray")?,
+                scalar: from("numpy", "generic")?,
+                dtype: from("numpy", "dtype")?,
+            })
+        };
         Ok(Known {
             builtins: py.import("builtins")?.into_any(),
             function: from("types", "FunctionType")?,
@@ -84,6 +101,8 @@ impl<'py> Known<'py> {
             native_models,
             special_functions,
             library_folders: from("stoker._special", "LIBRARY_FOLDERS")?.extract()?,
+            reported_names: from("stoker._special", "REPORTED_NAMES")?,
+            numpy: if from("sys", "modules")?.contains("numpy")? { Some(numpy()?) } else { None },
             sys: py.import("sys")?.into_any(),
             remembered: from("stoker._special", "remembered")?,
         })

@@ -20,6 +20,7 @@ use crate::outside::containers::Shadow;
 use crate::outside::journal::Journal;
 use crate::outside::reads::Reads;
 use crate::script::Builder;
+use crate::tensors::overrides::Overrides;
 use crate::{Obj, Request};
 
 pub const INSTRUCTION_LIMIT: u64 = 5_000_000;
@@ -100,8 +101,8 @@ impl<'py> Args<'py> {
 pub enum Note<'py> {
     /// A shadow or a callback, which stands for this value.
     StandsFor(Obj<'py>),
-    /// A stand-in for a tensor that the traced code made, with the dict of its Python attributes.
-    Attributes(Obj<'py>),
+    /// A stand-in for a tensor that the traced code made, with its class and the dict of its Python attributes.
+    Tensor { class: Obj<'py>, attributes: Obj<'py> },
     /// One of the program's iterators, with a fresh one that is advanced in its place.
     Follower(Obj<'py>),
     /// It was made by this call, and can be made so again.
@@ -126,6 +127,11 @@ pub struct Tracer<'a, 'py> {
     pub journal: RefCell<Journal<'py>>,
     pub builder: RefCell<Builder<'py>>,
     pub callbacks: RefCell<Callbacks<'py>>,
+    pub overrides: RefCell<Overrides<'py>>,
+    /// Some tensor shares memory with an array, which the recorder cannot see.
+    pub shares_memory_with_numpy: Cell<bool>,
+    /// Something has happened that a rerun in eager would repeat.
+    pub committed: Cell<bool>,
     pub codes: RefCell<FxHashMap<usize, Rc<Code<'py>>>>,
     pub native_names: RefCell<FxHashMap<usize, (Obj<'py>, Option<Rc<str>>)>>,
     pub notes: RefCell<FxHashMap<usize, (Obj<'py>, Rc<Note<'py>>)>>,
@@ -162,6 +168,9 @@ impl<'a, 'py> Tracer<'a, 'py> {
             journal: RefCell::default(),
             builder: RefCell::default(),
             callbacks: RefCell::default(),
+            overrides: RefCell::default(),
+            shares_memory_with_numpy: Cell::new(false),
+            committed: Cell::new(false),
             codes: RefCell::default(),
             native_names: RefCell::default(),
             notes: RefCell::default(),
@@ -209,7 +218,9 @@ impl<'a, 'py> Tracer<'a, 'py> {
         result.map_err(|failure| match failure {
             Failure::Unsupported(detail) => self.unsupported(breaks::TENSOR_OPERATION, detail),
             Failure::DataDependent(detail) => self.unsupported(breaks::DATA_DEPENDENT, detail),
-            Failure::NeedsCallOut => self.unsupported(breaks::TENSOR_OPERATION, "a custom operator is called indirectly"),
+            Failure::NeedsCallOut => {
+                self.unsupported(breaks::TENSOR_OPERATION, "a custom operator is called indirectly")
+            }
             Failure::Raised(error) => self.raises(error.to_string()),
             Failure::Fault(detail) => self.fault(detail),
         })

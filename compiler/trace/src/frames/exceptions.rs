@@ -4,9 +4,20 @@ use pyo3::exceptions::{PyBaseException, PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
 
+use stoker_cpython::instr::{Instr, Label};
+
 use super::Frame;
 use crate::Obj;
 use crate::tracer::{Args, Tracer};
+
+/// Whether the code from here on runs straight into a `raise` that its own frame does not catch.
+fn only_raises(frame: &Frame<'_>, from: Label) -> bool {
+    let leaves = |instr: Instr| {
+        instr.target().is_some() || matches!(instr, Instr::Raise(_) | Instr::Return | Instr::Yield | Instr::Reraise)
+    };
+    let end = frame.code.decoded.instrs[from as usize..].iter().find(|located| leaves(located.instr));
+    end.is_some_and(|end| matches!(end.instr, Instr::Raise(_)) && end.handler.is_none())
+}
 
 impl<'py> Tracer<'_, 'py> {
     /// Moves a frame to the handler of its current instruction, or gives the error back if it has none.
@@ -88,6 +99,31 @@ impl<'py> Tracer<'_, 'py> {
             matches |= self.is_subclass(&class, wanted)?;
         }
         Ok(matches)
+    }
+
+    /// The truth of a branch's condition. If that is known only when the graph runs, and one side does nothing
+    /// but raise, the other is taken: should the graph find otherwise, eager runs the call again and raises.
+    pub(super) fn branch(
+        &self,
+        frame: &Frame<'py>,
+        value: &Obj<'py>,
+        if_true: Label,
+        if_false: Label,
+    ) -> PyResult<bool> {
+        let condition = self.condition(value)?;
+        if self.is_symbolic_number(&condition) && !self.committed.get() {
+            for (truth, other_side) in [(true, if_false), (false, if_true)] {
+                if only_raises(frame, other_side) {
+                    return Ok(self.assume(&condition, truth)? == truth);
+                }
+            }
+        }
+        self.truth(&condition)
+    }
+
+    /// Goes on as if a condition had this truth, under a guard or a check in the graph. False if it has the other.
+    pub fn assume(&self, condition: &Obj<'py>, truth: bool) -> PyResult<bool> {
+        self.recorded(self.recorder.expect(condition, truth))
     }
 
     /// Turns one class of exception into `None`, as protocols do with `AttributeError` and `StopIteration`.

@@ -167,8 +167,8 @@ impl<'py> Tracer<'_, 'py> {
             Instr::JumpIf(test, target) => {
                 let value = frame.pop();
                 let holds = match test {
-                    Test::True => self.truth(&value)?,
-                    Test::False => !self.truth(&value)?,
+                    Test::True => self.branch(frame, &value, target, next)?,
+                    Test::False => !self.branch(frame, &value, next, target)?,
                     Test::None => value.is_none(),
                     Test::NotNone => !value.is_none(),
                 };
@@ -340,6 +340,10 @@ impl<'py> Tracer<'_, 'py> {
         args.positional.splice(0..0, slots);
         if args.positional.is_empty() && callee.is(self.py.get_type::<PySuper>()) {
             args = self.implicit_super_args(frame)?;
+        }
+        // torch's own code asks for breaks only to work around its own compiler.
+        if frame.code.library && self.treatment(&callee) == Some("break") {
+            return Ok(self.none());
         }
         self.tail_call(&callee, args, frame.resumable)
     }

@@ -38,7 +38,9 @@ impl<'py> Tracer<'_, 'py> {
         {
             return Ok(call.args.positional[0].clone());
         }
-        if matches!(call.method, "keys" | "values" | "items") {
+        if matches!(call.method, "keys" | "values" | "items" | "__class_getitem__")
+            || call.owner == "types.GenericAlias"
+        {
             self.add_note(&result, Note::MadeBy(call.callee.clone(), call.args.clone()));
         } else if matches!(call.method, "__new__" | "__iter__" | "__reversed__") || call.owner == "re.Pattern" {
             self.note_birth(&result);
@@ -136,6 +138,7 @@ impl<'py> Tracer<'_, 'py> {
                 return self.pin_if_id(value).map(|()| Some(value.clone()));
             }
             name if PLAIN_TYPES.contains(&name) && readable => return Ok(Some(value.clone())),
+            _ if readable && self.is_numpy_constant(value) => return Ok(Some(value.clone())),
             _ if self.native_name(value).is_some() => return Ok(Some(value.clone())),
             _ => return otherwise(value),
         };
@@ -158,11 +161,15 @@ impl<'py> Tracer<'_, 'py> {
         if value.is_exact_instance_of::<PySlice>() || value.is_exact_instance_of::<PyTuple>() {
             return self.plain_copy(value, 0, &|item| self.scalar(item).map(Some))?.ok_or_else(|| self.opaque(value));
         }
-        if self.is_symbolic_number(value) || stoker_guards::literal_of(value).is_some() {
+        if self.is_symbolic_number(value) || self.is_plain_atom(value)? {
             return self.concrete(value);
         }
         // A bare object has no `__index__` for C code to call, and is declined in the same way.
         self.py.get_type::<PyAny>().call0()
+    }
+
+    fn is_plain_atom(&self, value: &Obj<'py>) -> PyResult<bool> {
+        Ok(!self.is_container(value) && self.is_plain(value)?)
     }
 
     /// A value used as an index, a slice or a count.

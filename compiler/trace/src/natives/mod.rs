@@ -11,6 +11,7 @@ mod arguments;
 mod builtins;
 pub mod callbacks;
 mod dicts;
+pub mod numpy;
 mod objects;
 mod signatures;
 mod special;
@@ -62,6 +63,11 @@ impl<'py> Tracer<'_, 'py> {
     fn run_native(&self, call: &NativeCall<'_, 'py>) -> PyResult<Obj<'py>> {
         if let Some(signature) = signatures::signature(call) {
             return self.run_with_signature(call, &signature);
+        }
+        if call.owner.starts_with("numpy")
+            && let Some(result) = self.call_numpy(call.callee, call.args)?
+        {
+            return Ok(result);
         }
         if let Some(role) = self.recorder.role(call.callee) {
             return self.call_torch(call.callee, role, call.args.clone());

@@ -67,6 +67,7 @@ impl<'py> Tracer<'_, 'py> {
                 self.is_plain_instance(value, receiver)?
                     || self.is_virtual_subclass(&self.type_of(value)?, receiver)?,
             ),
+            ("_random.Random", "random", []) => self.draw(call.callee, call.args, false)?,
             ("_contextvars.ContextVar", "get", default) => {
                 let path = self.outside(receiver).ok_or_else(|| self.opaque(receiver))?;
                 // A value that was set wins over the default given here, and that over the variable's own.

@@ -60,6 +60,7 @@ impl Signature {
 pub fn signature(call: &NativeCall<'_, '_>) -> Option<Signature> {
     let (owner, method) = (call.owner, call.method);
     let uses: &[Use] = match owner {
+        _ if method == "__class_getitem__" => &[Held],
         "builtins.int" | "builtins.bool" | "builtins.float" | "builtins.complex" | "builtins.str"
         | "builtins.bytes" => scalar(method),
         "builtins.list" | "builtins.tuple" | "collections.deque" | "torch.Size" => sequence(owner, method)?,
@@ -75,7 +76,12 @@ pub fn signature(call: &NativeCall<'_, '_>) -> Option<Signature> {
         "math" | "re.Pattern" | "cmath" | "unicodedata" | "_struct" | "_string" => &[Plain],
         "builtins" if matches!(method, "ascii" | "bin" | "chr" | "hex" | "oct" | "ord" | "pow" | "sorted") => &[Plain],
         "sys" if method == "intern" => &[Plain],
-        "builtins.type" | "types.UnionType" if matches!(method, "__or__" | "__ror__") => &[Held],
+        "torch.dtype" | "torch.device" | "torch.layout" | "torch.memory_format" | "torch.finfo" | "torch.iinfo"
+            if method.starts_with("__") && method != "__new__" =>
+        {
+            &[Scalar]
+        }
+        "builtins.type" | "types.UnionType" | "types.GenericAlias" if matches!(method, "__or__" | "__ror__") => &[Held],
         _ if method == "__new__" => constructor(call)?,
         "builtins.object" | "builtins.property" | "builtins.classmethod" | "builtins.staticmethod"
             if method == "__init__" =>
@@ -176,7 +182,7 @@ fn constructor(call: &NativeCall<'_, '_>) -> Option<&'static [Use]> {
         | "builtins.property"
         | "builtins.classmethod"
         | "builtins.staticmethod" => &[Held],
-        "builtins.method" | "builtins.cell" | "types.SimpleNamespace" => &[Held],
+        "builtins.method" | "builtins.cell" | "types.SimpleNamespace" | "types.GenericAlias" => &[Held],
         "functools.partial" | "operator.itemgetter" | "operator.attrgetter" | "operator.methodcaller" => &[Held],
         "builtins.range" | "itertools.count" => &[Held, Index],
         "builtins.zip" | "itertools.chain" | "itertools.product" | "itertools.zip_longest" => &[Held, Iterable],

@@ -19,16 +19,37 @@ impl<'py> Tracer<'_, 'py> {
         Ok(())
     }
 
+    pub fn treatment(&self, function: &Obj<'py>) -> Option<&str> {
+        if !has_type(function, &self.known.function) {
+            return None;
+        }
+        let listed = |object: &Obj<'py>| self.known.special_functions.get(&address(object));
+        listed(function)
+            .or_else(|| listed(&function.getattr("__code__").ok()?))
+            .map(|(_, treatment)| treatment.as_str())
+    }
+
     pub fn call_special_function(
         &self,
         treatment: &str,
         function: &Obj<'py>,
         mut args: Args<'py>,
+        resumable: bool,
     ) -> PyResult<Obj<'py>> {
         match (treatment, args.positional.as_slice()) {
             ("true", _) => Ok(self.boolean(true)),
             ("false", _) => Ok(self.boolean(false)),
             ("break", _) => Err(self.unsupported(breaks::DISABLED, function.getattr("__qualname__")?.to_string())),
+            ("nothing", _) => Ok(self.none()),
+            ("unwrap", _) => self.tail_call(&self.get_attr(function, "__wrapped__")?, args, resumable),
+            ("annotation", _) => self.make_annotation(function, args),
+            ("draw_int" | "draw_float", [source, ..]) if self.is_ordinary_random(source)? => {
+                self.draw(function, &args, treatment == "draw_int")
+            }
+            ("check", [condition, ..]) if self.is_symbolic_number(condition) && self.assume(condition, true)? => {
+                Ok(self.none())
+            }
+            ("checkpoint", _) => self.call_checkpoint(function, args),
             ("report", _) => self.replay_report(function, &args),
             ("pure", _) => self.call_pure(function, &args),
             ("import", [name]) => self.import_module(&self.attribute_name(name)?),
@@ -48,7 +69,7 @@ impl<'py> Tracer<'_, 'py> {
                 let (owner, method) = name.rsplit_once('.').unwrap_or_default();
                 self.run_native(&NativeCall { owner, method, callee: &callee, args: &args })
             }
-            _ => self.inline(function, args, false),
+            _ => self.inline(function, args, resumable),
         }
     }
 
@@ -65,6 +86,13 @@ impl<'py> Tracer<'_, 'py> {
         }
         self.note_birth(&result);
         Ok(result)
+    }
+
+    /// Subscripts one of `typing`'s forms. That fills caches and compiles strings, but its result is only carried around.
+    fn make_annotation(&self, function: &Obj<'py>, args: Args<'py>) -> PyResult<Obj<'py>> {
+        let annotation = args.apply(function).map_err(|error| self.raises(error.to_string()))?;
+        self.add_note(&annotation, Note::MadeBy(function.clone(), args));
+        Ok(annotation)
     }
 
     /// Runs a `__getattr__` that only makes an attribute on first use, as those of `torch.ops` do.

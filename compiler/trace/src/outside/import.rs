@@ -115,7 +115,9 @@ impl<'py> Tracer<'_, 'py> {
         } else if object.is_instance_of::<PyTuple>() {
             return self.import_tuple(path, object).map(Some);
         } else if is_kind(object, &known.tensor) {
-            return self.import_tensor(path, object, &class);
+            return self.import_tensor(path, object);
+        } else if let Some(value) = self.import_numpy(path, object)? {
+            return Ok(Some(value));
         } else if has_type(object, &known.builtin_function) || has_type(object, &known.method_wrapper) {
             return self.import_bound_native(path, object);
         } else if has_type(object, &known.mapping_proxy) {
@@ -152,16 +154,13 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     /// A tensor that the recorder cannot take stays an opaque object, and breaks the graph only where it is used.
-    fn import_tensor(&self, path: Path, tensor: &Obj<'py>, class: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
+    fn import_tensor(&self, path: Path, tensor: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
         let Some(real) = stoker_torch::TensorRef::of(tensor).filter(|real| real.is_plain()) else { return Ok(None) };
         let mut changing = self.observe(path, Observed::Sizes, real.sizes());
         if self.request.dynamic == Some(true) && !is_kind(tensor, &self.known.parameter) {
             changing.fill(true);
         }
         self.apply_size_marks(tensor, &mut changing);
-        if !self.is_ordinary_tensor_class(class)? {
-            return Ok(None);
-        }
         match self.recorder.tensor_input(tensor, &changing) {
             Err(Failure::Unsupported(_)) => Ok(None),
             input => {

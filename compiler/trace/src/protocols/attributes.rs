@@ -142,9 +142,12 @@ impl<'py> Tracer<'_, 'py> {
         if !self.is_tensor(object) {
             return Ok(raw_instance_dict(object));
         }
-        self.add_note(object, Note::Attributes(PyDict::new(self.py).into_any()));
+        self.add_note(
+            object,
+            Note::Tensor { class: self.known.tensor.clone(), attributes: PyDict::new(self.py).into_any() },
+        );
         Ok(self.note(object).and_then(|note| match &*note {
-            Note::Attributes(dict) => Some(dict.clone()),
+            Note::Tensor { attributes, .. } => Some(attributes.clone()),
             _ => None,
         }))
     }

@@ -4,7 +4,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use super::attributes::raw_instance_dict;
-use crate::known::{address, has_type};
+use crate::known::has_type;
 use crate::tracer::{Args, Tracer};
 use crate::{Obj, breaks};
 
@@ -32,14 +32,22 @@ impl<'py> Tracer<'_, 'py> {
             self.pin_operator(callee)?;
             return self.call_torch(callee, role, args);
         }
+        if let Some(result) = self.call_numpy(callee, &args)? {
+            return Ok(result);
+        }
         let not_callable = || PyTypeError::new_err(format!("'{}' object is not callable", self.class_name(callee)));
         self.tail_call(&self.special(callee, "__call__")?.ok_or_else(not_callable)?, args, resumable)
     }
 
     fn call_function(&self, function: &Obj<'py>, args: Args<'py>, resumable: bool) -> PyResult<Obj<'py>> {
-        if let Some((_, treatment)) = self.known.special_functions.get(&address(function)) {
+        if let Some(treatment) = self.treatment(function) {
             self.pin_function(function)?;
-            return self.call_special_function(treatment, function, args);
+            return self.call_special_function(treatment, function, args, resumable);
+        }
+        if function.getattr("__module__")?.extract::<&str>().is_ok_and(|module| module.starts_with("numpy"))
+            && let Some(result) = self.call_numpy(function, &args)?
+        {
+            return Ok(result);
         }
         // The wrapper that torch marks this way has code of its own, so the mark needs no guard.
         if raw_instance_dict(function).is_some_and(|marks| marks.contains("_torchdynamo_disable").unwrap_or(false)) {

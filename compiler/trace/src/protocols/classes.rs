@@ -7,7 +7,8 @@ use stoker_record::Symbolic;
 
 use crate::known::{has_type, inherits};
 use crate::natives::callbacks::Super;
-use crate::tracer::{Args, Tracer};
+use crate::natives::numpy::NumpyValue;
+use crate::tracer::{Args, Note, Tracer};
 use crate::{Obj, breaks};
 
 /// The bits of `__flags__` that `match` looks at.
@@ -29,14 +30,21 @@ impl<'py> Tracer<'_, 'py> {
         Ok(match self.recorder.symbolic(value) {
             Some(Symbolic::Tensor(_)) => match self.origin(value) {
                 Some(path) => self.read_existing(Access::TypeOf(path))?,
-                None => self.known.tensor.clone(),
+                None => match self.note(value).as_deref() {
+                    Some(Note::Tensor { class, .. }) => class.clone(),
+                    _ => self.known.tensor.clone(),
+                },
             },
             Some(Symbolic::Int(_)) => self.py.get_type::<PyInt>().into_any(),
             Some(Symbolic::Real(_)) => self.py.get_type::<PyFloat>().into_any(),
             Some(Symbolic::Bool(_)) => self.py.get_type::<PyBool>().into_any(),
             None if self.generator_index(value).is_some() => self.known.generator.clone(),
             None if value.is_exact_instance_of::<Super>() => self.known.builtin("super")?,
-            None => value.get_type().into_any(),
+            None => value
+                .cast_exact::<NumpyValue>()
+                .map_or(value, |array| array.get().example.bind(self.py))
+                .get_type()
+                .into_any(),
         })
     }
 

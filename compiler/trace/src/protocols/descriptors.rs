@@ -6,6 +6,7 @@ use pyo3::types::PyType;
 use stoker_ir::guard::Access;
 
 use crate::known::has_type;
+use crate::natives::numpy::NumpyValue;
 use crate::outside::journal::{Callee, Effect};
 use crate::tracer::{Args, Tracer};
 use crate::{Obj, breaks};
@@ -54,9 +55,7 @@ impl<'py> Tracer<'_, 'py> {
     ) -> PyResult<Obj<'py>> {
         match (kind, instance) {
             ("builtins.staticmethod", _) | ("builtins.instancemethod", None) => self.field(descriptor, "__func__"),
-            ("builtins.classmethod", _) => {
-                self.bind_descriptor(&self.field(descriptor, "__func__")?, Some(class), &self.type_of(class)?)
-            }
+            ("builtins.classmethod", _) => self.method(&self.field(descriptor, "__func__")?, class),
             ("builtins.classmethod_descriptor", _) => self.method(descriptor, class),
             ("builtins.instancemethod", Some(instance)) => self.method(&self.field(descriptor, "__func__")?, instance),
             ("stoker._native.Compiled", Some(instance)) => {
@@ -110,7 +109,10 @@ impl<'py> Tracer<'_, 'py> {
         } else if name == "__dict__" && !instance.is_instance_of::<PyType>() {
             self.instance_dict(instance)?
         } else if self.is_tensor(instance) {
-            Some(self.tensor_field(instance, &name)?)
+            let overridden = self.call_overrides(|| self.get_attr(descriptor, "__get__"), &Args::of(&[instance]))?;
+            Some(overridden.map_or_else(|| self.tensor_field(instance, &name), Ok)?)
+        } else if let Ok(array) = instance.cast_exact::<NumpyValue>() {
+            Some(self.numpy_field(array, &name)?)
         } else if let Some(path) = self.outside(instance) {
             match (self.written_field(instance, &name), self.origin(descriptor)) {
                 (Some(written), _) => written,
@@ -153,7 +155,7 @@ impl<'py> Tracer<'_, 'py> {
             return self.set_tensor_field(instance, &name, value);
         }
         let changes_kind = matches!(name.as_str(), "__class__" | "__dict__" | "__code__");
-        if self.origin(instance).is_none() && !changes_kind {
+        if self.origin(instance).is_none() && !changes_kind && !instance.is_exact_instance_of::<NumpyValue>() {
             return args.apply(&descriptor.getattr(if value.is_some() { "__set__" } else { "__delete__" })?).map(drop);
         }
         let is_slot =

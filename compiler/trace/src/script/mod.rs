@@ -4,6 +4,7 @@ mod values;
 
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
+use stoker_ir::TensorType;
 use stoker_ir::graph::{Effect, Graph, Op};
 use stoker_ir::guard::{Access, Check, Guards, Literal, Path};
 use stoker_ir::script::{Action, Ending, LiveFrame, Make, Script, Var};
@@ -67,6 +68,19 @@ impl<'py> Builder<'py> {
         var
     }
 
+    /// Gives an input the sizes and strides that the traced code left it with.
+    fn restride(&mut self, id: TensorId, ty: &TensorType) {
+        let mut args = vec![self.tensor(id)];
+        for sizes in [&ty.sizes, &ty.strides] {
+            let sizes = sizes.iter().map(|size| self.emit(Make::Int(size.clone()))).collect();
+            args.push(self.emit(Make::Tuple(sizes)));
+        }
+        let callee =
+            self.emit(Make::Global { module: "torch._C".to_owned(), name: "TensorBase.as_strided_".to_owned() });
+        self.current.push(Action::Commit);
+        self.emit(Make::Call { callee, args, keywords: Vec::new() });
+    }
+
     fn tensor(&mut self, id: TensorId) -> Var {
         if let Some((path, _)) = self.inputs.get(&id) {
             return self.emit(Make::Found(*path));
@@ -95,6 +109,7 @@ impl<'py> Draft<'py> {
         let Draft { mut builder, ending, origins } = self;
         let written = written_inputs(&builder, &recording, guards)?;
         let mut blocks = std::mem::take(&mut builder.blocks);
+        blocks.resize_with(recording.segments.len() - 1, Vec::new);
         blocks.push(std::mem::take(&mut builder.current));
         let (mut actions, mut graphs) = (Vec::new(), Vec::new());
         for (segment, block) in recording.segments.into_iter().zip(blocks) {
@@ -115,6 +130,10 @@ impl<'py> Draft<'py> {
                 }
                 graphs.push(segment.graph);
             }
+            for (id, ty) in &segment.restrided {
+                builder.restride(*id, ty);
+            }
+            actions.append(&mut builder.current);
             actions.extend(block);
         }
         guards.written = written;
@@ -173,18 +192,54 @@ impl<'py> Tracer<'_, 'py> {
         Ok(Make::Call { callee, args: values, keywords: args.keywords.iter().map(|(name, _)| name.clone()).collect() })
     }
 
-    /// Ends the present graph, and calls a function of `stoker._replay` on real values before the next one.
-    pub fn call_between_graphs(&self, function: &str, args: &[Obj<'py>], visible: bool) -> PyResult<Var> {
-        let args = args.iter().map(|value| self.build(value)).collect::<PyResult<Vec<_>>>()?;
-        self.recorded(self.recorder.cut(self.py))?;
-        if visible {
-            self.builder.borrow_mut().current.push(Action::Commit);
+    fn build_callee(&self, callee: &Callee<'py>) -> PyResult<Var> {
+        match callee {
+            Callee::Value(callee) => self.build(callee),
+            Callee::Global(module, name) => Ok(self.global(module, name)),
         }
-        let result = self.emit_call(self.global("stoker._replay", function), &args);
+    }
+
+    pub fn found_var(&self, path: Path) -> Var {
+        self.emit(Make::Found(path))
+    }
+
+    /// Ends the present graph, and makes a call on real values before the next one. A `visible` one must never be repeated.
+    pub fn call_between_graphs(&self, callee: Callee<'py>, args: &Args<'py>, visible: bool) -> PyResult<Var> {
+        let call = self.prepare_call(self.build_callee(&callee)?, args)?;
+        if visible {
+            self.commit();
+        }
+        let result = self.emit(call);
+        self.end_graph().map(|()| result)
+    }
+
+    /// Makes a visible call, which takes only constants and the program's own objects, before the first graph.
+    pub fn call_before_graphs(&self, callee: Callee<'py>, args: &Args<'py>) -> PyResult<Var> {
+        let later = std::mem::take(&mut self.builder.borrow_mut().current);
+        let call = self.prepare_call(self.build_callee(&callee)?, args)?;
+        self.commit();
+        let result = self.emit(call);
         let mut builder = self.builder.borrow_mut();
+        let actions = std::mem::replace(&mut builder.current, later);
+        builder.prelude.extend(actions);
+        Ok(result)
+    }
+
+    fn commit(&self) {
+        self.committed.set(true);
+        self.builder.borrow_mut().current.push(Action::Commit);
+    }
+
+    pub fn end_graph(&self) -> PyResult<()> {
+        let segment = self.recorded(self.recorder.cut(self.py))?;
+        let mut builder = self.builder.borrow_mut();
+        // The recorder may have ended some graphs by itself.
+        builder.blocks.resize_with(segment, Vec::new);
         let block = std::mem::take(&mut builder.current);
         builder.blocks.push(block);
-        Ok(result)
+        // The program may change these before the next call, which must then be given new ones.
+        builder.built.retain(|_, (value, _)| !self.is_container(value));
+        Ok(())
     }
 
     /// An item of the tuple that the latest call between graphs returned.
@@ -211,18 +266,15 @@ impl<'py> Tracer<'_, 'py> {
             return Err(self.cannot_rebuild(&generator));
         }
         self.replay_containers()?;
+        self.replay_modes();
         let effects = std::mem::take(&mut self.journal.borrow_mut().effects);
         let mut calls = Vec::new();
         for effect in &effects {
-            let callee = match &effect.callee {
-                Callee::Value(callee) => self.build(callee)?,
-                Callee::Global(module, name) => self.global(module, name),
-            };
-            calls.push(self.prepare_call(callee, &effect.args)?);
+            calls.push(self.prepare_call(self.build_callee(&effect.callee)?, &effect.args)?);
         }
         self.fill_cells()?;
         if !calls.is_empty() {
-            self.builder.borrow_mut().current.push(Action::Commit);
+            self.commit();
         }
         for call in calls {
             self.emit(call);

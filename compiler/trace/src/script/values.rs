@@ -8,6 +8,7 @@ use stoker_record::Symbolic;
 
 use super::Placeholder;
 use crate::known::{address, has_type, is_kind};
+use crate::natives::numpy::NumpyValue;
 use crate::protocols::attributes::raw_instance_dict;
 use crate::tracer::{DEPTH_LIMIT, Halt, Note, Tracer};
 use crate::{Obj, breaks};
@@ -90,7 +91,7 @@ impl<'py> Tracer<'_, 'py> {
                 };
                 return Ok(self.emit(Make::Item(self.emit(Make::Attr(code, "co_consts".to_owned())), *index)));
             }
-            Some(Note::Born(_) | Note::Attributes(_) | Note::Follower(_)) | None => {}
+            Some(Note::Born(_) | Note::Tensor { .. } | Note::Follower(_)) | None => {}
         }
         let is_id = |item: Obj<'py>| matches!(self.note(&item).as_deref(), Some(Note::IdOf(_)));
         let holds_id = || value.cast::<PyTuple>().is_ok_and(|items| items.iter().any(is_id));
@@ -99,6 +100,9 @@ impl<'py> Tracer<'_, 'py> {
         }
         if let Ok(placeholder) = value.cast_exact::<Placeholder>() {
             return Ok(placeholder.get().0);
+        }
+        if let Ok(array) = value.cast_exact::<NumpyValue>() {
+            return Ok(array.get().var);
         }
         if value.is_instance_of::<PyType>() || self.native_name(value).is_some() {
             return self.build_named(value);
@@ -114,9 +118,14 @@ impl<'py> Tracer<'_, 'py> {
             Symbolic::Tensor(_) => {
                 let id = self.recorder.export(value);
                 let var = self.builder.borrow_mut().tensor(id);
-                if let Some(Note::Attributes(attributes)) = self.note(value).as_deref() {
-                    self.build_instance_dict(self.remember(value, var), attributes)?;
-                }
+                let note = self.note(value);
+                let Some(Note::Tensor { class, attributes }) = note.as_deref() else { return Ok(var) };
+                let var = if class.is(&self.known.tensor) {
+                    var
+                } else {
+                    self.replay_helper("as_subclass", &[var, self.build(class)?])
+                };
+                self.build_instance_dict(self.remember(value, var), attributes)?;
                 var
             }
         })

@@ -29,14 +29,24 @@ impl<'py> Tracer<'_, 'py> {
         Ok(self.is_tensor(value) && self.tensor_field(value, "requires_grad")?.is_truthy()?)
     }
 
-    fn attach_to(&self, function: &str, tensor: &Obj<'py>) -> PyResult<Var> {
+    /// Whether a tensor's dtype can have gradients.
+    pub(super) fn is_inexact(&self, tensor: &Obj<'py>) -> PyResult<bool> {
+        let dtype = self.tensor_field(tensor, "dtype")?;
+        Ok(dtype.getattr("is_floating_point")?.is_truthy()? || dtype.getattr("is_complex")?.is_truthy()?)
+    }
+
+    fn attach_to(&self, function: &'static str, tensor: &Obj<'py>) -> PyResult<Var> {
         if !self.is_tensor(tensor) {
             return Err(self.opaque(tensor));
         }
         if !self.requires_grad(tensor)? {
             return Err(self.raises("RuntimeError: the tensor does not require grad"));
         }
-        self.call_between_graphs(function, std::slice::from_ref(tensor), self.origin(tensor).is_some())
+        self.call_between_graphs(
+            Callee::Global("stoker._replay", function),
+            &Args::of(&[tensor]),
+            self.origin(tensor).is_some(),
+        )
     }
 
     /// `Tensor.register_hook`. The hook itself is supplied last, when all that it refers to can be rebuilt.
@@ -47,17 +57,20 @@ impl<'py> Tracer<'_, 'py> {
         self.placeholder(self.part_of(registered, 1))
     }
 
-    /// `torch.get_rng_state`, whose answer depends on the draws made before it.
-    pub fn generator_state(&self, function: &Obj<'py>) -> PyResult<Obj<'py>> {
-        let (like, ..) = self.recorded(self.recorder.tensor_input(&function.call0()?, &[false]))?;
-        let state = self.call_between_graphs("generator_state", &[], false)?;
-        self.adopt(&like, false, state)
-    }
-
-    fn adopt(&self, like: &Obj<'py>, requires_grad: bool, real: Var) -> PyResult<Obj<'py>> {
-        let (stand_in, id) = self.recorded(self.recorder.adopt(like, requires_grad))?;
-        self.builder.borrow_mut().add_adopted(id, real);
-        Ok(stand_in)
+    /// `torch.utils.checkpoint.checkpoint`. The reentrant kind is a Function like any other.
+    pub fn call_checkpoint(&self, checkpoint: &Obj<'py>, mut args: Args<'py>) -> PyResult<Obj<'py>> {
+        let is_plain_kind =
+            args.keywords.iter().any(|(name, value)| name == "use_reentrant" && value.is(self.boolean(false)));
+        if !is_plain_kind || args.positional.is_empty() || args.keywords.iter().any(|(name, _)| name == "context_fn") {
+            return self.inline(checkpoint, args, false);
+        }
+        let code = self.code(&checkpoint.getattr("__code__")?)?;
+        args.keywords.retain(|(name, _)| !code.decoded.slots[..code.positional + code.keyword_only].contains(name));
+        let function = args.positional.remove(0);
+        self.recorder.checkpoint(true);
+        let result = self.call(&function, args);
+        self.recorder.checkpoint(false);
+        result
     }
 
     /// `Function.apply`. Its forward is part of the graph, with autograd off.
@@ -80,14 +93,11 @@ impl<'py> Tracer<'_, 'py> {
         if tracked {
             let tensor_or_none = |value: &Obj<'py>| if self.is_tensor(value) { value.clone() } else { self.none() };
             let tensors_only = |values: &[Obj<'py>]| self.tuple(&values.iter().map(tensor_or_none).collect::<Vec<_>>());
-            let arguments =
-                [class.clone(), tensors_only(inputs)?, tensors_only(&outputs)?, saved, inert.clone().into_any()];
-            let attached = self.call_between_graphs("attach_backward", &arguments, false)?;
+            let arguments = Args::of(&[class, &tensors_only(inputs)?, &tensors_only(&outputs)?, &saved, &inert]);
+            let attached =
+                self.call_between_graphs(Callee::Global("stoker._replay", "attach_backward"), &arguments, false)?;
             for (position, output) in outputs.iter_mut().enumerate().filter(|(_, output)| self.is_tensor(output)) {
-                let dtype = self.tensor_field(output, "dtype")?;
-                let inexact =
-                    dtype.getattr("is_floating_point")?.is_truthy()? || dtype.getattr("is_complex")?.is_truthy()?;
-                let differentiable = inexact && !inert.iter().any(|marked| marked.is(&*output));
+                let differentiable = self.is_inexact(output)? && !inert.iter().any(|marked| marked.is(&*output));
                 *output = self.adopt(output, differentiable, self.part_of(attached, position + 1))?;
             }
             let real_context = self.placeholder(self.part_of(attached, 0))?;

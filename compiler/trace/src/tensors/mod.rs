@@ -1,34 +1,26 @@
 //! Where the traced code meets torch: its C functions go to the recorder.
 
 mod autograd;
+mod call_outs;
+pub mod overrides;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple, PyType};
 use stoker_ir::guard::Access;
-use stoker_record::{Role, Symbolic};
+use stoker_record::{Failure, Role, Symbolic};
 use stoker_torch::TensorRef;
 
 use crate::known::{has_type, is_kind};
 use crate::natives::NativeCall;
 use crate::outside::journal::{Callee, Effect};
 use crate::protocols::raw_class_attr;
-use crate::tracer::{Args, TENSOR_CALL_LIMIT, Tracer};
+use crate::tracer::{Args, Note, TENSOR_CALL_LIMIT, Tracer};
 use crate::{Obj, breaks};
 
 impl<'py> Tracer<'_, 'py> {
     /// Whether a value is a stand-in for a tensor.
     pub fn is_tensor(&self, value: &Obj<'py>) -> bool {
         matches!(self.recorder.symbolic(value), Some(Symbolic::Tensor(_)))
-    }
-
-    /// Whether operations on a tensor class's instances run no Python code and give plain tensors.
-    pub fn is_ordinary_tensor_class(&self, class: &Obj<'py>) -> PyResult<bool> {
-        if class.is(&self.known.tensor) {
-            // A subclass may have the same name, and then has other bases.
-            return self.field(class, "__base__").map(|_| true);
-        }
-        let hook = self.class_attr(class, "__torch_function__")?.and_then(|hook| self.native_name(&hook));
-        Ok(hook.is_some_and(|name| name.ends_with("_disabled_torch_function_impl")))
     }
 
     /// Guards which operator an `OpOverload` or its packet is.
@@ -46,8 +38,8 @@ impl<'py> Tracer<'_, 'py> {
 
     pub fn call_torch(&self, callee: &Obj<'py>, role: Role, args: Args<'py>) -> PyResult<Obj<'py>> {
         if matches!(role, Role::Operator) {
-            if self.request.state.function_modes() > 0 {
-                return Err(self.unsupported(breaks::TENSOR_OPERATION, "a torch function mode is active"));
+            if let Some(result) = self.call_overrides(|| self.reported_function(callee), &args)? {
+                return Ok(result);
             }
             if self.declines_operand(callee, &args)? {
                 return Ok(self.py.NotImplemented().into_bound(self.py));
@@ -59,8 +51,17 @@ impl<'py> Tracer<'_, 'py> {
         }
         let args = args.try_map(|value| self.torch_argument(value))?;
         let (positional, keywords) = args.to_python(self.py)?;
-        let result = self.recorded(self.recorder.call(callee, &positional, keywords.as_ref()))?;
-        if matches!(role, Role::Setter) {
+        let result = match self.recorder.call(callee, &positional, keywords.as_ref()) {
+            Err(Failure::NeedsCallOut) => self.call_operator_between_graphs(callee, &args)?,
+            result => self.recorded(result)?,
+        };
+        if matches!(role, Role::Operator) {
+            self.after_operator(callee, &args)?;
+        }
+        if matches!(role, Role::Setter) && callee.is_instance_of::<PyType>() {
+            // A block such as inference mode's is opened and closed by the script on an object of its own.
+            self.add_note(&result, Note::MadeBy(callee.clone(), args));
+        } else if matches!(role, Role::Setter) {
             self.replay(Callee::Value(callee.clone()), args);
         }
         Ok(result)
@@ -80,8 +81,9 @@ impl<'py> Tracer<'_, 'py> {
 
     /// An argument as torch's parser may see it: containers are fresh, and nothing in them runs Python code.
     fn torch_argument(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let is_block = |item: &Obj<'py>| matches!(self.note(item).as_deref(), Some(Note::MadeBy(class, _)) if class.is(item.get_type()));
         let otherwise = |item: &Obj<'py>| {
-            if self.recorder.symbolic(item).is_some() || self.is_torch_object(item) {
+            if self.recorder.symbolic(item).is_some() || self.is_torch_object(item) || is_block(item) {
                 Ok(Some(item.clone()))
             } else if item.is_instance_of::<PyTuple>() || item.is_instance_of::<PyList>() {
                 self.torch_argument(&self.tuple(&self.collect(item)?)?).map(Some)
@@ -114,28 +116,20 @@ impl<'py> Tracer<'_, 'py> {
             return Ok(None);
         }
         Ok(Some(match (call.method, call.args.positional.as_slice()) {
-            ("_has_torch_function", [values]) => self.overrides_torch(&self.collect(values)?)?,
-            ("_has_torch_function_unary" | "_has_torch_function_variadic", values) => self.overrides_torch(values)?,
-            ("_log_api_usage_once", _) => self.none(),
             ("Size", [sizes]) => {
                 let size =
                     |size: &Obj<'py>| if self.is_symbolic_number(size) { Ok(size.clone()) } else { self.index(size) };
                 self.known.shape.call1((self.collect(sizes)?.iter().map(size).collect::<PyResult<Vec<_>>>()?,))?
             }
-            _ => return self.autograd_intrinsic(call),
-        }))
-    }
-
-    fn overrides_torch(&self, values: &[Obj<'py>]) -> PyResult<Obj<'py>> {
-        for value in values.iter().filter(|value| self.recorder.symbolic(value).is_none()) {
-            if self.class_attr(&value.get_type(), "__torch_function__")?.is_some() {
-                return Err(self.unsupported(
-                    breaks::TENSOR_OPERATION,
-                    format!("a {} is no plain tensor", self.class_name(value)),
-                ));
+            _ => {
+                for family in [Self::override_intrinsic, Self::autograd_intrinsic, Self::numpy_bridge] {
+                    if let Some(result) = family(self, call)? {
+                        return Ok(Some(result));
+                    }
+                }
+                return Ok(None);
             }
-        }
-        Ok(self.boolean(false))
+        }))
     }
 
     /// An attribute that a tensor has in C.
