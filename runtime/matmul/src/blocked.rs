@@ -16,6 +16,19 @@ const STREAMS: usize = 16;
 /// Floats of `right` that stay in the first-level cache wherever they lie.
 const SMALL: usize = 8 << 10;
 
+/// The most floats of a copied `left` that are kept for later blocks of `right`.
+const KEPT: usize = 512 << 10;
+
+/// How `left` is read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Left {
+    InPlace,
+    /// A band at a time, as each step along the depth would touch a page of its own.
+    Copied,
+    /// Likewise, but only once for all the columns.
+    Kept,
+}
+
 /// A block of `right`.
 #[derive(Clone)]
 struct Span {
@@ -28,6 +41,7 @@ struct Blocked<'a> {
     product: &'a Product,
     /// Whether panels of whole vectors are read in place.
     in_place: bool,
+    left: Left,
     left_copy: Workspace,
     right_copy: Workspace,
     /// For `left` and for `right`.
@@ -42,11 +56,20 @@ pub unsafe fn multiply(kernels: &Kernels, product: &Product, streamed: bool, fin
     let panel = kernels.panel_width();
     let block_depth = even_length(depth, if streamed && !small { STREAMS } else { kernels.block_depth }, 1);
     let block_columns = even_length(columns, (kernels.block_floats / block_depth / panel).max(1) * panel, panel);
+    let (step, all_of_left) = (product.left.column.unsigned_abs(), rows.next_multiple_of(BAND) * depth);
+    let (left, left_floats) = if step <= 1 || step.saturating_mul(block_depth) <= SMALL {
+        (Left::InPlace, 0)
+    } else if columns > block_columns && all_of_left <= KEPT {
+        (Left::Kept, all_of_left)
+    } else {
+        (Left::Copied, BAND * block_depth)
+    };
     let mut blocked = Blocked {
         kernels,
         product,
         in_place: streamed || small,
-        left_copy: Workspace::new(Purpose::Left, BAND * block_depth),
+        left,
+        left_copy: Workspace::new(Purpose::Left, left_floats),
         right_copy: Workspace::new(Purpose::Right, block_columns * block_depth),
         ahead: [Ahead::NOTHING, Ahead::NOTHING],
     };
@@ -65,8 +88,11 @@ pub unsafe fn multiply(kernels: &Kernels, product: &Product, streamed: bool, fin
         let panels = unsafe { blocked.pack_right(&span) };
         for band in pieces(rows, BAND) {
             let next_band = if band.end < rows { Some((band.end, &span)) } else { next.map(|next| (0, next)) };
-            if let Some((top, Span { depth, .. })) = next_band {
-                let block = product.left.from(top, depth.start);
+            if let Some((top, span @ Span { depth, columns })) = next_band {
+                let block = match left {
+                    Left::Kept if columns.start > 0 => blocked.copy_of_left(top, span).panel(0).transposed(),
+                    _ => product.left.from(top, depth.start),
+                };
                 blocked.ahead[0] = Ahead::new(block, BAND.min(rows - top), depth.len(), turns(band.len()));
             }
             // SAFETY: the band and the span lie within the product, and the span's panels are packed.
@@ -89,6 +115,12 @@ impl Blocked<'_> {
         }
     }
 
+    /// Where the band that starts at `top` is copied to, transposed.
+    fn copy_of_left(&mut self, top: usize, span: &Span) -> Panels {
+        let offset = if self.left == Left::Kept { top * self.product.depth + BAND * span.depth.start } else { 0 };
+        Panels { data: self.left_copy.floats().wrapping_add(offset), rows: span.depth.len(), width: BAND }
+    }
+
     unsafe fn pack_right(&mut self, span: &Span) -> Panels {
         let skipped = self.columns_in_place(span);
         let panels =
@@ -109,10 +141,11 @@ impl Blocked<'_> {
         let mut addend = if span.depth.start == 0 { first_addend } else { Some(out) };
         // SAFETY: each step stays within the band and the span, which the caller vouches for.
         unsafe {
-            // Each step along the depth would touch a page of its own.
-            if left.column.unsigned_abs() > 1 && left.column.unsigned_abs().saturating_mul(depth) > SMALL {
-                let copy = Panels { data: self.left_copy.floats(), rows: depth, width: BAND };
-                (kernels.pack)(left.transposed(), band.len(), copy);
+            if self.left != Left::InPlace {
+                let copy = self.copy_of_left(band.start, span);
+                if self.left == Left::Copied || span.columns.start == 0 {
+                    (kernels.pack)(left.transposed(), band.len(), copy);
+                }
                 left = copy.panel(0).transposed();
             }
             if let Some(strided) = addend.filter(|addend| addend.column != 1) {

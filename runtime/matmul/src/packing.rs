@@ -4,6 +4,9 @@
 use crate::Matrix;
 use crate::simd::Vector;
 
+/// Reordering 3 x 3 filters is common enough to get code without branches.
+const TAPS: usize = 9;
+
 /// Where [`pack`] writes: panels of `width` columns, each with all the rows, one after another.
 #[derive(Clone, Copy)]
 pub struct Panels {
@@ -76,6 +79,10 @@ pub unsafe fn transpose<V: Vector, const N: usize>(
             unsafe {
                 if rows == N && columns == N {
                     transpose_square::<V, N>(source, target, [N, N, N], addend);
+                } else if N > TAPS && [rows, columns] == [TAPS, N] {
+                    transpose_square::<V, N>(source, target, [TAPS, N, N], addend);
+                } else if N > TAPS && [rows, columns] == [N, TAPS] && !padded {
+                    transpose_square::<V, N>(source, target, [N, TAPS, TAPS], addend);
                 } else {
                     transpose_square::<V, N>(source, target, [rows, columns, if padded { N } else { columns }], addend);
                 }

@@ -122,6 +122,10 @@ impl Part<'_> {
         unsafe {
             for output in (0..outputs.len()).filter(|_| by_vectors) {
                 let by_channel = Matrix::dense(self.weights(block, 0).from(output, 0).data, taps);
+                if back && output + 2 < outputs.len() {
+                    let later = self.weights(block, 0).from(output + 2, 0).data;
+                    Ahead::new(Matrix::dense(later, 0), 1, channels * taps, 1).turn();
+                }
                 let by_tap = Matrix::dense(matrix.from(output, 0).data, channels);
                 match back {
                     true => (self.kernels.transpose)(by_tap.transposed(), by_channel, channels, taps, None),

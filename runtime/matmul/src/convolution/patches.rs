@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Convolution;
 use crate::Matrix;
-use crate::simd::Vector;
+use crate::simd::{Vector, prefetch};
 
 pub struct Patches<'a> {
     pub convolution: &'a Convolution,
@@ -61,6 +61,8 @@ unsafe fn move_run<V: Vector, const SCATTER: bool>(pixel: *mut f32, patch: *mut 
             move_lanes::<V, SCATTER>(pixel.add(first), patch.add(first), V::LANES);
         }
         if whole < length {
+            // The processor does not look ahead of masked accesses.
+            prefetch(pixel.wrapping_add(length + 128).cast());
             move_lanes::<V, SCATTER>(pixel.add(whole), patch.add(whole), length - whole);
         }
     }

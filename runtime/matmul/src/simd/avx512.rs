@@ -32,12 +32,13 @@ impl Vector for __m512 {
 
     #[inline(always)]
     unsafe fn load_first(from: *const f32, lanes: usize) -> Self {
-        _mm512_maskz_loadu_ps(first(lanes), from)
+        // Masked accesses stream from memory at half the speed.
+        if lanes == 16 { Self::load(from) } else { _mm512_maskz_loadu_ps(first(lanes), from) }
     }
 
     #[inline(always)]
     unsafe fn store_first(self, to: *mut f32, lanes: usize) {
-        _mm512_mask_storeu_ps(to, first(lanes), self);
+        if lanes == 16 { self.store(to) } else { _mm512_mask_storeu_ps(to, first(lanes), self) }
     }
 
     #[inline(always)]
