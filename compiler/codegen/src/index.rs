@@ -8,7 +8,7 @@ use stoker_ir::{Size, Sym};
 pub fn int_literal(value: i64) -> String {
     match value {
         i64::MIN => "(~__INT64_MAX__)".to_owned(),
-        ..0 => format!("({value})"),
+        _ if value < 0 => format!("({value})"),
         _ => value.to_string(),
     }
 }
