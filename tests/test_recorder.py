@@ -126,6 +126,13 @@ def test_bad_arguments_raise_eagers_error(mistake: Callable[[Tensor], Tensor]) -
     assert str(compiled.value) == str(eager.value)
 
 
+def test_one_hot_checks_its_classes() -> None:
+    compiled = captured(lambda classes: F.one_hot(classes, 3))
+    assert compiled(torch.tensor([2, 0])).tolist() == [[0, 0, 1], [1, 0, 0]]
+    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+        compiled(torch.tensor([3, 0]))
+
+
 def test_results_share_memory_as_eagers_do() -> None:
     def views(x: Tensor) -> tuple[Tensor, ...]:
         hidden = x + 1

@@ -81,6 +81,7 @@ impl<'py> Invocation<'_, 'py> {
             "masked_select" if self.args.len() == 2 && self.kwargs.is_none_or(|kwargs| kwargs.is_empty()) => {
                 return self.masked_select(&object, &tensor);
             }
+            "one_hot" => return self.checked_one_hot(&object).map(Some),
             "narrow" if self.args.len() == 4 => return self.narrow_at_tensor(&tensor),
             _ if name.contains("upsample_") && !name.ends_with("backward") => return self.upsample(&tensor),
             "requires_grad_" => {
@@ -102,6 +103,18 @@ impl<'py> Invocation<'_, 'py> {
     fn call_with(&self, args: Vec<Obj<'py>>) -> Result<Option<Obj<'py>>, Failure> {
         let args = PyTuple::new(self.this.py(), args)?;
         Session::record(self.this, || self.callable.call(args, self.kwargs)).map(Some)
+    }
+
+    /// torch skips the check of the classes for a tensor that has no data.
+    fn checked_one_hot(&self, classes: &Obj<'py>) -> Result<Obj<'py>, Failure> {
+        let torch = self.this.get().torch.module(classes.py());
+        Session::record(self.this, || {
+            let result = self.callable.call(self.args, self.kwargs)?;
+            let below = classes.call_method1("lt", (result.call_method1("size", (-1,))?,))?;
+            let valid = classes.call_method1("ge", (0,))?.call_method1("logical_and", (below,))?;
+            torch.call_method1("_assert_async", (valid.call_method0("all")?,))?;
+            Ok(result)
+        })
     }
 
     /// As indexing, whose derivative does not specialise the sizes.

@@ -200,7 +200,7 @@ fn views(
     args: &[Arg<Operand>],
 ) -> Result<Vec<WindowId>, Failure> {
     let (symbols, source) = (&session.symbols, first(args)?);
-    let call = Call { operator, args, symbols, default_dtype: session.default_dtype };
+    let call = Call::new(session, operator, args);
     let viewed = match rule.and_then(|rule| rule(&call, source)) {
         Some(viewed) => viewed,
         None if operator.base.starts_with("as_strided") => return unsupported("as_strided with these arguments"),

@@ -63,7 +63,7 @@ fn by_rule(
 ) -> Result<Option<Inferred>, Failure> {
     let Some(rule) = operator.rule else { return Ok(None) };
     let first_new = session.symbols.int_count();
-    let call = Call { operator, args, symbols: &session.symbols, default_dtype: session.default_dtype };
+    let call = Call::new(session, operator, args);
     let Some(mut types) = call.devices_agree().then(|| (rule.types)(&call)).flatten() else { return Ok(None) };
     if rule.dtypes == Dtypes::Sampled {
         let Some(dtypes) = sample(session, py, operator, args)? else { return Ok(None) };

@@ -8,15 +8,22 @@ use crate::arguments::{Operand, operands};
 use crate::layout::{self, Format};
 use crate::numbers::{Symbols, eq, ge};
 use crate::operator::{Operator, Returned};
+use crate::session::Session;
 
 pub struct Call<'a> {
     pub operator: &'a Operator,
     pub args: &'a [Arg<Operand>],
     pub symbols: &'a Symbols,
     pub default_dtype: DType,
+    pub grad_enabled: bool,
 }
 
 impl<'a> Call<'a> {
+    pub fn new(session: &'a Session, operator: &'a Operator, args: &'a [Arg<Operand>]) -> Call<'a> {
+        let (default_dtype, grad_enabled) = (session.default_dtype, session.torch.grad_enabled());
+        Call { operator, args, symbols: &session.symbols, default_dtype, grad_enabled }
+    }
+
     /// `Arg::None` if the operator has no such parameter.
     pub fn arg(&self, name: &str) -> &'a Arg<Operand> {
         self.operator.position(name).map_or(&Arg::None, |position| &self.args[position])

@@ -1,4 +1,4 @@
-//! Norms and losses.
+//! Norms, losses and recurrent layers.
 
 use stoker_ir::{DType, Device, Size, TensorType};
 
@@ -24,6 +24,13 @@ pub const RULES: Table = &[
         let model = ["weight", "running_mean", "mean", "save_mean"].into_iter().find_map(|name| call.tensor(name))?;
         let parameter = Some(layout::contiguous(model, vec![input.sizes.get(1)?.clone()]));
         Some(masked(call, [Some(call.in_format_of(input, input.sizes.clone())), parameter.clone(), parameter]))
+    }),
+    ("mkldnn_rnn_layer", Ruled, lstm_layer),
+    ("mkldnn_rnn_layer_backward", Ruled, |call| {
+        let gradient = |sizes| call.first().map(|input| TensorType::contiguous(DType::F32, input.device, sizes));
+        let of = |name| gradient(call.tensor(name)?.sizes.clone());
+        let bias = gradient(vec![call.size("hidden_size")? * 4]);
+        Some(vec![of("input"), of("weight1"), of("weight2"), bias.clone(), bias, of("hx_"), of("cx_tmp")])
     }),
     ("_ctc_loss.Tensor", Ruled, |call| {
         let input = call.first().filter(|ty| matches!(ty.dtype, DType::F32 | DType::F64))?;
@@ -105,6 +112,18 @@ fn batch_norm(call: &Call<'_>) -> Option<Types> {
     let sizes = if training || input.device != Device::Cpu { channels.to_vec() } else { vec![Size::ZERO] };
     let statistics = Some(statistics(call, channels, sizes)?);
     Some(vec![Some(call.in_format_of(input, input.sizes.clone())), statistics.clone(), statistics])
+}
+
+/// With grad mode on it also returns a workspace for its backward, of a size that oneDNN chooses.
+fn lstm_layer(call: &Call<'_>) -> Option<Types> {
+    let (input, width) = (call.uniform_floats().and(call.first())?, call.size("hidden_size")?);
+    let [steps, batch, features] = input.sizes.as_slice() else { return None };
+    call.same(&call.tensor("weight0")?.sizes, &[&width * 4, features.clone()])?;
+    let state = layout::contiguous(input, vec![batch.clone(), width.clone()]);
+    ["hx_", "cx_"].into_iter().try_for_each(|name| call.same(&call.tensor(name)?.sizes, &state.sizes))?;
+    let output = layout::contiguous(input, vec![steps.clone(), batch.clone(), width]);
+    let workspace = || TensorType::contiguous(DType::U8, input.device, vec![call.symbols.new_late_size().into()]);
+    Some(vec![Some(output), Some(state.clone()), Some(state), call.grad_enabled.then(workspace)])
 }
 
 fn nll_loss(call: &Call<'_>) -> Option<Types> {

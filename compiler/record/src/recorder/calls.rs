@@ -1,136 +1,24 @@
-//! The interpreter's side of the recorder.
-
-use std::cell::{Cell, RefCell};
+//! Calls of torch's C functions, and reads of a tensor's C attributes.
 
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use stoker_ir::guard::TensorSpec;
-use stoker_ir::{Real, RealSym, Sym, TensorType};
-use stoker_torch::{Entered, State, TensorRef};
+use stoker_torch::TensorRef;
 
-use crate::arguments::{Operand, requires_grad, type_of};
+use super::Recorder;
+use crate::arguments::{Operand, requires_grad};
 use crate::builtins::{Invocation, set_requires_grad};
 use crate::nested::{Arguments, Swaps, map_arguments, swapped_back};
-use crate::numbers::{self, Number, Symbols, from_python, not, to_python};
-use crate::renumber::{Renumberer, drop_unused_inputs};
-use crate::roles::Roles;
-use crate::segments::{Handles, Tracking, add_input};
+use crate::numbers::{Number, to_python};
 use crate::session::Session;
-use crate::{Failure, Obj, Recording, Role, Symbolic, TensorId, custom, finish, layout, unsupported};
+use crate::{Failure, Obj, Role, custom, unsupported};
 
 /// Attributes that depend on nothing but what a stand-in shares with the real tensor.
 const ATTRIBUTES: &str = "
     shape dtype device layout ndim requires_grad T H mT mH real imag data itemsize nbytes names is_cpu is_cuda is_ipu
     is_maia is_meta is_mkldnn is_mps is_mtia is_nested is_quantized is_sparse is_sparse_csr is_vulkan is_xla is_xpu";
 
-pub struct Recorder {
-    session: Py<Session>,
-    roles: &'static Roles,
-    handles: RefCell<Handles>,
-    /// How often the trace has entered autocast without leaving it.
-    autocast_depth: Cell<i64>,
-    /// Inference modes that the trace has entered. Each restores an earlier state when it is left or freed.
-    open_modes: RefCell<Vec<Py<PyAny>>>,
-    _state: Entered,
-}
-
 impl Recorder {
-    /// Gives this thread the caller's state until the recorder is dropped.
-    pub fn start(py: Python<'_>, state: &State) -> PyResult<Recorder> {
-        let entered = state.enter(py)?;
-        let session = Session::new(py, state)?;
-        // A write through a view is then differentiated through the same views, not through `as_strided`.
-        session.get().torch.native.bind(py).call_method1("_set_view_replay_enabled", (true,))?;
-        Ok(Recorder {
-            session: session.unbind(),
-            roles: Roles::get(py)?,
-            handles: RefCell::default(),
-            autocast_depth: Cell::new(0),
-            open_modes: RefCell::default(),
-            _state: entered,
-        })
-    }
-
-    fn symbols(&self) -> &Symbols {
-        &self.session.get().symbols
-    }
-
-    /// A stand-in for one of the caller's tensors. The `changing` dims become symbols, unless they are 0 or 1.
-    pub fn tensor_input<'py>(
-        &self,
-        real: &Obj<'py>,
-        changing: &[bool],
-    ) -> Result<(Obj<'py>, TensorId, TensorSpec), Failure> {
-        let session = self.session.get();
-        let (Some(tensor), Some(ty)) = (TensorRef::of(real), type_of(real)) else {
-            return unsupported("a tensor that is sparse, nested, quantised, conjugated or wrapped, or has no memory");
-        };
-        let (sizes, strides) = layout::symbolic(self.symbols(), tensor.sizes(), tensor.strides(), changing);
-        let (ty, span) = (TensorType { sizes, strides, ..ty }, tensor.byte_span());
-        let tracking = {
-            let _no_overrides = session.torch.below_autograd();
-            Tracking::of(real)?
-        };
-        let _prepared = session.prepare_thread(real.py())?;
-        let mut handles = self.handles.borrow_mut();
-        let family = handles.family_at(&mut session.tape(), &span)?;
-        let spec = TensorSpec { ty: ty.clone(), requires_grad: tracking != Tracking::Untracked };
-        let (object, id) = add_input(self.session.bind(real.py()), ty, tracking, None, family)?;
-        handles.callers.push((id, span));
-        Ok((object, id, spec))
-    }
-
-    pub fn int_input<'py>(&self, py: Python<'py>, value: i64) -> PyResult<(Obj<'py>, Sym)> {
-        let sym = self.symbols().new_int(value);
-        Ok((to_python(py, self.symbols(), &Number::Int(sym.into()))?, sym))
-    }
-
-    pub fn real_input<'py>(&self, py: Python<'py>, value: f64) -> PyResult<(Obj<'py>, RealSym)> {
-        let sym = self.symbols().new_real(value);
-        Ok((to_python(py, self.symbols(), &Number::Real(Real::Sym(sym)))?, sym))
-    }
-
-    pub fn symbolic(&self, object: &Obj<'_>) -> Option<Symbolic> {
-        let session = self.session.get();
-        if session.torch.is_stand_in(object) {
-            return session.tape().find(object).map(Symbolic::Tensor);
-        }
-        let number = session.torch.is_symbolic_number(object).then(|| from_python(self.symbols(), object))??;
-        Some(match self.symbols().simplify(&number) {
-            Number::Int(size) => Symbolic::Int(size),
-            Number::Real(real) => Symbolic::Real(real),
-            Number::Bool(cond) => Symbolic::Bool(cond),
-        })
-    }
-
-    /// Python's exact semantics for a function of `operator` or `math`, or for `int`, `float`, `bool`, `min`, `max`,
-    /// `round` or `divmod`. Specialises what it cannot express.
-    pub fn arithmetic<'py>(&self, name: &str, operands: &[Obj<'py>]) -> Result<Obj<'py>, Failure> {
-        if let ("divmod", [first, _]) = (name, operands) {
-            let parts = [self.arithmetic("floordiv", operands)?, self.arithmetic("mod", operands)?];
-            return Ok(PyTuple::new(first.py(), parts)?.into_any());
-        }
-        numbers::arithmetic(self.symbols(), name, operands)
-    }
-
-    /// The plain int, float or bool, with a guard. Any other object comes back as it is.
-    pub fn specialise<'py>(&self, object: &Obj<'py>) -> Result<Obj<'py>, Failure> {
-        match from_python(self.symbols(), object).filter(|_| self.session.get().torch.is_symbolic_number(object)) {
-            Some(number) => Ok(to_python(object.py(), self.symbols(), &self.symbols().specialise(&number)?)?),
-            None => Ok(object.clone()),
-        }
-    }
-
-    /// Requires a number to have this truth: by a guard, or by an assertion in the graph if it has no value yet.
-    /// Gives false if it is known to have the other.
-    pub fn expect(&self, number: &Obj<'_>, truth: bool) -> Result<bool, Failure> {
-        let Some(number) = from_python(self.symbols(), number) else {
-            return unsupported("a condition that is no number");
-        };
-        Ok(self.symbols().expect(if truth { number.truth() } else { not(number.truth()) }).is_some())
-    }
-
     /// `None` for a callable that is unknown, or unsafe on stand-ins.
     pub fn role(&self, callable: &Obj<'_>) -> Option<Role> {
         self.roles.role(callable)
@@ -198,11 +86,6 @@ impl Recorder {
         let result = self.call(callable, args, kwargs);
         session.tape().is_predicting = false;
         result
-    }
-
-    /// Opens or closes a region that the user wants recomputed in the backward.
-    pub fn checkpoint(&self, opens: bool) {
-        self.session.get().tape().mark_checkpoint(opens);
     }
 
     fn invoke<'py>(
@@ -365,82 +248,5 @@ impl Recorder {
             ("requires_grad", Ok(wanted)) => set_requires_grad(&self.current(tensor, &mut Swaps::new())?, wanted),
             _ => unsupported(format!("assigning to a tensor's `{name}`")),
         }
-    }
-
-    /// Says that the script needs the real tensor.
-    ///
-    /// # Panics
-    /// If it is not one of this recorder's stand-ins.
-    pub fn export(&self, tensor: &Obj<'_>) -> TensorId {
-        let id = self.session.get().tape().find(tensor).expect("only a stand-in is exported");
-        self.handles.borrow_mut().exported.insert(id);
-        id
-    }
-
-    /// Ends the current segment, and gives its number. Stand-ins stay usable, as inputs of later segments.
-    pub fn cut(&self, py: Python<'_>) -> Result<usize, Failure> {
-        let mut tape = self.session.bind(py).get().tape();
-        tape.start_segment();
-        Ok(tape.segment - 1)
-    }
-
-    /// A stand-in for a tensor that a real call after the last cut will have returned. It has the type of `like`, and
-    /// may share its memory.
-    pub fn adopt<'py>(&self, like: &Obj<'py>, requires_grad: bool) -> Result<(Obj<'py>, TensorId), Failure> {
-        let this = self.session.bind(like.py());
-        let tape = this.get().tape();
-        let (ty, family) = match tape.find(like) {
-            Some(tensor) => (Operand::of(&tape, tensor).ty, Some(tape.storage(tape.storage_of(tensor)).family)),
-            None => (type_of(like).ok_or_else(|| Failure::Unsupported("a tensor that is not dense".into()))?, None),
-        };
-        drop(tape);
-        let _prepared = this.get().prepare_thread(like.py())?;
-        add_input(this, ty, if requires_grad { Tracking::WithHistory } else { Tracking::Untracked }, None, family)
-    }
-
-    /// Runs autograd on the stand-ins for each segment's backward.
-    pub fn finish(self, py: Python<'_>) -> Result<Recording, Failure> {
-        let (this, handles) = (self.session.bind(py), self.handles.take());
-        let session = this.get();
-        let _prepared = session.prepare_thread(py)?;
-        let _plain = session.torch.with_grad(true);
-        session.tape().flush_assertions();
-        let (mut needed, mut segments) = (handles.exported.clone(), Vec::new());
-        let count = session.tape().drafts.len();
-        // What a segment must hand on is known once the later ones are closed.
-        for number in (0..count).rev() {
-            session.tape().segment = number;
-            let mut segment = finish::close(this, &needed)?;
-            drop_unused_inputs(&mut segment);
-            needed.extend(segment.inputs.iter().chain(segment.restrided.iter().map(|(tensor, _)| tensor)));
-            segments.insert(0, segment);
-        }
-        let (conditions, known, late, hints) = self.symbols().outcome();
-        let mut renumberer = Renumberer { known, late };
-        segments.iter_mut().for_each(|segment| segment.graph = renumberer.copy(&segment.graph));
-        let written = handles.exclusive(&session.tape())?;
-        Ok(Recording { segments, conditions, written, hints })
-    }
-
-    fn restore(&self, py: Python<'_>) -> PyResult<()> {
-        for mode in self.open_modes.take().into_iter().rev() {
-            mode.call_method1(py, "__exit__", (py.None(), py.None(), py.None()))?;
-        }
-        let native = self.session.get().torch.native.bind(py);
-        let depth = self.autocast_depth.get();
-        for _ in 0..depth.abs() {
-            native.call_method0(if depth > 0 { "autocast_decrement_nesting" } else { "autocast_increment_nesting" })?;
-        }
-        // It may hold stand-ins.
-        if depth != 0 || native.call_method0("_is_any_autocast_enabled")?.is_truthy()? {
-            native.call_method0("clear_autocast_cache")?;
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Recorder {
-    fn drop(&mut self) {
-        Python::attach(|py| self.restore(py).unwrap_or_else(|error| error.write_unraisable(py, None)));
     }
 }
