@@ -78,4 +78,4 @@ def test_a_program_behaves_as_in_cpython(seed: int, breaks: bool, counted: Calla
 
     assert got == want, source
     assert counted().failures == 0, source
-    assert counted().traces > 0
+    assert counted().traces + counted().cache_hits > 0

@@ -72,7 +72,7 @@ def test_a_change_between_calls_is_seen(change: str, counted: Counted) -> None:
     model, x = build(), torch.randn(2, 3) / 4
     fast = compiled(model)
     before = [fast(x) for _ in range(WARM_CALLS)][-1]
-    assert counted().traces == 1
+    assert counted().graphs == 1
 
     CHANGES[change](model)
     assert not torch.equal(model(x), before)
@@ -87,7 +87,7 @@ def test_what_the_trace_did_not_read_costs_no_recompile(counted: Counted) -> Non
         model.step, model.weights = step, [1, 2]
         model.layers[0] = nn.Linear(3, 3)
         assert_same(fast(x.clone()), model(x))
-    assert counted().traces == 1
+    assert counted().graphs == 1
 
 
 def test_arguments_that_come_to_alias_get_eagers_result() -> None:
@@ -125,4 +125,4 @@ def test_threads_with_models_of_their_own_share_a_plan(counted: Counted) -> None
     with ThreadPoolExecutor(len(models)) as pool:
         results = list(pool.map(lambda model: [fast(model, x) for _ in range(50)], models))
     assert_same(results, [[model(x)] * 50 for model in models])
-    assert counted().traces == 1
+    assert counted().graphs == 1
