@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import queue
 import sys
 import traceback
 import warnings
@@ -115,7 +116,7 @@ def test_super_cells_and_locals_work_in_the_eager_rest_of_a_frame(counted: Count
 def test_a_traceback_and_a_warning_point_at_the_users_lines() -> None:
     def inner(x: torch.Tensor) -> None:
         if x.sum() > 0:
-            warnings.warn("careful", stacklevel=1)
+            warnings.warn(f"careful with {x}", stacklevel=1)
         SINK.write(x)  # type: ignore[arg-type]
 
     def outer(x: torch.Tensor) -> torch.Tensor:
@@ -135,11 +136,13 @@ def test_a_local_that_is_never_read_again_lives_until_its_frame_ends() -> None:
     class Lease:
         pass
 
-    leases: list[Any] = [Lease()]
-    alive = weakref.ref(leases[0])
+    pool: queue.SimpleQueue[Lease] = queue.SimpleQueue()
+    pool.put(lease := Lease())
+    alive = weakref.ref(lease)
+    del lease
 
     def hold(x: torch.Tensor) -> tuple[torch.Tensor, bool]:
-        _lease = opaque(leases).pop()
+        _lease = pool.get()
         x = opaque(x + 1)
         return x * 2, alive() is not None
 

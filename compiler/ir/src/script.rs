@@ -35,6 +35,14 @@ pub enum Make {
         args: Vec<Var>,
         keywords: Vec<String>,
     },
+    /// The same, from a frame that stands at this line of a Python function, for callees that name their caller.
+    CallFrom {
+        function: Var,
+        line: u32,
+        callee: Var,
+        args: Vec<Var>,
+        keywords: Vec<String>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]

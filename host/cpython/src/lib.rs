@@ -18,6 +18,7 @@ pub use code::{code_hash, decode, live_at, minor_version};
 pub use liveness::live_slots;
 pub use native::{is_permanent, native_name, type_name};
 pub use resume::Suspended;
+pub use snippet::{call_from, run_snippet};
 
 /// Any Python object.
 pub type Obj<'py> = pyo3::Bound<'py, pyo3::PyAny>;

@@ -4,26 +4,43 @@ use std::sync::Arc;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyCode, PyDict, PyTuple};
+use pyo3::types::{IntoPyDict, PyBytes, PyCode, PyDict, PyTuple};
 
 use crate::Obj;
 use crate::code::notes;
-use crate::resume::{Suspended, function_like};
+use crate::resume::function_like;
 use crate::tables::first_line_entries;
 
 /// What a snippet calls its operands.
 const OPERANDS: [&str; 3] = ["a", "b", "c"];
 
-impl<'py> Suspended<'py> {
-    /// Runs `body` in a frame with this one's file, name and globals, at `line`. Its operands are `a`, `b` and `c`.
-    ///
-    /// The body must use no global names, and hold none of the user's text.
-    pub fn run_snippet(&self, line: u32, body: &str, operands: &[&Obj<'py>]) -> PyResult<Obj<'py>> {
-        let py = self.code.py();
-        let make = |_: &_| compile(&self.code, line, body, operands.len()).map(Arc::new);
-        let snippet = notes(&self.code)?.snippets.get_or_make((line, body.to_owned()), make)?;
-        function_like(&self.function, snippet.bind(py))?.call1(PyTuple::new(py, operands)?)
+/// Runs `body` in a frame with the file, name and globals of `function`, at `line`. Its operands are `a`, `b` and `c`.
+///
+/// The body must use no global names, and hold none of the user's text.
+pub fn run_snippet<'py>(function: &Obj<'py>, line: u32, body: &str, operands: &[&Obj<'py>]) -> PyResult<Obj<'py>> {
+    let py = function.py();
+    let code = function.getattr(pyo3::intern!(py, "__code__"))?;
+    let make = |_: &_| compile(&code, line, body, operands.len()).map(Arc::new);
+    let snippet = notes(&code)?.snippets.get_or_make((line, body.to_owned()), make)?;
+    function_like(function, snippet.bind(py))?.call1(PyTuple::new(py, operands)?)
+}
+
+/// Makes a call from such a frame. The last arguments go by the names in `keywords`.
+pub fn call_from<'py>(
+    function: &Obj<'py>,
+    line: u32,
+    callee: &Obj<'py>,
+    args: &[Obj<'py>],
+    keywords: &[Obj<'py>],
+) -> PyResult<Obj<'py>> {
+    let py = function.py();
+    let (positional, named) = args.split_at(args.len() - keywords.len());
+    let positional = PyTuple::new(py, positional)?;
+    if keywords.is_empty() {
+        return run_snippet(function, line, "return a(*b)", &[callee, &positional]);
     }
+    let named = keywords.iter().zip(named).into_py_dict(py)?;
+    run_snippet(function, line, "return a(*b, **c)", &[callee, &positional, &named])
 }
 
 fn compile(like: &Obj, line: u32, body: &str, operands: usize) -> PyResult<Py<PyAny>> {

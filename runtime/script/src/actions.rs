@@ -6,7 +6,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use stoker_cpython::Obj;
+use stoker_cpython::{Obj, call_from};
 use stoker_guards::to_python;
 use stoker_ir::Bindings;
 use stoker_ir::script::{Action, Make, Var};
@@ -22,10 +22,10 @@ pub(crate) fn constant(py: Python<'_>, action: &Action) -> PyResult<Option<Py<Py
             parts.try_fold(py.import(module)?.into_any(), |scope, part| scope.getattr(part))?
         }
         Make::Attr(_, name) => PyString::intern(py, name).into_any(),
-        Make::Call { args, keywords, .. } if keywords.len() > args.len() => {
+        Make::Call { args, keywords, .. } | Make::CallFrom { args, keywords, .. } if keywords.len() > args.len() => {
             return Err(PyValueError::new_err("a call in the script has more keywords than arguments"));
         }
-        Make::Call { keywords, .. } if !keywords.is_empty() => {
+        Make::Call { keywords, .. } | Make::CallFrom { keywords, .. } if !keywords.is_empty() => {
             PyTuple::new(py, keywords.iter().map(|keyword| PyString::intern(py, keyword)))?.into_any()
         }
         _ => return Ok(None),
@@ -100,6 +100,10 @@ impl<'py> Run<'py> {
             }
             Make::Attr(object, _) => self.get(*object)?.getattr(linked().cast().expect("a name is a string")),
             Make::Item(sequence, index) => self.get(*sequence)?.get_item(index),
+            Make::CallFrom { function, line, callee, args, .. } => {
+                let keywords = constant.map_or(&[][..], |names| names.cast::<PyTuple>().expect("linked so").as_slice());
+                call_from(self.get(*function)?, *line, self.get(*callee)?, &self.all(args)?, keywords)
+            }
             Make::Call { callee, args, keywords } => {
                 let args = args.iter().map(|var| Ok(self.get(*var)?.as_ptr())).collect::<Result<Vec<_>, RunError>>()?;
                 let (callee, positional) = (self.get(*callee)?.as_ptr(), args.len() - keywords.len());

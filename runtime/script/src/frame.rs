@@ -5,9 +5,9 @@ use std::sync::Arc;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyInt, PyTuple};
+use pyo3::types::{PyBool, PyInt};
 use stoker_cpython::instr::{Decoded, Instr, Label, Located, Test};
-use stoker_cpython::{Obj, Suspended, decode, live_at};
+use stoker_cpython::{Obj, Suspended, call_from, decode, live_at, run_snippet};
 use stoker_ir::plan::Entry;
 
 pub(crate) struct Frame<'py> {
@@ -64,19 +64,12 @@ impl<'py> Frame<'py> {
 
     /// Runs a snippet at the current line.
     pub fn run(&self, body: &str, operands: &[&Obj<'py>]) -> PyResult<Obj<'py>> {
-        self.state.run_snippet(self.current().line, body, operands)
+        run_snippet(&self.state.function, self.current().line, body, operands)
     }
 
     /// Makes a call from the current line.
     pub fn call(&self, callee: &Obj<'py>, args: &[Obj<'py>]) -> PyResult<Obj<'py>> {
-        self.call_unpacked(callee, PyTuple::new(self.py(), args)?.as_any(), None)
-    }
-
-    pub fn call_unpacked(&self, callee: &Obj<'py>, args: &Obj<'py>, keywords: Option<&Obj<'py>>) -> PyResult<Obj<'py>> {
-        match keywords.filter(|keywords| !keywords.cast_exact::<PyDict>().is_ok_and(|dict| dict.is_empty())) {
-            Some(keywords) => self.run("return a(*b, **c)", &[callee, args, keywords]),
-            None => self.run("return a(*b)", &[callee, args]),
-        }
+        call_from(&self.state.function, self.current().line, callee, args, &[])
     }
 
     /// Adds this frame to the traceback of an exception that comes out of a call.
@@ -102,7 +95,7 @@ impl<'py> Frame<'py> {
     /// Whether a plan that starts at the current instruction would gain nothing over one that starts after it.
     pub fn is_at_plain_step(&self) -> bool {
         let instr_at = |label: Label| self.decoded.instrs.get(label as usize).map(|located| located.instr);
-        let is_bool = || self.peek(1).is_ok_and(|top| top.is_exact_instance_of::<pyo3::types::PyBool>());
+        let is_bool = || self.peek(1).is_ok_and(|top| top.is_exact_instance_of::<PyBool>());
         match self.current().instr {
             // No plan can start inside one of CPython's instructions, since CPython could not take its place.
             _ if self.current().offset.is_none() => true,

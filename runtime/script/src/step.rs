@@ -5,7 +5,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyDict, PySlice, PyString, PyTuple};
 use pyo3::{ffi, intern};
 use stoker_cpython::instr::{BinaryOp, CompareOp, Conversion, Instr, Label, Test, UnaryOp};
-use stoker_cpython::{Obj, layout, native_name};
+use stoker_cpython::{Obj, call_from, layout, native_name};
 
 use crate::frame::Frame;
 
@@ -240,13 +240,9 @@ impl<'py> Frame<'py> {
         if self.calls_introspection(args)? && self.current().offset.is_some() {
             return Ok(Flow::NeedsCPython);
         }
-        let py = self.py();
         let names = keywords.map(|names| self.constant(names)?.extract::<Vec<Obj>>()).transpose()?.unwrap_or_default();
         self.consume_all(args + 2, |frame, operands| {
-            let (positional, named) = operands[1..].split_at(operands.len() - 1 - names.len());
-            let keywords = PyDict::new(py);
-            names.iter().zip(named).try_for_each(|(name, value)| keywords.set_item(name, value))?;
-            frame.call_unpacked(&operands[0], PyTuple::new(py, positional)?.as_any(), Some(&keywords))
+            call_from(&frame.state.function, frame.current().line, &operands[0], &operands[1..], &names)
         })?;
         Ok(Flow::Next)
     }
@@ -258,7 +254,8 @@ impl<'py> Frame<'py> {
         }
         // Such a call never has a `self`, so one of its two slots is null.
         self.consume_all(count + 2, |frame, operands| {
-            frame.call_unpacked(&operands[0], &operands[1], operands.get(2))
+            let body = if operands.len() == 3 { "return a(*b, **c)" } else { "return a(*b)" };
+            frame.run(body, &operands.iter().collect::<Vec<_>>())
         })?;
         Ok(Flow::Next)
     }
