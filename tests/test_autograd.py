@@ -165,6 +165,15 @@ def test_a_second_derivative_that_cannot_be_right_raises() -> None:
         torch.autograd.grad(loss, x, create_graph=True)
 
 
+def test_an_lstm_keeps_the_workspace_of_its_backward() -> None:
+    lstm = nn.LSTM(3, 5)
+
+    def use(function: Any) -> Any:
+        return torch.autograd.grad(function(torch.randn(4, 2, 3))[0].square().sum(), list(lstm.parameters()))
+
+    agrees(lstm, use)
+
+
 def test_batched_gradients() -> None:
     def use(function: Any) -> Any:
         x = leaf(4)

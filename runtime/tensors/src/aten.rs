@@ -175,12 +175,16 @@ impl<T> Argument<T> {
     }
 }
 
+/// These return the workspace of their backward only in grad mode. Where it was traced, they bind its size.
+const WORKSPACE_IN_GRAD_MODE: [&str; 1] = ["aten.mkldnn_rnn_layer.default"];
+
 /// A linked [`program::Step::Aten`].
 pub(crate) struct Call {
     op: Aten,
     operator: Arc<Operator>,
     args: Vec<Argument<Window>>,
     results: Vec<Option<Window>>,
+    needs_grad_mode: bool,
     /// The expressions of the table that change with the symbols that this call binds.
     stale: Vec<usize>,
 }
@@ -205,6 +209,7 @@ impl Call {
             op: op.clone(),
             operator: linker.operator(py, &op.name)?,
             results: results.iter().map(|result| result.as_ref().map(|window| linker.window(window))).collect(),
+            needs_grad_mode: WORKSPACE_IN_GRAD_MODE.contains(&op.name.as_str()) && !op.binds.is_empty(),
             stale: Vec::new(),
         })
     }
@@ -228,7 +233,9 @@ impl Call {
         let args = self.args.iter().map(|arg| arg.make(py, frame.memory.bindings, frame.objects, &mut tensor));
         let args = args.collect::<Result<Vec<_>, _>>()?;
         *frame.memory.committed |= self.op.effect == Effect::Opaque;
+        let grad_mode = self.needs_grad_mode.then(|| frame.memory.torch.with_grad(true));
         let returned = self.operator.call(py, &args)?;
+        drop(grad_mode);
 
         let memory = &mut frame.memory;
         returned.bind(&self.op.binds, 0, memory.bindings)?;
