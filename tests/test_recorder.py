@@ -69,14 +69,28 @@ OPERATORS: dict[str, Callable[[Tensor], Any]] = {
     "reductions": lambda x: (x.sum((1, 3)), x.bool().sum(), x.mean(-1, True), *x.max(1), x.var(0), x.topk(2).indices),
     "views": lambda x: (x[:, 1::2], x[..., None, -1], x.flatten(2), x.reshape(-1, 2), x.expand(3, -1, -1, -1, -1)),
     "windows": lambda x: (x.unfold(2, 2, 3), x.diagonal(1, 1, 3), *x.chunk(4, 2), x.view(torch.int32)),
-    "joins": lambda x: (torch.cat([x, x.double()], 1), torch.stack([x, x]), F.pad(x, (1, -1, 2, 0)), x.repeat(2, 1, 1, 1)),
+    "joins": lambda x: (
+        torch.cat([x, x.double()], 1),
+        torch.stack([x, x]),
+        F.pad(x, (1, -1, 2, 0)),
+        x.repeat(2, 1, 1, 1),
+    ),
     "indexing": lambda x: (x[:, torch.arange(2)], x[torch.arange(2), :, [1, 0]], x.gather(1, x[:, :2].long() * 0)),
     "products": lambda x: (x @ x, F.linear(x, x[0, 0]), x[0, 0] @ x[0, 0, 0], F.scaled_dot_product_attention(x, x, x)),
-    "norms": lambda x: (x.softmax(1), F.layer_norm(x, (6,)), F.group_norm(x, 2), F.batch_norm(x, None, None, training=True)),
-    "images": lambda x: (F.conv2d(x, x[:, :, :3, :3], stride=2), F.max_pool2d(x, 4, 4, ceil_mode=True), F.avg_pool2d(x, 2)),
+    "norms": lambda x: (
+        x.softmax(1),
+        F.layer_norm(x, (6,)),
+        F.group_norm(x, 2),
+        F.batch_norm(x, None, None, training=True),
+    ),
+    "images": lambda x: (
+        F.conv2d(x, x[:, :, :3, :3], stride=2),
+        F.max_pool2d(x, 4, 4, ceil_mode=True),
+        F.avg_pool2d(x, 2),
+    ),
     "resampling": lambda x: (F.interpolate(x, scale_factor=1.5), F.pixel_shuffle(x, 2), F.adaptive_avg_pool2d(x, 4)),
     "without_a_rule": lambda x: (torch.fft.rfft(x), torch.linalg.qr(x).R, torch.cdist(x, x)),
-}  # fmt: skip
+}
 
 LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "contiguous": lambda x: x,
@@ -236,7 +250,8 @@ def test_operators_without_a_rule_import_no_other_compiler(processes: Processes)
         def rare(x):
             return torch.linalg.inv(x).sum() + torch.fft.fft(x).abs().kthvalue(2).values
 
-        stoker.compile(rare, fullgraph=True, background=False, backend="eager", dynamic=True)(torch.eye(3, requires_grad=True))
+        compiled = stoker.compile(rare, fullgraph=True, background=False, backend="eager", dynamic=True)
+        compiled(torch.eye(3, requires_grad=True))
         loaded = [name for name in ("sympy", "torch._dynamo") if name in sys.modules]
         print(json.dumps({"loaded": loaded, "compiled": stoker.stats().calls_compiled}))
     """)

@@ -73,8 +73,11 @@ fn late_size(call: &Call<'_>) -> Size {
 /// The sizes of `self`, with as many along `dim` as `index` has elements.
 fn along_index(call: &Call<'_>) -> Option<Vec<Size>> {
     let mut sizes = call.first()?.sizes.clone();
-    let dim = call.dim("dim", sizes.len())?;
-    sizes[dim] = call.tensor("index")?.numel();
+    let (dim, count) = (call.dim("dim", sizes.len().max(1))?, call.tensor("index")?.numel());
+    match sizes.get_mut(dim) {
+        Some(size) => *size = count,
+        None => call.expect(eq(count, 1))?,
+    }
     Some(sizes)
 }
 
