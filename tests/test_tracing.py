@@ -115,6 +115,7 @@ EXPRESSIONS = [
     "max(names, key=len), min(3, 1.5), sum(range(5), 0.5), divmod(-7, 2), round(2.5), round(1.25, 1), pow(2, 5, 7)",
     "f'{1.5:>6.2f}|{names!r}|{Colour.RED}|{Colour.BLUE.name}|{Pair(1, 2)}|{Point(1)}|{x.dtype}|{x.shape}'",
     "'%s-%03d' % (names[0], 7), '{0[1]}{k}'.format(names, k=None), '-'.join(n.upper() for n in names)",
+    "'%r %s %.1f' % (Point(1), Colour.RED, Colour.BLUE), '{0.x} {0!r} {c.name}'.format(Point(4), c=Colour.RED)",
     "list(itertools.islice(itertools.accumulate(itertools.count(1), operator.mul), 5))",
     "[(k, list(g)) for k, g in itertools.groupby('aabc')], list(itertools.chain.from_iterable([names, 'xy']))",
     "list(zip(names, reversed(names), strict=True)), list(enumerate(filter(None, [0, 1, [], [0]]), 5))",
@@ -274,7 +275,7 @@ def test_overrides_see_the_functions_that_eager_reports(counted):
         x = torch.randn(3)
         with Watch():
             result = function(x)
-        return result, seen
+        return result, " ".join(seen)
 
     agrees(scenario, counted)
 
@@ -318,11 +319,12 @@ def test_an_optimizer_step_is_one_graph_with_a_changing_rate(counted):
 def test_a_tensor_assertion_stays_in_the_graph_and_raises_as_eager_does(counted):
     @whole
     def function(x):
-        assert x.isfinite().all(), "bad batch"
+        if not x.isfinite().all():
+            raise ValueError("bad batch")
         return x * 2
 
     assert_same(function(torch.ones(2)), torch.full((2,), 2.0))
-    with pytest.raises(AssertionError, match="bad batch"):
+    with pytest.raises(ValueError, match="bad batch"):
         function(torch.tensor([1.0, torch.inf]))
     assert counted().traces == 1
 

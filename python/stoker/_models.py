@@ -434,15 +434,50 @@ def equal_namespaces(left: Any, right: Any) -> Any:
     return vars(left) == vars(right) if type(left) is type(right) else NotImplemented
 
 
+@model("builtins.object.__getstate__")
+def default_state(value: Any) -> Any:
+    slots = {}
+    for base in type(value).__mro__:
+        names = vars(base).get("__slots__", ())
+        for name in [names] if isinstance(names, str) else names:
+            if name.startswith("__") and not name.endswith("__"):
+                name = f"_{base.__name__.lstrip('_')}{name}"
+            if name not in ("__dict__", "__weakref__") and hasattr(value, name):
+                slots[name] = getattr(value, name)
+    attributes = getattr(value, "__dict__", None) or None
+    return (attributes, slots) if slots else attributes
+
+
 @model("builtins.object.__reduce_ex__")
 def reduce_for_copy(value: Any, _protocol: int) -> Any:
     kind = type(value)
     if kind.__reduce__ is not object.__reduce__:
         return value.__reduce__()
-    if hasattr(kind, "__slots__") or not hasattr(value, "__dict__") or isinstance(value, (list, dict, tuple, str, int)):
+    if kind.__module__ == "builtins" or hasattr(kind, "__getnewargs_ex__"):
         refuse(f"a {kind.__name__} is copied or pickled")
-    state = (vars(value) or None) if kind.__getstate__ is object.__getstate__ else value.__getstate__()
-    return kind.__new__, (kind,), state
+    arguments = value.__getnewargs__() if hasattr(kind, "__getnewargs__") else ()
+    items = iter(value) if isinstance(value, list) else None
+    pairs = iter(value.items()) if isinstance(value, dict) else None
+    return kind.__new__, (kind, *arguments), value.__getstate__(), items, pairs
+
+
+@model("builtins.set.__reduce__", "builtins.frozenset.__reduce__")
+def reduce_set(value: Any) -> Any:
+    return type(value), (list(value),), value.__getstate__()
+
+
+@model("collections.OrderedDict.__reduce__")
+def reduce_ordered_dict(value: Any) -> Any:
+    return type(value), (), value.__getstate__(), None, iter(value.items())
+
+
+def format_part(value: Any, method: str, *args: Any) -> Any:
+    """What `%` and `str.format` ask of an object that is not plain."""
+    if method == "getattr":
+        return getattr(value, *args)
+    if bound := special(value, method):
+        return bound(*args)
+    raise TypeError(f"a {type(value).__name__} cannot be formatted in this way")
 
 
 @model("builtins.repr")

@@ -6,6 +6,7 @@ The treatments are in `compiler/trace/src/natives/special.rs`.
 from __future__ import annotations
 
 import collections.abc
+import dataclasses
 import importlib
 import inspect
 import logging
@@ -54,6 +55,8 @@ def special_functions() -> Iterator[tuple[Any, str]]:
     yield torch.autograd.profiler.record_function.__exit__, "nothing"
     # This wrapper hides torch's own functions from its own compiler. All that it makes share one code object.
     yield torch._compile._disable_dynamo(len).__code__, "unwrap"
+    # This one only keeps a dataclass that holds itself from printing for ever, by a set of thread ids.
+    yield inspect.getattr_static(dataclasses.make_dataclass("Example", []), "__repr__").__code__, "unwrap"
     yield inspect.unwrap(torch.utils.checkpoint.checkpoint), "checkpoint"
     yield type(typing.Optional).__getitem__.__code__, "annotation"
     yield type(collections.abc.Callable[[], None]).__new__, "annotation"

@@ -2,7 +2,7 @@
 
 use pyo3::exceptions::{PyGeneratorExit, PyRuntimeError, PyStopIteration, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use stoker_cpython::instr::{Instr, Label};
+use stoker_cpython::instr::{Instr, Label, Test};
 
 use super::{Exit, Frame};
 use crate::Obj;
@@ -147,14 +147,42 @@ impl<'py> Tracer<'_, 'py> {
         }
     }
 
-    /// A generator that was dropped inside a `try` or `with` block. CPython would have closed it at the
-    /// moment that its last reference went, which the interpreter cannot tell.
+    /// A generator that was dropped inside a `try` or `with` block, and has something to do on closing. CPython
+    /// would do that at the moment that its last reference went, which the interpreter cannot tell.
     pub fn abandoned_generator(&self) -> Option<Obj<'py>> {
         self.callbacks.borrow().generators.iter().find_map(|(generator, state)| match state {
-            Generator::Suspended { frame, started: true, .. } if frame.current().handler.is_some() => {
-                Some(generator.clone())
-            }
+            Generator::Suspended { frame, started: true, .. } if !closes_quietly(frame) => Some(generator.clone()),
             _ => None,
         })
     }
+
+    pub fn generator_name(&self, index: usize) -> Option<String> {
+        match &self.callbacks.borrow().generators[index].1 {
+            Generator::Suspended { frame, .. } => Some(format!("generator {} of {}", frame.code.name, frame.code.file)),
+            Generator::Running | Generator::Finished => None,
+        }
+    }
+}
+
+/// Whether `GeneratorExit` would leave a frame through nothing but `except` clauses for other exceptions.
+fn closes_quietly(frame: &Frame<'_>) -> bool {
+    let instrs = &frame.code.decoded.instrs;
+    let catches_exit =
+        |name: u32| matches!(frame.code.names[name as usize].as_str(), "GeneratorExit" | "BaseException");
+    let follows_match =
+        |at: Option<Label>| at.is_some_and(|at| instrs[at as usize - 1].instr == Instr::ExceptionMatches);
+    let mut next = frame.current().handler.map(|handler| handler.target);
+    while let Some(located) = next.map(|at| instrs[at as usize]) {
+        next = match located.instr {
+            Instr::LoadGlobal(name) if catches_exit(name) => return false,
+            Instr::JumpIf(Test::False, past_clause) if follows_match(next) => Some(past_clause),
+            Instr::Reraise => located.handler.map(|handler| handler.target),
+            Instr::PushHandled | Instr::PopHandled | Instr::ExceptionMatches | Instr::LoadGlobal(_) => {
+                next.map(|at| at + 1)
+            }
+            Instr::BuildTuple(_) | Instr::Copy(_) | Instr::Nop => next.map(|at| at + 1),
+            _ => return false,
+        };
+    }
+    true
 }

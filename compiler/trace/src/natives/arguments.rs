@@ -57,6 +57,10 @@ impl<'py> Tracer<'_, 'py> {
             Use::Fresh if self.outside(value).is_none() => Ok(value.clone()),
             Use::Fresh => Err(self.opaque(value)),
             Use::Scalar => self.scalar(value),
+            Use::TextParts if value.is_instance_of::<PyTuple>() => {
+                self.for_formatting(&self.tuple(&value.cast::<PyTuple>()?.iter().collect::<Vec<_>>())?)
+            }
+            Use::Text | Use::TextParts => self.for_formatting(value),
             Use::Index => self.index(value),
             Use::Iterable => self.iterator_for_c(value),
             Use::Key => self.key(value),

@@ -3,6 +3,7 @@
 use pyo3::exceptions::PyWarning;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
+use stoker_ir::guard::Access;
 
 use super::NativeCall;
 use super::callbacks::Super;
@@ -74,6 +75,12 @@ impl<'py> Tracer<'_, 'py> {
             | ("sys", "_getframe", _) => {
                 return Err(self.unsupported(breaks::BYTECODE, format!("{}() looks at the running frame", call.method)));
             }
+            ("sys", "getrecursionlimit", [])
+            | ("_abc", "get_cache_token", [])
+            | ("torch._C", "get_num_threads", []) => self.read_existing(Access::Call(
+                self.locate(call.callee)?.ok_or_else(|| self.opaque(call.callee))?,
+                Vec::new(),
+            ))?,
             ("sys", "exception", []) => self.handling.borrow().clone().unwrap_or_else(|| self.none()),
             ("sys", "exc_info", []) => match self.handling.borrow().clone() {
                 Some(exception) => self.tuple(&[self.type_of(&exception)?, exception, self.none()])?,

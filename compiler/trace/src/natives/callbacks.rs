@@ -20,6 +20,7 @@ pub enum Answer {
     Any,
     Truth,
     Plain,
+    Text,
 }
 
 /// The running interpreter, without its lifetimes.
@@ -62,6 +63,7 @@ impl Interpreter for Tracer<'_, '_> {
             Answer::Any => result,
             Answer::Truth => self.boolean(self.truth(&result)?),
             Answer::Plain => self.plain(&result)?,
+            Answer::Text => self.for_formatting(&result)?,
         };
         Ok(answer.unbind())
     }
@@ -106,7 +108,65 @@ impl TracedCallable {
     }
 }
 
+/// An object that `%` or `str.format` is to write. It forwards to the model `format_part`.
+#[pyclass(frozen, immutable_type, module = "stoker._native")]
+struct TracedText(TracedCallable);
+
+#[pymethods]
+impl TracedText {
+    fn __str__(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        self.ask(py, "__str__", None)
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        self.ask(py, "__repr__", None)
+    }
+
+    fn __float__(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        self.ask(py, "__float__", None)
+    }
+
+    fn __int__(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        self.ask(py, "__int__", None)
+    }
+
+    fn __index__(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        self.ask(py, "__index__", None)
+    }
+
+    fn __format__(&self, spec: Obj<'_>) -> PyResult<Py<PyAny>> {
+        self.ask(spec.py(), "__format__", Some(spec))
+    }
+
+    fn __getitem__(&self, key: Obj<'_>) -> PyResult<Py<PyAny>> {
+        self.ask(key.py(), "__getitem__", Some(key))
+    }
+
+    fn __getattribute__(&self, name: Obj<'_>) -> PyResult<Py<PyAny>> {
+        self.ask(name.py(), "getattr", Some(name))
+    }
+}
+
+impl TracedText {
+    fn ask<'py>(&self, py: Python<'py>, method: &str, argument: Option<Obj<'py>>) -> PyResult<Py<PyAny>> {
+        let args: Vec<_> = [method.into_pyobject(py)?.into_any()].into_iter().chain(argument).collect();
+        self.0.__call__(PyTuple::new(py, args)?.unbind(), None)
+    }
+}
+
 impl<'py> Tracer<'_, 'py> {
+    /// A value that C code can write as text.
+    pub(super) fn for_formatting(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let forwarding = |part: &Obj<'py>| {
+            if self.is_symbolic_number(part) {
+                return self.concrete(part).map(Some);
+            }
+            let callee = self.method(&self.known.models.as_any().get_item("format_part")?, part)?.unbind();
+            Ok(Some(Bound::new(self.py, TracedText(TracedCallable { callee, answer: Answer::Text }))?.into_any()))
+        };
+        self.plain_copy(value, 0, &forwarding)?.ok_or_else(|| self.opaque(value))
+    }
+
     pub(super) fn callback(&self, callee: &Obj<'py>, answer: Answer) -> PyResult<Obj<'py>> {
         let callback = Bound::new(self.py, TracedCallable { callee: callee.clone().unbind(), answer })?.into_any();
         self.add_note(&callback, Note::StandsFor(callee.clone()));

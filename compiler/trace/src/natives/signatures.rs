@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 
 use self::Use::{
     Callback, Changed, Contents, Fresh, Held, Index, Iterable, Key, Keys, Plain, PlainCallback, Predicate, Scalar,
+    Text, TextParts,
 };
 use super::NativeCall;
 use crate::known::inherits;
@@ -24,6 +25,10 @@ pub enum Use {
     Fresh,
     /// Takes the C value of a number or string, which may be of a subclass.
     Scalar,
+    /// Writes it as text.
+    Text,
+    /// The same, or its items if it is any kind of tuple.
+    TextParts,
     /// An index or a slice.
     Index,
     Iterable,
@@ -49,6 +54,7 @@ impl Signature {
         match name {
             _ if self.0.iter().all(|usage| matches!(usage, Held | Fresh)) => Held,
             _ if self.0 == [Plain] && name != "key" => Plain,
+            _ if self.0 == [Scalar, Text] => Text,
             "iterable" => Iterable,
             "key" | "repl" => PlainCallback,
             "fillvalue" | "object" => Held,
@@ -62,7 +68,7 @@ pub fn signature(call: &NativeCall<'_, '_>) -> Option<Signature> {
     let uses: &[Use] = match owner {
         _ if method == "__class_getitem__" => &[Held],
         "builtins.int" | "builtins.bool" | "builtins.float" | "builtins.complex" | "builtins.str"
-        | "builtins.bytes" => scalar(method),
+        | "builtins.bytes" => scalar(owner, method),
         "builtins.list" | "builtins.tuple" | "collections.deque" | "torch.Size" => sequence(owner, method)?,
         "builtins.set" | "builtins.frozenset" | "builtins.dict_keys" | "builtins.odict_keys" => set(owner, method)?,
         "builtins.dict" | "collections.OrderedDict" | "collections.defaultdict" => dict(method)?,
@@ -112,11 +118,13 @@ fn of_exception(call: &NativeCall<'_, '_>, link: &str) -> bool {
     call.callee.getattr(link).is_ok_and(|class| inherits(&class, &class.py().get_type::<PyBaseException>()))
 }
 
-fn scalar(method: &str) -> &'static [Use] {
+fn scalar(owner: &str, method: &str) -> &'static [Use] {
     match method {
         "__new__" | "from_bytes" | "fromhex" => &[Held, Plain],
         "join" => &[Scalar, Keys],
-        "format" | "format_map" | "__mod__" | "translate" | "maketrans" => &[Plain],
+        "format" | "format_map" => &[Scalar, Text],
+        "__mod__" if matches!(owner, "builtins.str" | "builtins.bytes") => &[Scalar, TextParts],
+        "translate" | "maketrans" => &[Plain],
         _ => &[Scalar],
     }
 }

@@ -99,6 +99,15 @@ impl<'py> Tracer<'_, 'py> {
         }
     }
 
+    fn negation(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let condition = self.condition(value)?;
+        if self.is_symbolic_number(&condition) {
+            self.arithmetic("not_", &[condition])
+        } else {
+            Ok(self.boolean(!condition.is_truthy()?))
+        }
+    }
+
     pub fn len(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
         let no_length = || PyTypeError::new_err(format!("object of type '{}' has no len()", self.class_name(value)));
         self.call(&self.special(value, "__len__")?.ok_or_else(no_length)?, Args::default())
@@ -118,7 +127,7 @@ impl<'py> Tracer<'_, 'py> {
             UnaryOp::Positive => "pos",
             UnaryOp::Negative => "neg",
             UnaryOp::Invert => "invert",
-            UnaryOp::Not => return Ok(self.boolean(!self.truth(operand)?)),
+            UnaryOp::Not => return self.negation(operand),
             UnaryOp::Truth => return self.condition(operand),
         };
         if self.is_symbolic_number(operand) {

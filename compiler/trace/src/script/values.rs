@@ -23,7 +23,12 @@ impl<'py> Tracer<'_, 'py> {
             Some(Note::Born(checkpoint)) => *checkpoint,
             _ => 0,
         };
-        self.stop(Halt::Break { code: breaks::ESCAPES, detail: format!("a {}", self.class_name(value)), at: Some(at) })
+        let name = self.generator_index(value).and_then(|index| self.generator_name(index));
+        self.stop(Halt::Break {
+            code: breaks::ESCAPES,
+            detail: format!("a {}", name.unwrap_or_else(|| self.class_name(value))),
+            at: Some(at),
+        })
     }
 
     fn remember(&self, value: &Obj<'py>, var: Var) -> Var {
