@@ -116,7 +116,7 @@ def test_super_cells_and_locals_work_in_the_eager_rest_of_a_frame(counted: Count
 def test_a_traceback_and_a_warning_point_at_the_users_lines() -> None:
     def inner(x: torch.Tensor) -> None:
         if x.sum() > 0:
-            warnings.warn(f"careful with {x}", stacklevel=1)
+            warnings.warn("careful", stacklevel=1, source=SINK)  # The stream makes this call a graph break.
         SINK.write(x)  # type: ignore[arg-type]
 
     def outer(x: torch.Tensor) -> torch.Tensor:
