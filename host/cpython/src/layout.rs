@@ -141,7 +141,9 @@ pub unsafe fn instance_dict_word(object: Ptr) -> Option<Word> {
     // SAFETY: the module's contract.
     unsafe {
         let place = _PyObject_GetDictPtr(object);
-        (!place.is_null() && (*ffi::Py_TYPE(object)).tp_dictoffset >= -1).then(|| Word::at(place))
+        let class = &*ffi::Py_TYPE(object);
+        let follows_items = class.tp_dictoffset < 0 && class.tp_itemsize != 0;
+        (!place.is_null() && !follows_items).then(|| Word::at(place))
     }
 }
 
