@@ -3,12 +3,11 @@
 from typing import Any
 
 import pytest
+import stoker
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-
-import stoker
 from conftest import assert_same, check
+from torch import Tensor, nn
 
 # The input's and the weight's sizes, and the keywords.
 LAYERS: dict[str, tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]]] = {
