@@ -194,6 +194,15 @@ def test_arithmetic_on_changing_ints_is_pythons() -> None:
     agree(numbers, [(torch.ones(2), n) for n in (7, 9, -7, 0, 2**40, 11)])
 
 
+def test_a_loop_over_changing_numbers_cannot_grow_an_expression_without_bound() -> None:
+    def churn(x: Tensor, n: int, rate: float) -> tuple[Any, ...]:
+        for _ in range(60):
+            n, rate = (n * n + n + 3) % 50, rate * (1 - rate) + rate / 2
+        return x + n, rate
+
+    agree(churn, [(torch.ones(2), n, 1 / n) for n in (7, 9, 11)])
+
+
 def test_sizes_and_numbers_read_from_tensors_stay_in_one_graph(counted: Counted) -> None:
     def select(x: Tensor, y: Tensor, threshold: Tensor) -> tuple[Any, ...]:
         keep = x > threshold

@@ -19,6 +19,7 @@ pub fn arithmetic<'py>(symbols: &Symbols, name: &str, operands: &[Obj<'py>]) -> 
         operands.iter().map(|operand| from_python(symbols, operand).map(|n| symbols.simplify(&n))).collect();
     if let Some(numbers) = numbers.iter().cloned().collect::<Option<Vec<Number>>>()
         && !numbers.iter().all(Number::is_const)
+        && numbers.iter().all(Number::is_small)
         && let Some(result) = apply(symbols, name, &numbers, Overflow::Checked)
     {
         return Ok(to_python(py, symbols, &result)?);

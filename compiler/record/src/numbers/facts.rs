@@ -106,7 +106,8 @@ impl Facts {
     /// Measures each factor from its lower bound. That shows `a * b - b > 0` for `a, b >= 2`, as intervals cannot.
     fn monotonic(&self, size: &Size) -> Range {
         let terms = size.terms();
-        if terms.len() < 2 {
+        // Each factor doubles the terms of the expansion.
+        if terms.len() < 2 || terms.iter().any(|term| term.factors.len() > 6) {
             return Range::ANY;
         }
         let mut shifted = Size::ZERO;

@@ -6,6 +6,7 @@ mod node;
 mod substitute;
 mod symbols;
 
+use stoker_ir::size::Atom;
 use stoker_ir::{Compare, Cond, Real, Size};
 
 pub use arithmetic::arithmetic;
@@ -26,6 +27,17 @@ impl Number {
         matches!(self, Number::Int(Size::Const(_)) | Number::Real(Real::Const(_)) | Number::Bool(Cond::Const(_)))
     }
 
+    /// Whether more may be built on it. A loop could otherwise double an expression at every turn.
+    pub fn is_small(&self) -> bool {
+        const MOST_ATOMS: usize = 24;
+        const MOST_OPERATIONS: usize = 256;
+        match self {
+            Number::Int(size) => atoms(size) <= MOST_ATOMS,
+            Number::Real(real) => real_operations(real) <= MOST_OPERATIONS,
+            Number::Bool(cond) => operations(cond) <= MOST_OPERATIONS,
+        }
+    }
+
     /// Python's `bool`.
     pub fn truth(&self) -> Cond {
         match self {
@@ -33,6 +45,34 @@ impl Number {
             Number::Real(real) => Cond::Reals(Compare::Ne, real.clone(), 0.0.into()),
             Number::Bool(cond) => cond.clone(),
         }
+    }
+}
+
+fn atoms(size: &Size) -> usize {
+    let Size::Sum(terms) = size else { return 0 };
+    let inside = |atom: &Atom| match atom {
+        Atom::Sym(_) => 0,
+        Atom::FloorDiv(a, b) | Atom::Mod(a, b) | Atom::Min(a, b) | Atom::Max(a, b) => atoms(a) + atoms(b),
+    };
+    terms.iter().flat_map(|term| &term.factors).map(|atom| 1 + inside(atom)).sum()
+}
+
+fn real_operations(real: &Real) -> usize {
+    1 + match real {
+        Real::Const(_) | Real::Sym(_) => 0,
+        Real::FromInt(size) => atoms(size),
+        Real::Unary(_, operand) => real_operations(operand),
+        Real::Binary(_, left, right) => real_operations(left) + real_operations(right),
+    }
+}
+
+fn operations(cond: &Cond) -> usize {
+    1 + match cond {
+        Cond::Const(_) => 0,
+        Cond::Ints(_, left, right) => atoms(left) + atoms(right),
+        Cond::Reals(_, left, right) => real_operations(left) + real_operations(right),
+        Cond::Not(cond) => operations(cond),
+        Cond::All(conds) | Cond::Any(conds) => conds.iter().map(operations).sum(),
     }
 }
 

@@ -16,6 +16,7 @@ use crate::renumber::{Renumberer, drop_unused_inputs};
 use crate::roles::Roles;
 use crate::segments::{Handles, Tracking, add_input};
 use crate::session::Session;
+use crate::torch::Context;
 use crate::{Failure, Obj, Recording, Symbolic, TensorId, finish, layout, unsupported};
 
 pub struct Recorder {
@@ -35,7 +36,10 @@ impl Recorder {
         let entered = state.enter(py)?;
         let session = Session::new(py, state)?;
         // A write through a view is then differentiated through the same views, not through `as_strided`.
-        session.get().torch.native.bind(py).call_method1("_set_view_replay_enabled", (true,))?;
+        let native = session.get().torch.native.bind(py);
+        let no_overrides = Context::enter(native.call_method0("DisableTorchFunction")?)?;
+        native.call_method1("_set_view_replay_enabled", (true,))?;
+        drop(no_overrides);
         Ok(Recorder {
             session: session.unbind(),
             roles: Roles::get(py)?,
