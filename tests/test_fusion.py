@@ -91,7 +91,7 @@ LAYERS: dict[str, Function] = {
     "pooling": lambda x, w: [F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, (2, 4))],
     "pooling_channels_last": lambda x, w: [
         F.max_pool2d(x.contiguous(memory_format=torch.channels_last), *window).tanh() * w[:, None, None]
-        for window in [(3, 2, 1), (2,), (3, 1), ((2, 3), (3, 2), (1, 0))]
+        for window in [(3, 2, 1), (2, 2), (3, 1), ((2, 3), (3, 2), (1, 0))]
     ],
     "moves": lambda x, w: [F.pad(x, (1, 2, 0, 3)), x.roll(3, 2), x.flip(0, 3), x.repeat(1, 2, 1, 1), x[1, :, 2:-1]],
     "losses": lambda x, w: [F.mse_loss(x[0], x[1]), F.smooth_l1_loss(x[0], x[1]), F.huber_loss(x[0], x[1], "sum")],
@@ -107,6 +107,13 @@ LAYERS: dict[str, Function] = {
 def test_layers(name: str, shape: tuple[int, ...], dynamic: bool | None) -> None:
     x, weight = torch.randn(shape, requires_grad=True), torch.randn(6, requires_grad=True)
     check(LAYERS[name], x, weight, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "attention"])
+def test_layers_run_forward_without_aten(name: str) -> None:
+    schedules = stoker.explain(LAYERS[name])(torch.randn(2, 6, 4, 8), torch.randn(6)).schedules
+    assert "kernel" in schedules[0]
+    assert "aten." not in schedules[0]
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])

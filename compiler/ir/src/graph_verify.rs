@@ -57,6 +57,8 @@ impl Graph {
             self.nodes.split_at_checked(first_node).ok_or("the backward starts too late")?;
         forward.iter().try_for_each(|node| self.verify_node(node, &mut defined))?;
         self.verify_endings(&defined)?;
+        let in_forward = |(start, end): &(usize, usize)| start <= end && *end <= first_node;
+        require(self.recompute.iter().all(in_forward), || "a checkpoint is not inside the forward".into())?;
         let Some(backward) = &self.backward else { return Ok(()) };
         require(backward.tangents.len() == self.results.len(), || "each result needs a tangent's place".into())?;
         require(backward.gradients.len() == self.inputs.len(), || "each input needs a gradient's place".into())?;

@@ -4,7 +4,7 @@ mod support;
 
 use expect_test::{Expect, expect};
 use stoker_ir::Bindings;
-use stoker_ir::program::Lowered;
+use stoker_ir::program::{Lowered, Saved};
 use stoker_passes::{Options, lower, variant};
 
 fn lowered(text: &str, kernels: bool) -> Lowered {
@@ -294,6 +294,25 @@ fn an_input_that_eager_does_not_save_is_not_saved() {
         return b2
     "#]],
     );
+}
+
+#[test]
+fn a_checkpoint_saves_only_what_enters_it() {
+    let mut graph = support::graph(
+        "input x: float32[64, 64], w: float32[64, 64]
+         first: float32[64, 64] = aten.mm.default(x, w)
+         second: float32[64, 64] = aten.mm.default(first, w)
+         y: float32[64, 64] = aten.sin.default(second)
+         results y
+         tangents g: float32[64, 64]
+         g_second: float32[64, 64] = aten.mul.Tensor(g, second)
+         g_w: float32[64, 64] = aten.mm.default(first, g_second)
+         gradients _, g_w",
+    );
+    let saved = |graph: &_| lower(graph, &Bindings::default(), &Options::default()).unwrap().backward.unwrap().saved;
+    assert_eq!(saved(&graph), [Saved::Output(1), Saved::Output(2)]);
+    graph.recompute.push((0, 3));
+    assert_eq!(saved(&graph), [Saved::Input(0), Saved::Input(1)]);
 }
 
 const LOSS_AND_LOGITS: &str = "

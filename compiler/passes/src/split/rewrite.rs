@@ -26,23 +26,21 @@ pub fn pure(name: &str) -> Aten {
 /// Before the joint graph is split.
 pub fn for_saving(graph: &Graph, options: &Options) -> Graph {
     let mut rewriter = Rewriter { graph: Graph { nodes: Vec::new(), ..graph.clone() } };
-    let backward_from = graph.backward.as_ref().map(|backward| backward.first_node);
-    let mut first_node = 0;
-    for (position, node) in graph.nodes.iter().enumerate() {
+    let mut moved_to = vec![0];
+    for node in &graph.nodes {
         let result = node.results.first().copied().flatten().filter(|value| options.fuses(graph.ty(*value)));
         let replaced = result.and_then(|result| match name(node) {
             "aten.bernoulli_.float" => rewriter.mask_as_bools(node, result),
-            "aten._log_softmax.default" if backward_from.is_some() => rewriter.log_softmax_in_steps(node, result),
+            "aten._log_softmax.default" if graph.backward.is_some() => rewriter.log_softmax_in_steps(node, result),
             _ => None,
         });
         if replaced.is_none() {
             rewriter.graph.nodes.push(node.clone());
         }
-        if Some(position) < backward_from {
-            first_node = rewriter.graph.nodes.len();
-        }
+        moved_to.push(rewriter.graph.nodes.len());
     }
-    rewriter.graph.backward.iter_mut().for_each(|backward| backward.first_node = first_node);
+    rewriter.graph.backward.iter_mut().for_each(|backward| backward.first_node = moved_to[backward.first_node]);
+    rewriter.graph.recompute = graph.recompute.iter().map(|(start, end)| (moved_to[*start], moved_to[*end])).collect();
     rewriter.graph
 }
 

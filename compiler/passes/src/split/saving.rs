@@ -3,7 +3,7 @@
 //! Costs are in bytes moved. An input or a result is saved as it is only if eager's backward reads it too:
 //! the caller may change any other before the backward runs.
 
-use stoker_ir::graph::{Backward, Graph, Op, Value, Write};
+use stoker_ir::graph::{Backward, Effect, Graph, Node, Op, Value, Write};
 use stoker_ir::program::Saved;
 
 use super::flow::{Network, UNCUTTABLE};
@@ -37,6 +37,9 @@ struct Usage {
     stored_by_backward: bool,
     read_by_backward: bool,
     held_by: Option<Saved>,
+    /// The user's `checkpoint` under which it was made, by number, and whether anything outside that uses it.
+    checkpoint: Option<usize>,
+    leaves_checkpoint: bool,
 }
 
 pub fn choose(graph: &Graph, backward: &Backward, facts: &Facts, options: &Options) -> Choice {
@@ -64,6 +67,10 @@ pub fn choose(graph: &Graph, backward: &Backward, facts: &Facts, options: &Optio
         let vertex = first_node + position;
         let recomputing = |value: &Value| match classes[position] {
             Class::View => 0,
+            // What leaves one checkpoint is where the next starts from.
+            _ if usage[value.index()].checkpoint.is_some() => {
+                if can_repeat(node) && !usage[value.index()].leaves_checkpoint { 0 } else { UNCUTTABLE }
+            }
             Class::Elementwise(cost) => {
                 let storing = if usage[value.index()].stored_by_backward { bytes(*value) * 3 / 2 } else { 0 };
                 elements(*value) * cost.min(1 << 12) / INSTRUCTIONS_PER_BYTE + storing
@@ -94,12 +101,21 @@ pub fn choose(graph: &Graph, backward: &Backward, facts: &Facts, options: &Optio
     Choice { saved: saved.collect(), recomputed }
 }
 
+fn can_repeat(node: &Node) -> bool {
+    let Op::Aten(aten) = &node.op else { return true };
+    matches!(aten.effect, Effect::Pure | Effect::Checks) && aten.binds.is_empty()
+}
+
 fn survey(graph: &Graph, backward: &Backward, classes: &[Class]) -> Vec<Usage> {
     let mut usage = vec![Usage::default(); graph.types.len()];
     let base = |usage: &[Usage], value: Value| usage[value.index()].base.unwrap_or(value);
     graph.inputs.iter().for_each(|input| usage[input.index()].in_forward = true);
+    let mut checkpoints = vec![None; graph.nodes.len()];
+    for (number, (start, end)) in graph.recompute.iter().enumerate() {
+        checkpoints[*start..*end].fill(Some(number));
+    }
     for (position, (node, class)) in graph.nodes.iter().zip(classes).enumerate() {
-        let in_forward = position < backward.first_node;
+        let (in_forward, checkpoint) = (position < backward.first_node, checkpoints[position]);
         let operands: Vec<Value> = node.operands().into_iter().map(|value| base(&usage, value)).collect();
         let is_library = *class == Class::Library;
         let depth = operands.iter().map(|value| usage[value.index()].depth).max().unwrap_or(0) + u32::from(is_library);
@@ -110,12 +126,21 @@ fn survey(graph: &Graph, backward: &Backward, classes: &[Class]) -> Vec<Usage> {
                 operand.read_by_backward = true;
                 operand.stored_by_backward |= is_library;
             } else if viewed.is_none() {
+                // Eager's backward runs a checkpoint's nodes again, so it reads their operands.
+                operand.read_by_backward |= checkpoint.is_some();
+                operand.leaves_checkpoint |= operand.checkpoint != checkpoint;
                 operand.stored_by_forward |= is_library || *operand.user_depth.get_or_insert(depth) != depth;
             }
         }
         for result in node.results.iter().flatten() {
-            usage[result.index()] =
-                Usage { base: viewed, in_forward, depth, stored_by_forward: is_library, ..Usage::default() };
+            usage[result.index()] = Usage {
+                base: viewed,
+                in_forward,
+                depth,
+                checkpoint,
+                stored_by_forward: is_library,
+                ..Usage::default()
+            };
         }
     }
 
@@ -126,6 +151,7 @@ fn survey(graph: &Graph, backward: &Backward, classes: &[Class]) -> Vec<Usage> {
         // That memory is the caller's, so saving it otherwise takes a copy.
         let memory = base(&usage, value);
         usage[memory.index()].stored_by_forward = false;
+        usage[memory.index()].leaves_checkpoint = true;
     }
     for write in &graph.writes {
         let (Write::Direct { input, .. } | Write::Tracked { input, .. }) = write;
