@@ -48,6 +48,8 @@ class CompiledModule(nn.Module):
     _compiled_call: _native.Compiled
     _compiled_forward: _native.Compiled
     forward = _Forward()
+    # Hides the property of that name in the class that `torch.compile` returns, which may be a base.
+    training = True
 
     def __init_subclass__(cls, **_: object) -> None:
         """Hides the subclass from the module's own hook, which may keep a registry or demand keywords."""
