@@ -38,8 +38,8 @@ pub fn translate(graph: &Graph, returns: Returns<'_>, facts: &Facts, options: &O
         translator.node(node)?;
     }
     builder.set_origin(None);
-    let outputs = translator.outputs(returns)?;
-    translator.writes()?;
+    let outputs = translator.outputs(returns);
+    translator.writes();
     Ok(builder.finish(outputs))
 }
 
@@ -223,19 +223,19 @@ impl<'b> Translator<'b> {
         self.tensor(value).copied(&ty.strides).id
     }
 
-    fn outputs(&mut self, returns: Returns<'_>) -> Result<Vec<Option<Id>>, Error> {
+    fn outputs(&mut self, returns: Returns<'_>) -> Vec<Option<Id>> {
         let gradients = match returns {
-            Returns::Results(results) => return Ok(results.iter().map(|value| Some(self.owned(*value))).collect()),
+            Returns::Results(results) => return results.iter().map(|value| Some(self.owned(*value))).collect(),
             Returns::Gradients(gradients) => gradients,
         };
         let mut made = vec![None; self.tensors.len()];
         let tangents = self.graph.backward.iter().flat_map(|backward| backward.tangents.iter().flatten());
         tangents.for_each(|tangent| made[tangent.index()] = self.tensors[tangent.index()].map(|tensor| tensor.id));
         let mut output = |value: Value| *made[value.index()].get_or_insert_with(|| self.owned(value));
-        Ok(gradients.iter().map(|gradient| gradient.map(&mut output)).collect())
+        gradients.iter().map(|gradient| gradient.map(&mut output)).collect()
     }
 
-    fn writes(&mut self) -> Result<(), Error> {
+    fn writes(&mut self) {
         let direct = |write: &Write| match write {
             Write::Direct { input, value } => Some((self.tensor(self.graph.inputs[*input]), *value)),
             Write::Tracked { .. } => None,
@@ -258,7 +258,6 @@ impl<'b> Translator<'b> {
             self.builder.keep(self.builder.action(Kind::Commit));
         }
         writes.into_iter().for_each(|write| self.builder.keep(self.builder.action(write)));
-        Ok(())
     }
 }
 

@@ -59,11 +59,11 @@ fn index<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     let mut others = (0..start).chain(end..sizes.len());
     let (mut index, mut lookups) = (Vec::new(), Vec::new());
     for dim in 0..x.rank() {
-        if !indexed.contains(&dim) {
+        let Some(values) = listed.get(dim).filter(|values| **values != Arg::None) else {
             index.push(axis(others.next()?));
             continue;
-        }
-        let values = args.tensor_of(&listed[dim]).filter(|values| matches!(values.dtype(), DType::I32 | DType::I64))?;
+        };
+        let values = args.tensor_of(values).filter(|values| matches!(values.dtype(), DType::I32 | DType::I64))?;
         let (values, bound) = (values.cast(DType::I64), x.size(dim));
         let (values, bound) = checked(args, values.lt(0.0).choose(values + &bound, values), bound)?;
         index.push(axis(sizes.len() + lookups.len()));
