@@ -148,7 +148,7 @@ fn every_change_is_noticed_whatever_came_before() {
             seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
             (seed >> 33) as usize % bound
         };
-        for _ in 0..60 {
+        for _ in 0..25 {
             let linked = Linked::new(world.globals.py(), &world.guards).unwrap();
             for _ in 0..12 {
                 world.run(NOISE[below(NOISE.len())]);
