@@ -8,13 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import pytest
+import stoker
 import torch
 import torch.nn.functional as F
 from conftest import assert_same
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-
-import stoker
 
 
 def compiled(function: Callable[..., Any]) -> Any:

@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pytest
+import stoker
 import torch
 import torch.nn.functional as F
 from conftest import Processes, check
 from torch import Tensor
-
-import stoker
 
 Counted = Callable[[], stoker.Stats]
 
