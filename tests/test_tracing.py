@@ -224,6 +224,7 @@ def test_reports_are_replayed_in_order_without_a_break(counted, caplog):
             function(torch.ones(3))
     assert output.getvalue() == "shape [3]\n" * 2
     assert caplog.messages == ["once", "rows: 3", "rows: 3"]
+    assert caplog.records[-1].funcName == "function"
 
 
 def test_python_random_draws_anew_at_each_call(counted):

@@ -69,6 +69,8 @@ def rehearse(callee: Any, args: tuple[Any, ...], keywords: dict[str, Any] | None
         return callee(*args, **keywords or {})
     with np.errstate(all="ignore"):
         result = callee(*args, **keywords or {})
-    if name != "__len__" and not (result is None or result is NotImplemented or isinstance(result, list | tuple) or holds_numbers(result)):
+    if name != "__len__" and not (
+        result is None or result is NotImplemented or isinstance(result, list | tuple) or holds_numbers(result)
+    ):
         raise ValueError("Python needs a value that is inside an array")
     return result

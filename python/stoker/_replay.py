@@ -53,7 +53,7 @@ def restore_state(owner: Any, state: Any) -> None:
 
 def bind(function: Any, receiver: object) -> Any:
     if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
-        return function.__get__(receiver)
+        return function.__get__(receiver, type(receiver))
     return types.MethodType(function, receiver)
 
 
@@ -126,7 +126,11 @@ class _Attached(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         function = ctx._stoker_function
         backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
-        return backward(ctx, list(gradients)) if getattr(function, "boxed_grads_call", False) else backward(ctx, *gradients)
+        return (
+            backward(ctx, list(gradients))
+            if getattr(function, "boxed_grads_call", False)
+            else backward(ctx, *gradients)
+        )
 
 
 def attach_backward(function: type, inputs: Any, outputs: Any, saved: Any, inert: Any) -> tuple[Any, ...]:

@@ -117,6 +117,9 @@ pub enum Note<'py> {
     Born(Checkpoint),
 }
 
+/// A table by address, which holds each object so that its address is not reused.
+type ByIdentity<'py, T> = RefCell<FxHashMap<usize, (Obj<'py>, T)>>;
+
 pub struct Tracer<'a, 'py> {
     pub py: Python<'py>,
     pub request: &'a Request,
@@ -133,8 +136,8 @@ pub struct Tracer<'a, 'py> {
     /// Something has happened that a rerun in eager would repeat.
     pub committed: Cell<bool>,
     pub codes: RefCell<FxHashMap<usize, Rc<Code<'py>>>>,
-    pub native_names: RefCell<FxHashMap<usize, (Obj<'py>, Option<Rc<str>>)>>,
-    pub notes: RefCell<FxHashMap<usize, (Obj<'py>, Rc<Note<'py>>)>>,
+    pub native_names: ByIdentity<'py, Option<Rc<str>>>,
+    pub notes: ByIdentity<'py, Rc<Note<'py>>>,
     /// The exception that the innermost open `except` block is handling.
     pub handling: RefCell<Option<Obj<'py>>>,
     pub halt: RefCell<Option<Halt>>,
@@ -142,6 +145,8 @@ pub struct Tracer<'a, 'py> {
     pub unwound: RefCell<Vec<Unwound>>,
     /// The same frames themselves, after [`Halt::Arrived`].
     pub suspended: RefCell<Vec<Frame<'py>>>,
+    /// The function and line of each call that is under way, outermost first.
+    pub callers: RefCell<Vec<(Obj<'py>, u32)>>,
     pub checkpoint: Cell<Checkpoint>,
     pub stop_at: Option<Checkpoint>,
     pub depth: Cell<usize>,
@@ -178,6 +183,7 @@ impl<'a, 'py> Tracer<'a, 'py> {
             halt: RefCell::default(),
             unwound: RefCell::default(),
             suspended: RefCell::default(),
+            callers: RefCell::default(),
             checkpoint: Cell::new(0),
             stop_at,
             depth: Cell::new(0),

@@ -345,7 +345,13 @@ impl<'py> Tracer<'_, 'py> {
         if frame.code.library && self.treatment(&callee) == Some("break") {
             return Ok(self.none());
         }
-        self.tail_call(&callee, args, frame.resumable)
+        if frame.model {
+            return self.call(&callee, args);
+        }
+        self.callers.borrow_mut().push((frame.function.clone(), frame.current().line));
+        let result = self.tail_call(&callee, args, frame.resumable);
+        self.callers.borrow_mut().pop();
+        result
     }
 
     fn make_function(&self, frame: &mut Frame<'py>, parts: u32) -> PyResult<Obj<'py>> {

@@ -100,6 +100,23 @@ impl<'py> Tracer<'_, 'py> {
         Ok(id)
     }
 
+    /// The traced frame that a report's `stacklevel` names, which then becomes the innermost.
+    fn take_reported_caller(&self, args: &mut Args<'py>, is_logging: bool) -> Option<(Obj<'py>, u32)> {
+        let is_warning = |args: &Args<'py>| {
+            !is_logging && args.positional.get(1).is_some_and(|category| category.is_instance_of::<PyType>())
+        };
+        let by_position = is_warning(args);
+        let by_keyword = args.keywords.iter_mut().find(|(name, _)| name == "stacklevel").map(|(_, level)| level);
+        let given = by_keyword.or(args.positional.get_mut(2).filter(|_| by_position));
+        let level = given.as_ref().map_or(Some(1), |level| level.extract::<usize>().ok())?.max(1);
+        let callers = self.callers.borrow();
+        let caller = callers.iter().rev().nth(level - 1).or(callers.first())?;
+        if let Some(given) = given {
+            *given = self.int(1);
+        }
+        Some(caller.clone())
+    }
+
     /// Leaves a call that only reports something, as `print` does, until the graph has run.
     pub(super) fn replay_report(&self, callee: &Obj<'py>, args: &Args<'py>) -> PyResult<Obj<'py>> {
         // What is printed must be as it is now. Streams, loggers and warning classes are only passed along.
@@ -117,7 +134,12 @@ impl<'py> Tracer<'_, 'py> {
         for (name, value) in &args.keywords {
             kept.keywords.push((name.clone(), if name == "file" { value.clone() } else { snapshot(value)? }));
         }
-        self.replay(Callee::Value(callee.clone()), kept);
+        let callee = callee.clone();
+        let callee = match self.take_reported_caller(&mut kept, is_method) {
+            Some((function, line)) => Callee::From { callee, function, line },
+            None => Callee::Value(callee),
+        };
+        self.replay(callee, kept);
         Ok(self.none())
     }
 }

@@ -198,10 +198,11 @@ impl<'py> Tracer<'_, 'py> {
     fn import_bound_native(&self, path: Path, method: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
         let Some(name) = self.pin(Access::Field(path, "__name__".to_owned())) else { return Ok(None) };
         let owner = self.field(method, "__self__")?;
-        for class in method.getattr("__self__")?.get_type().mro() {
+        let receiver = method.getattr("__self__")?;
+        for class in receiver.get_type().mro() {
             let descriptor = raw_class_attr(&class, &name.to_string());
             if let Some(descriptor) = descriptor.filter(|descriptor| self.native_name(descriptor).is_some()) {
-                let rebound = descriptor.call_method1("__get__", (method.getattr("__self__")?,));
+                let rebound = descriptor.call_method1("__get__", (&receiver, receiver.get_type()));
                 if rebound.and_then(|rebound| rebound.eq(method)).unwrap_or(false) && !owner.is_none() {
                     self.pin(Access::Field(path, "__qualname__".to_owned()));
                     return self.known.method.call1((descriptor, owner)).map(Some);

@@ -17,6 +17,12 @@ pub struct Effect<'py> {
 
 pub enum Callee<'py> {
     Value(Obj<'py>),
+    /// To be called as if from this line of this function, which is what warnings and log records name.
+    From {
+        callee: Obj<'py>,
+        function: Obj<'py>,
+        line: u32,
+    },
     /// A dotted name in a module.
     Global(&'static str, &'static str),
 }

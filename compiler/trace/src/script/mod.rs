@@ -194,7 +194,7 @@ impl<'py> Tracer<'_, 'py> {
 
     fn build_callee(&self, callee: &Callee<'py>) -> PyResult<Var> {
         match callee {
-            Callee::Value(callee) => self.build(callee),
+            Callee::Value(callee) | Callee::From { callee, .. } => self.build(callee),
             Callee::Global(module, name) => Ok(self.global(module, name)),
         }
     }
@@ -270,7 +270,12 @@ impl<'py> Tracer<'_, 'py> {
         let effects = std::mem::take(&mut self.journal.borrow_mut().effects);
         let mut calls = Vec::new();
         for effect in &effects {
-            calls.push(self.prepare_call(self.build_callee(&effect.callee)?, &effect.args)?);
+            calls.push(match (self.prepare_call(self.build_callee(&effect.callee)?, &effect.args)?, &effect.callee) {
+                (Make::Call { callee, args, keywords }, Callee::From { function, line, .. }) => {
+                    Make::CallFrom { function: self.build(function)?, line: *line, callee, args, keywords }
+                }
+                (call, _) => call,
+            });
         }
         self.fill_cells()?;
         if !calls.is_empty() {
@@ -306,6 +311,8 @@ impl<'py> Tracer<'_, 'py> {
 
     fn live_frame(&self, frame: &Frame<'py>) -> PyResult<LiveFrame> {
         let build = |value: Option<&Obj<'py>>| value.map(|value| self.build(value)).transpose();
+        // A dead local may be the last reference to an object whose end the program can notice.
+        let outlives = |value: &Obj<'py>| self.outside(value).is_some();
         let live = stoker_cpython::live_slots(&frame.code.decoded, frame.at);
         Ok(LiveFrame {
             function: self.build(&frame.function)?,
@@ -314,7 +321,7 @@ impl<'py> Tracer<'_, 'py> {
                 .locals
                 .iter()
                 .zip(live)
-                .map(|(value, live)| build(value.as_ref().filter(|_| live)))
+                .map(|(value, live)| build(value.as_ref().filter(|value| live || outlives(value))))
                 .collect::<PyResult<_>>()?,
             stack: frame.stack.iter().map(|value| build(value.as_ref())).collect::<PyResult<_>>()?,
         })
