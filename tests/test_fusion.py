@@ -82,6 +82,7 @@ def with_statistics(x: torch.Tensor, weight: torch.Tensor, training: bool) -> li
     return [F.batch_norm(x, mean, variance, weight, weight * 2, training), mean, variance]
 
 
+WINDOWS: list[Any] = [(3, 2, 1), (2, 2), (3, 1), ((2, 3), (3, 2), (1, 0))]
 LAYERS: dict[str, Function] = {
     "softmax": lambda x, w: [x.softmax(-1), x.softmax(1), x.log_softmax(0), x.logsumexp((1, 3))],
     "layer_norm": lambda x, w: F.layer_norm(x.transpose(1, 3), (6,), w, w * 2),
@@ -91,7 +92,7 @@ LAYERS: dict[str, Function] = {
     "pooling": lambda x, w: [F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, (2, 4))],
     "pooling_channels_last": lambda x, w: [
         F.max_pool2d(x.contiguous(memory_format=torch.channels_last), *window).tanh() * w[:, None, None]
-        for window in [(3, 2, 1), (2, 2), (3, 1), ((2, 3), (3, 2), (1, 0))]
+        for window in WINDOWS
     ],
     "moves": lambda x, w: [F.pad(x, (1, 2, 0, 3)), x.roll(3, 2), x.flip(0, 3), x.repeat(1, 2, 1, 1), x[1, :, 2:-1]],
     "losses": lambda x, w: [F.mse_loss(x[0], x[1]), F.smooth_l1_loss(x[0], x[1]), F.huber_loss(x[0], x[1], "sum")],

@@ -101,6 +101,11 @@ fn max_backward<'b>(windows: &Windows, grad: Tensor<'b>, winners: Tensor<'b>, si
     if sizes.len() != 4 || grad.pace()[1] != 1 || windows.stride.iter().any(|stride| *stride < 1) {
         return None;
     }
+    // More windows, or divisions by sizes that are not known, make a kernel that is slow to build and to run.
+    let overlaps_little = (0..2).all(|dim| windows.size[dim] <= 2 * windows.stride[dim]);
+    if !overlaps_little || sizes[1..].iter().any(|size| size.as_const().is_none()) {
+        return None;
+    }
     let own = identity(sizes);
     let position = builder.index(&own[2] * &sizes[3] + &own[3], sizes.to_vec());
     // Along one dim: the windows' numbers, brought into range, and whether they were in range.
