@@ -27,6 +27,8 @@ impl Windows {
             [rows, columns] => Some([rows, columns]),
             _ => None,
         };
+        // With a plane of unknown size, every tap's index makes a kernel that is slow to build.
+        args.ty(input)?.sizes.iter().skip(1).try_for_each(|size| size.as_const().map(drop))?;
         let size = pair(1).filter(|size| size.iter().all(|length| (1..=MOST_TAPS).contains(length)))?;
         let stride = if args.ints(input + 2)?.is_empty() { size } else { pair(2)? };
         (size[0] * size[1] <= MOST_TAPS).then_some(Windows { size, stride, padding: pair(3)? })
@@ -101,9 +103,9 @@ fn max_backward<'b>(windows: &Windows, grad: Tensor<'b>, winners: Tensor<'b>, si
     if sizes.len() != 4 || grad.pace()[1] != 1 || windows.stride.iter().any(|stride| *stride < 1) {
         return None;
     }
-    // More windows, or divisions by sizes that are not known, make a kernel that is slow to build and to run.
+    // More windows make a kernel that is slow to build and to run.
     let overlaps_little = (0..2).all(|dim| windows.size[dim] <= 2 * windows.stride[dim]);
-    if !overlaps_little || sizes[1..].iter().any(|size| size.as_const().is_none()) {
+    if !overlaps_little {
         return None;
     }
     let own = identity(sizes);
