@@ -112,7 +112,8 @@ def test_layers(name: str, shape: tuple[int, ...], dynamic: bool | None) -> None
 
 @pytest.mark.parametrize("name", [name for name in LAYERS if name != "attention"])
 def test_layers_run_forward_without_aten(name: str) -> None:
-    schedules = stoker.explain(LAYERS[name])(torch.randn(2, 6, 4, 8), torch.randn(6)).schedules
+    compiled = stoker.compile(LAYERS[name], dynamic=False)
+    schedules = stoker.explain(compiled)(torch.randn(2, 6, 4, 8), torch.randn(6)).schedules
     assert "kernel" in schedules[0]
     assert "aten." not in schedules[0]
 
