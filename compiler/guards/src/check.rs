@@ -37,6 +37,7 @@ pub(crate) struct TensorTest {
     dtype: DType,
     device: Device,
     requires_grad: bool,
+    offset: Option<i64>,
     sizes: Vec<Number>,
     strides: Vec<Number>,
 }
@@ -88,10 +89,17 @@ impl Symbols {
         Number::Bind(symbol)
     }
 
-    fn tensor(&mut self, TensorSpec { ty, requires_grad }: &TensorSpec) -> TensorTest {
+    fn tensor(&mut self, TensorSpec { ty, requires_grad, offset }: &TensorSpec) -> TensorTest {
         let sizes = ty.sizes.iter().map(|size| self.number(size)).collect();
         let strides = ty.strides.iter().map(|stride| self.number(stride)).collect();
-        TensorTest { dtype: ty.dtype, device: ty.device, requires_grad: *requires_grad, sizes, strides }
+        TensorTest {
+            dtype: ty.dtype,
+            device: ty.device,
+            requires_grad: *requires_grad,
+            offset: *offset,
+            sizes,
+            strides,
+        }
     }
 }
 
@@ -119,6 +127,7 @@ impl TensorTest {
             && tensor.dtype() == Some(self.dtype)
             && tensor.device() == Some(self.device)
             && tensor.requires_grad() == self.requires_grad
+            && self.offset.is_none_or(|offset| tensor.storage_offset() == offset)
             && all(&self.sizes, tensor.sizes())
             && all(&self.strides, tensor.strides())
     }

@@ -92,6 +92,8 @@ fn tensor_change(at: &str, spec: &TensorSpec, tensor: TensorRef) -> String {
         change("device", &describe::device(ty.device), &describe::device(device))
     } else if tensor.requires_grad() != spec.requires_grad {
         change("requires_grad", truth(spec.requires_grad), truth(tensor.requires_grad()))
+    } else if let Some(offset) = spec.offset.filter(|offset| *offset != tensor.storage_offset()) {
+        change("storage_offset()", &offset.to_string(), &tensor.storage_offset().to_string())
     } else if !keeps_shape {
         change("shape", &shapes.0, &shapes.1)
     } else if shapes.0 == shapes.1 {

@@ -186,6 +186,8 @@ pub struct Backward {
     pub tangents: Vec<Option<Value>>,
     /// For each input, its gradient if it gets one.
     pub gradients: Vec<Option<Value>>,
+    /// For each input, the results whose gradients reach it. Empty as a whole where one result has a gradient.
+    pub sources: Vec<Vec<usize>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Encode, Decode)]

@@ -77,6 +77,8 @@ pub struct TensorSpec {
     /// wrapper or Python dispatch.
     pub ty: TensorType,
     pub requires_grad: bool,
+    /// Its storage offset, where the code counts from the start of the storage.
+    pub offset: Option<i64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]

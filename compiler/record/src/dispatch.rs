@@ -48,6 +48,11 @@ pub fn handle<'py>(
             let window = session.tape().window_of(first(&args)?.id);
             (args, stand_ins(vec![window])?)
         }
+        Kind::Compute if operator.name == "aten.as_strided_scatter.default" => {
+            let args = parsed()?;
+            let values = mutation::scatter_strided(session, py, operator, &args)?;
+            (args, new_tensors(session, py, values)?)
+        }
         Kind::Compute => {
             let (canonical, args) = canonical(py, operator, parsed()?)?;
             let values = mutation::compute(session, py, canonical, &args)?;

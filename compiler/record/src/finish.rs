@@ -12,7 +12,7 @@ use crate::arguments::{Operand, requires_grad};
 use crate::numbers::eq;
 use crate::session::Session;
 use crate::tape::{StorageId, pure};
-use crate::{Failure, Obj, Segment, TensorId, layout, unsupported};
+use crate::{Failure, Obj, Segment, TensorId, layout, reach, unsupported};
 
 struct Closer<'a, 'py> {
     this: &'a Bound<'py, Session>,
@@ -121,9 +121,6 @@ impl<'py> Closer<'_, 'py> {
         let base = input.map_or_else(|| Base::Result(self.add_result(owner)), Base::Input);
         for (&tensor, tracked_base) in tensors.iter().zip(bases) {
             let (Operand { ty, offset, .. }, tracked) = (self.operand(tensor), tracked_base.is_some());
-            if tracked && ty.dtype != own.ty.dtype {
-                return unsupported("a result that requires grad and views another tensor's memory as another dtype");
-            }
             let output = if tensor == owner { Output::Is(base) } else { Output::Alias { base, ty, offset, tracked } };
             self.session.tape().draft().graph.outputs.push(output);
         }
@@ -154,9 +151,11 @@ impl<'py> Closer<'_, 'py> {
         let (py, session) = (self.this.py(), self.session);
         session.tape().flush_assertions();
         let (mut roots, mut seeds, mut tangents) = (Vec::new(), Vec::new(), Vec::new());
+        let mut histories = Vec::new();
         for (position, result) in self.results.iter().enumerate() {
             // A view made with autograd off claims to require grad, but leads nowhere.
-            if Session::record(self.this, || result.getattr(intern!(py, "grad_fn")))?.is_none() {
+            histories.push(Session::record(self.this, || result.getattr(intern!(py, "grad_fn")))?);
+            if histories[position].is_none() {
                 tangents.push(None);
                 continue;
             }
@@ -179,6 +178,9 @@ impl<'py> Closer<'_, 'py> {
         {
             return unsupported("a tensor that starts or stops requiring grad inside the graph");
         }
+
+        let objects: Vec<_> = leaves.iter().map(|leaf| leaf.map(|leaf| self.object(leaf))).collect();
+        let sources = if roots.len() > 1 { reach::sources(&histories, &objects)? } else { Vec::new() };
 
         let first_node = session.tape().draft().graph.nodes.len();
         let args =
@@ -214,7 +216,7 @@ impl<'py> Closer<'_, 'py> {
             gradients.push(Some(value));
         }
         tape.flush_assertions();
-        tape.draft().graph.backward = Some(Backward { first_node, tangents, gradients });
+        tape.draft().graph.backward = Some(Backward { first_node, tangents, gradients, sources });
         Ok(())
     }
 }

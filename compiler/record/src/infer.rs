@@ -14,7 +14,7 @@ use stoker_ir::{DType, Device, Size, TensorType};
 use crate::arguments::{Operand, call_as, operands, to_object, type_of};
 use crate::numbers::{Number, Symbols};
 use crate::operator::{Operator, Returned};
-use crate::rules::{Call, Dtypes, Types};
+use crate::rules::{Call, Dtypes, Types, changing_fill_fits};
 use crate::session::Session;
 use crate::{Failure, Obj, layout, unsupported};
 
@@ -64,7 +64,8 @@ fn by_rule(
     let Some(rule) = operator.rule else { return Ok(None) };
     let first_new = session.symbols.int_count();
     let call = Call::new(session, operator, args);
-    let Some(mut types) = call.devices_agree().then(|| (rule.types)(&call)).flatten() else { return Ok(None) };
+    let is_usual = call.devices_agree() && changing_fill_fits(&call).is_some();
+    let Some(mut types) = is_usual.then(|| (rule.types)(&call)).flatten() else { return Ok(None) };
     if rule.dtypes == Dtypes::Sampled {
         let Some(dtypes) = sample(session, py, operator, args)? else { return Ok(None) };
         if dtypes.len() != types.len() {

@@ -15,6 +15,7 @@ mod mutation;
 mod nested;
 mod numbers;
 mod operator;
+mod reach;
 mod recorder;
 mod renumber;
 mod roles;
@@ -114,6 +115,8 @@ pub struct Recording {
     pub conditions: Vec<Cond>,
     /// The caller's tensors that must share memory with no other, mostly because some segment writes them.
     pub written: Vec<TensorId>,
+    /// The caller's tensors that must keep their storage offset, each with it.
+    pub offsets: Vec<(TensorId, i64)>,
     /// One entry for each symbol.
     pub hints: Bindings,
 }

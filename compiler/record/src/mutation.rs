@@ -9,8 +9,9 @@ use crate::arguments::{Operand, category, operands};
 use crate::dispatch::record;
 use crate::infer::{infer, trial};
 use crate::layout::{self, Format};
-use crate::numbers::{Symbols, eq, gt, lt};
+use crate::numbers::{Symbols, eq, ge, gt, le, lt};
 use crate::operator::Operator;
+use crate::rules::Call;
 use crate::session::Session;
 use crate::tape::{WindowId, pure};
 use crate::{Failure, TensorId, unsupported};
@@ -32,6 +33,39 @@ pub fn compute(
         }
     }
     record(session, py, operator, args, infer(session, py, operator, args)?)
+}
+
+/// ATen would count an explicit offset from the start of whatever buffer the operand ends up in.
+pub fn scatter_strided(
+    session: &Session,
+    py: Python<'_>,
+    operator: &Operator,
+    args: &[Arg<Operand>],
+) -> Result<Vec<Option<Value>>, Failure> {
+    let (symbols, call) = (&session.symbols, Call::new(session, operator, args));
+    let ([Arg::Tensor(base), Arg::Tensor(source), ..], Some(offset)) = (args, call.size("storage_offset")) else {
+        return compute(session, py, operator, args);
+    };
+    let offset = offset - &base.offset;
+    let window =
+        call.lengths("size").zip(call.lengths("stride")).filter(|(sizes, strides)| sizes.len() == strides.len());
+    let suits = |ty: &TensorType| {
+        layout::is_dense(symbols, &base.ty)
+            && same_sizes(symbols, &ty.sizes, &source.ty.sizes)
+            && !overlaps_itself(symbols, ty)
+            && symbols.holds(Cond::All(vec![ge(&offset, 0), le(&offset + layout::span(ty), base.ty.numel())]))
+    };
+    let Some(ty) = window.map(|(sizes, strides)| TensorType { sizes, strides, ..base.ty }).filter(suits) else {
+        return unsupported("as_strided_scatter with these arguments");
+    };
+    let mut tape = session.tape();
+    let (old, new) = (tape.read_tensor(base.id), tape.read_tensor(source.id));
+    let whole = tape.add_storage(old);
+    let window = tape.add_view(whole, View::AsStrided { offset: offset.clone() }, ty.clone(), offset);
+    let replaced = tape.read(window);
+    let new = tape.emit_copy(replaced, new, layout::like(symbols, &ty));
+    tape.write(window, new)?;
+    Ok(vec![Some(tape.read(whole))])
 }
 
 fn note_untracked_write(session: &Session, py: Python<'_>, target: &Operand) {
@@ -201,7 +235,7 @@ fn replace_memory(session: &Session, py: Python<'_>, target: &Operand, window: W
 pub fn resize(session: &Session, py: Python<'_>, target: &Operand, args: &[Arg<Operand>]) -> Result<(), Failure> {
     let symbols = &session.symbols;
     let size = |arg: &Arg<Operand>| match arg {
-        Arg::Int(size) if symbols.expect(crate::numbers::ge(size, 0)).is_some() => Some(size.clone()),
+        Arg::Int(size) if symbols.expect(ge(size, 0)).is_some() => Some(size.clone()),
         _ => None,
     };
     let sizes = match args {

@@ -33,6 +33,7 @@ pub fn drop_unused_inputs(segment: &mut Segment) {
     segment.inputs = kept.iter().map(|&position| segment.inputs[position]).collect();
     if let Some(backward) = &mut graph.backward {
         backward.gradients = kept.iter().map(|&position| backward.gradients[position]).collect();
+        backward.sources = kept.iter().filter_map(|&position| backward.sources.get(position).cloned()).collect();
     }
 }
 
@@ -81,12 +82,12 @@ impl Renumberer {
             };
             copy.new.writes.push(write);
         }
-        if let Some(Backward { tangents, gradients, .. }) = &old.backward {
+        if let Some(Backward { tangents, gradients, sources, .. }) = &old.backward {
             let (first_node, known) = (copy.new.nodes.len(), copy.state.known.clone());
             let tangents = tangents.iter().map(|tangent| tangent.map(|value| copy.define(value))).collect();
             backward.iter().for_each(|node| copy.node(node));
             let gradients = gradients.iter().map(|gradient| gradient.map(|value| copy.operand(value))).collect();
-            copy.new.backward = Some(Backward { first_node, tangents, gradients });
+            copy.new.backward = Some(Backward { first_node, tangents, gradients, sources: sources.clone() });
             // Later graphs run before this backward, if it ever does.
             copy.state.known = known;
         }

@@ -3,10 +3,12 @@
 //! A storage has one current value. A stand-in is a chain of views on a storage, so reading it applies the chain to
 //! that value, and writing through it gives the storage a new one.
 
+use std::collections::BTreeMap;
+
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::graph::{Arg, Aten, Effect, Graph, Node, Op, Value, View};
-use stoker_ir::{Size, TensorType};
+use stoker_ir::{DType, Size, TensorType};
 
 use crate::numbers::Symbols;
 use crate::{Failure, Obj, TensorId, unsupported};
@@ -91,6 +93,8 @@ pub struct Tape {
     /// Families with several of the caller's tensors in them. No guard keeps other tensors apart from these.
     pub overlapping: FxHashSet<StorageId>,
     pub written: FxHashSet<StorageId>,
+    /// The storage offset of each of the caller's tensors, and whether the plan depends on it.
+    pub offsets: BTreeMap<TensorId, (i64, bool)>,
     /// The current call has a segment to itself.
     pub is_isolated: bool,
     /// A custom operator only gives stand-ins of the right types.
@@ -121,6 +125,7 @@ impl Tape {
             first_temporary: 0,
             overlapping: FxHashSet::default(),
             written: FxHashSet::default(),
+            offsets: BTreeMap::new(),
             is_isolated: false,
             is_predicting: false,
             checkpoint: (0, 0),
@@ -263,6 +268,17 @@ impl Tape {
 
     pub fn family_of(&self, tensor: TensorId) -> StorageId {
         self.storage(self.storage_of(tensor)).family
+    }
+
+    /// Where the tensor's memory starts in the real storage, in elements of this dtype. `None` if no guard can say.
+    pub fn guard_storage_offset(&mut self, tensor: TensorId, dtype: DType) -> Option<i64> {
+        let storage = self.storage(self.storage_of(tensor));
+        let Some(position) = storage.input else { return Some(0) };
+        let same_width = self.window(storage.whole).ty.dtype.bytes() == dtype.bytes();
+        let handle = self.drafts[self.segment].inputs[position].handle;
+        let (offset, is_guarded) = self.offsets.get_mut(&handle).filter(|_| same_width)?;
+        *is_guarded = true;
+        Some(*offset)
     }
 
     pub fn merge_families(&mut self, families: &FxHashSet<StorageId>, into: StorageId) {

@@ -44,10 +44,12 @@ pub fn prune(graph: &Graph, backward: &Backward, arrived: &[bool], wanted: &[boo
         node.results.iter().flatten().for_each(|value| flow[value.index()] = outcome);
     }
 
-    let gradient = |(gradient, wanted): (&Option<Value>, &bool)| {
-        gradient.filter(|value| *wanted && flow[value.index()] != Flow::Absent)
+    let gradient = |(input, gradient): (usize, &Option<Value>)| {
+        let is_reached =
+            backward.sources.get(input).is_none_or(|results| results.iter().any(|result| arrived[*result]));
+        gradient.filter(|value| wanted[input] && is_reached && flow[value.index()] != Flow::Absent)
     };
-    let gradients: Vec<Option<Value>> = backward.gradients.iter().zip(wanted).map(gradient).collect();
+    let gradients: Vec<Option<Value>> = backward.gradients.iter().enumerate().map(gradient).collect();
     let tangents: Vec<Option<Value>> =
         backward.tangents.iter().map(|tangent| tangent.filter(|value| flow[value.index()] == Flow::Arrives)).collect();
     let mut pruned = Graph { types: graph.types.clone(), ..Graph::default() };
@@ -58,7 +60,7 @@ pub fn prune(graph: &Graph, backward: &Backward, arrived: &[bool], wanted: &[boo
         pruned.inputs.push(input);
     }
     pruned.nodes = live_nodes(&nodes, gradients.iter().flatten().copied(), pruned.types.len(), false);
-    pruned.backward = Some(Backward { first_node: 0, tangents, gradients });
+    pruned.backward = Some(Backward { first_node: 0, tangents, gradients, sources: Vec::new() });
     pruned
 }
 

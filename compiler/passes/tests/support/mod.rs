@@ -112,7 +112,8 @@ impl Reader {
             }
             ("tangents", rest) => {
                 let (first_node, tangents) = (self.graph.nodes.len(), self.declare(rest));
-                self.graph.backward = Some(Backward { first_node, tangents, gradients: Vec::new() });
+                self.graph.backward =
+                    Some(Backward { first_node, tangents, gradients: Vec::new(), sources: Vec::new() });
             }
             ("gradients", rest) => self.graph.backward.as_mut().expect("tangents").gradients = self.named(rest),
             _ => {

@@ -73,9 +73,10 @@ impl Recorder {
         let _prepared = session.prepare_thread(real.py())?;
         let mut handles = self.handles.borrow_mut();
         let family = handles.family_at(&mut session.tape(), &span)?;
-        let spec = TensorSpec { ty: ty.clone(), requires_grad: tracking != Tracking::Untracked };
+        let spec = TensorSpec { ty: ty.clone(), requires_grad: tracking != Tracking::Untracked, offset: None };
         let (object, id) = add_input(self.session.bind(real.py()), ty, tracking, None, family)?;
         handles.callers.push((id, span));
+        session.tape().offsets.insert(id, (tensor.storage_offset(), false));
         Ok((object, id, spec))
     }
 
@@ -186,7 +187,9 @@ impl Recorder {
         let mut renumberer = Renumberer { known, late };
         segments.iter_mut().for_each(|segment| segment.graph = renumberer.copy(&segment.graph));
         let written = handles.exclusive(&session.tape())?;
-        Ok(Recording { segments, conditions, written, hints })
+        let offsets = std::mem::take(&mut session.tape().offsets).into_iter();
+        let offsets = offsets.filter_map(|(tensor, (offset, is_guarded))| is_guarded.then_some((tensor, offset)));
+        Ok(Recording { segments, conditions, written, offsets: offsets.collect(), hints })
     }
 
     fn restore(&self, py: Python<'_>) -> PyResult<()> {

@@ -5,6 +5,7 @@ use stoker_ir::graph::Arg;
 
 use super::Dtypes::{Ruled, Sampled};
 use super::{Call, Table, Types, one};
+use crate::arguments::category;
 use crate::layout;
 use crate::numbers::ge;
 
@@ -18,6 +19,16 @@ pub const RULES: Table = &[
         pointwise,
     ),
     ("threshold_backward", Sampled, |call| follows(call, &[call.tensor("self")?, call.tensor("grad_output")?], false)),
+    // It multiplies by a contiguous tensor of powers, unless it can add to a float's exponent.
+    ("ldexp", Sampled, |call| {
+        let (base, exponent) = (call.tensor("self")?, call.tensor("other")?);
+        let powers = layout::contiguous(exponent, exponent.sizes.clone());
+        follows(
+            call,
+            &[base, if base.dtype.is_float() && category(exponent.dtype) < 2 { exponent } else { &powers }],
+            false,
+        )
+    }),
     ("pow.Tensor_Scalar", Sampled, power),
     ("log_sigmoid_backward", Sampled, |call| call.each(call.like(call.tensor("grad_output")?))),
     ("hardtanh nan_to_num frexp deg2rad rad2deg _conj_physical fill zero flip sort bernoulli.p", Sampled, like_first),

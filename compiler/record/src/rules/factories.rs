@@ -1,7 +1,7 @@
 //! Operators that make a tensor from sizes and options.
 
 use stoker_ir::graph::Arg;
-use stoker_ir::{DType, Device, Size, TensorType};
+use stoker_ir::{Bindings, Compare, Cond, DType, Device, Real, Size, TensorType};
 
 use super::Dtypes::Ruled;
 use super::{Call, Table, Types, one, require};
@@ -69,6 +69,16 @@ fn made(call: &Call<'_>, sizes: Vec<Size>) -> Option<TensorType> {
     Some(TensorType::contiguous(dtype, device, sizes))
 }
 
+/// A sample shows what eager does with the traced value only, so a number that changes must be kept in range.
+pub fn changing_fill_fits(call: &Call<'_>) -> Option<()> {
+    let fills = matches!(call.operator.base.as_str(), "fill" | "masked_fill" | "index_fill" | "scatter");
+    match call.arg("value") {
+        Arg::Int(Size::Const(_)) | Arg::Real(Real::Const(_)) => Some(()),
+        value @ (Arg::Int(_) | Arg::Real(_)) if fills => fits(call, value, call.first()?.dtype),
+        _ => Some(()),
+    }
+}
+
 /// Whether a number surely converts without an overflow error.
 pub fn fits(call: &Call<'_>, value: &Arg<Operand>, dtype: DType) -> Option<()> {
     let (low, high) = match dtype {
@@ -87,9 +97,15 @@ pub fn fits(call: &Call<'_>, value: &Arg<Operand>, dtype: DType) -> Option<()> {
         Arg::Int(size) if high < 1e18 => {
             call.expect(ge(size, low as i64)).and_then(|()| call.expect(le(size, high as i64)))
         }
-        Arg::Real(real) => {
-            let value = call.symbols.real_hint(real);
-            require((low..=high).contains(&value) || !value.is_finite() && category(dtype) >= 2)
+        Arg::Real(real) if high.is_finite() => {
+            let is = |compare, bound: f64| Cond::Reals(compare, real.clone(), bound.into());
+            let mut ways = vec![Cond::All(vec![is(Compare::Ge, low), is(Compare::Le, high)])];
+            if category(dtype) >= 2 {
+                let is_nan = Cond::Reals(Compare::Ne, real.clone(), real.clone());
+                ways.extend([is(Compare::Eq, f64::INFINITY), is(Compare::Eq, f64::NEG_INFINITY), is_nan]);
+            }
+            let fits = Cond::Any(ways);
+            if matches!(real, Real::Const(_)) { require(fits.eval(&Bindings::default())) } else { call.expect(fits) }
         }
         Arg::Complex(..) => None,
         _ => Some(()),
@@ -100,10 +116,10 @@ fn arange(call: &Call<'_>) -> Option<Types> {
     let whole = |name: &str, default: i64| match call.arg(name) {
         Arg::None => Some(Size::Const(default)),
         Arg::Int(size) => Some(size.clone()),
-        Arg::Real(stoker_ir::Real::Const(value)) if value.get().fract() == 0.0 && value.get().abs() < 1e9 => {
+        Arg::Real(Real::Const(value)) if value.get().fract() == 0.0 && value.get().abs() < 1e9 => {
             Some(Size::Const(value.get() as i64))
         }
-        Arg::Real(stoker_ir::Real::FromInt(size)) => Some(size.clone()),
+        Arg::Real(Real::FromInt(size)) => Some(size.clone()),
         _ => None,
     };
     let (start, end, step) = (whole("start", 0)?, whole("end", 0)?, call.symbols.fix(&whole("step", 1)?)?);

@@ -20,6 +20,7 @@ use stoker_ir::{Size, TensorType};
 use crate::arguments::{Operand, category, operands};
 use crate::operator::Operator;
 pub use call::{Call, wrap_dim};
+pub use factories::changing_fill_fits;
 
 /// `None` stands for an undefined tensor.
 pub type Types = Vec<Option<TensorType>>;

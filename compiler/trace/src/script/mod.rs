@@ -108,6 +108,7 @@ impl<'py> Draft<'py> {
     ) -> Result<(Script, Vec<Graph>), Refusal> {
         let Draft { mut builder, ending, origins } = self;
         let written = written_inputs(&builder, &recording, guards)?;
+        guard_offsets(&builder, &recording, guards);
         let mut blocks = std::mem::take(&mut builder.blocks);
         blocks.resize_with(recording.segments.len() - 1, Vec::new);
         blocks.push(std::mem::take(&mut builder.current));
@@ -144,6 +145,18 @@ impl<'py> Draft<'py> {
 
 fn draws(graph: &Graph) -> bool {
     graph.nodes.iter().any(|node| matches!(&node.op, Op::Aten(aten) if aten.effect == Effect::Random))
+}
+
+fn guard_offsets(builder: &Builder<'_>, recording: &Recording, guards: &mut Guards) {
+    for (id, offset) in &recording.offsets {
+        for (path, check) in &mut guards.checks {
+            if let Check::Tensor(spec) = check
+                && builder.inputs.get(id).is_some_and(|(own, _)| own == path)
+            {
+                spec.offset = Some(*offset);
+            }
+        }
+    }
 }
 
 /// The inputs that the graphs write. Whether autograd allows that depends on their being leaves.

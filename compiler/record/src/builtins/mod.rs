@@ -1,5 +1,7 @@
 //! Functions of torch that read memory or demand plain numbers, done again in terms that a trace can follow.
 
+mod composites;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyList, PyTuple};
 use stoker_ir::{Cond, DType, Size};
@@ -89,13 +91,11 @@ impl<'py> Invocation<'_, 'py> {
                 return set_requires_grad(&object, wanted).map(|()| Some(object));
             }
             "detach_" if is_input() && requires_grad(&object)? => return unsupported("detach_ on an input"),
-            "as_strided" | "as_strided_" | "as_strided_copy" | "as_strided_scatter" if is_input() => {
-                let position = if name == "as_strided_scatter" { 4 } else { 3 };
-                if self.argument(position, "storage_offset").is_some_and(|offset| !offset.is_none()) {
-                    return unsupported("an offset into the storage of an input");
-                }
-                return Ok(None);
+            "as_strided" | "as_strided_" | "as_strided_copy" | "as_strided_scatter" => {
+                return self.at_storage_offset(name, &object, &tensor);
             }
+            "tensor_split" => return self.split_at_tensor(),
+            "cov" | "corrcoef" => return self.covariance(name, &object, &tensor),
             _ => return Ok(None),
         }))
     }
