@@ -83,6 +83,16 @@ def test_a_gradient_of_zeros_comes_only_from_a_result_that_is_used(flat: Functio
     assert torch.autograd.grad(zeros.sum(), x)[0].tolist() == [0.0] * 4
 
 
+def test_a_result_whose_formula_gives_no_gradient_still_requires_one() -> None:
+    x, y = torch.randn(4, requires_grad=True), torch.randn(4, requires_grad=True)
+    check(lambda x: x.norm(0), x)
+    check(lambda x, y: x.norm(0) * y, x, y)
+    total = whole(lambda x, y: (x.norm(0) * y * y).sum())(x, y)
+    unused, slope = torch.autograd.grad(total, [x, y], allow_unused=True, create_graph=True)
+    assert unused is None
+    assert_same(slope, 8 * y)
+
+
 @pytest.mark.parametrize(
     "fill", [torch.full_like, lambda x, value: x.masked_fill(x > 0, value), lambda x, value: x.clone().fill_(value)]
 )

@@ -4,7 +4,7 @@
 //! ahead to overlap many iterations of it by itself. Other loops wait for memory, and are not worth the build time.
 
 use stoker_ir::DType;
-use stoker_ir::loops::{Expr, Loop, Reg, Stmt, Target, Unary};
+use stoker_ir::loops::{Expr, Loop, Reg, Stmt, Target, Unary, visit_stmts};
 
 use crate::function::{Function, VectorLoop};
 use crate::index::Lanes;
@@ -13,6 +13,8 @@ use crate::values::{Shape, Value};
 
 /// Heavier bodies have parallel work of their own, and would take long to build.
 const HEAVIEST: i64 = 96;
+/// Each chain is inlined once for each vector, so a kernel of many small loops would take seconds to build.
+const MOST_CHAINS: usize = 8;
 
 /// Whether `c/math.c` has it for `f32` as straight-line code.
 fn is_long_chain(op: Unary) -> bool {
@@ -41,6 +43,13 @@ impl Function<'_> {
         let straight = !body.iter().any(|stmt| matches!(stmt, Stmt::Loop(_) | Stmt::Index { .. }));
         let waits = body.iter().any(|stmt| self.long_chain(stmt).is_some());
         if !the_loop.vector || !straight || !waits || trips < copies as i64 || weight(body) > HEAVIEST {
+            return false;
+        }
+        let mut chains = 0;
+        visit_stmts(&self.kernel.body, &mut |stmt| {
+            chains += usize::from(matches!(stmt, Stmt::Let(_, Expr::Unary(op, _)) if is_long_chain(*op)));
+        });
+        if chains > MOST_CHAINS {
             return false;
         }
         let group = copies as i64 * self.ops.lanes;

@@ -186,7 +186,7 @@ pub struct Backward {
     pub tangents: Vec<Option<Value>>,
     /// For each input, its gradient if it gets one.
     pub gradients: Vec<Option<Value>>,
-    /// For each input, the results whose gradients reach it. Empty as a whole where one result has a gradient.
+    /// For each input, the results whose histories lead to it. A graph that does not know may leave it empty.
     pub sources: Vec<Vec<usize>>,
 }
 

@@ -180,7 +180,7 @@ impl<'py> Closer<'_, 'py> {
         }
 
         let objects: Vec<_> = leaves.iter().map(|leaf| leaf.map(|leaf| self.object(leaf))).collect();
-        let sources = if roots.len() > 1 { reach::sources(&histories, &objects)? } else { Vec::new() };
+        let sources = reach::sources(&histories, &objects)?;
 
         let first_node = session.tape().draft().graph.nodes.len();
         let args =

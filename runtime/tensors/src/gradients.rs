@@ -95,6 +95,11 @@ impl Gradients {
                 saved_inputs[*input] = Some(position);
             }
         }
+        // A formula may give no gradient at all, as the 0-norm's does, and its result still requires one.
+        let is_in_history = |input: &usize| {
+            recorded.gradients[*input].is_some()
+                || recorded.sources.get(*input).is_some_and(|results| !results.is_empty())
+        };
         let mut gradients = Gradients {
             torch: Torch::get(py)?,
             lowered: LoweredBackward {
@@ -103,7 +108,7 @@ impl Gradients {
                 variants: Vec::new(),
             },
             recorded: recorded.gradients.clone(),
-            inputs: present(&recorded.gradients),
+            inputs: (0..graph.inputs.len()).filter(is_in_history).collect(),
             results: present(&recorded.tangents),
             saved_inputs,
             saved_aliases: saved_aliases(&lowered.forward, graph.results.len()),
