@@ -26,6 +26,8 @@ use crate::{Obj, Request};
 pub const INSTRUCTION_LIMIT: u64 = 5_000_000;
 pub const TENSOR_CALL_LIMIT: u64 = 200_000;
 pub const DEPTH_LIMIT: usize = 400;
+/// Bytes of stack that one more frame may need, with the torch calls that it makes.
+pub const STACK_RESERVE: usize = 256 << 10;
 
 /// How long the tracer keeps the GIL from the training thread.
 const GIL_SLICE: Duration = Duration::from_millis(1);

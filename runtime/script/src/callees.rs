@@ -18,6 +18,9 @@ use crate::{Outcome, Resume, drive};
 const SEARCH_DEPTH: usize = 2;
 const SEARCH_WIDTH: usize = 16;
 
+/// Under the hook each Python call takes native stack, as it otherwise would not. With fewer bytes left, it stops.
+const STACK_RESERVE: usize = 512 << 10;
+
 /// What to do with a frame, by where its code comes from.
 enum Origin {
     User,
@@ -30,14 +33,11 @@ enum Origin {
 
 /// Runs `call`, whose first frame is the one that could not be captured. Later frames on this thread are offered to
 /// `resume`, each as a resumption at its first instruction.
-pub fn compiling_callees<'py>(
-    py: Python<'py>,
-    resume: Resume<'_, 'py>,
-    call: impl FnOnce() -> PyResult<Obj<'py>>,
-) -> PyResult<Obj<'py>> {
+pub fn compiling_callees<'py, R>(py: Python<'py>, resume: Resume<'_, 'py>, call: impl FnOnce() -> R) -> R {
     let is_first = Cell::new(true);
     let hook = |starting: Starting<'py>| match (is_first.replace(false), origin(&starting)) {
         (_, Err(error)) => Decision::Done(Err(error)),
+        _ if stacker::remaining_stack().is_some_and(|bytes| bytes < STACK_RESERVE) => Decision::RunUnhooked,
         (_, Ok(Origin::Sealed)) => Decision::RunUnhooked,
         (false, Ok(Origin::User)) if starting.locals.iter().flatten().any(|arg| has_tensor(arg, SEARCH_DEPTH)) => {
             offer(py, starting, resume).unwrap_or_else(|error| Decision::Done(Err(error)))
@@ -45,6 +45,30 @@ pub fn compiling_callees<'py>(
         _ => Decision::Run,
     };
     with_hook(py, Some(&hook), call)
+}
+
+/// Whether the frame is about to call a module with submodules, or is the one that runs a module's hooks.
+pub(crate) fn calls_modules(frame: &Frame) -> bool {
+    static RUNS_HOOKS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = frame.py();
+    let find = || PyResult::Ok(py.import("torch.nn")?.getattr("Module")?.getattr("_call_impl")?.unbind());
+    let runs_hooks = RUNS_HOOKS.get_or_try_init(py, find).is_ok_and(|function| frame.state.function.is(function));
+    runs_hooks || frame.callee().iter().flatten().any(holds_modules)
+}
+
+/// Whether this is a module with submodules, or a bound method of one.
+fn holds_modules(callee: &Obj) -> bool {
+    static MODULE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static METHOD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = callee.py();
+    let ask = || {
+        let is_method = callee.get_type().is(METHOD.import(py, "types", "MethodType")?);
+        let owner = if is_method { callee.getattr(intern!(py, "__self__"))? } else { callee.clone() };
+        let is_module = owner.get_type().is_subclass(MODULE.import(py, "torch.nn", "Module")?)?;
+        PyResult::Ok(is_module && owner.getattr(intern!(py, "_modules"))?.is_truthy()?)
+    };
+    // A module that is still being made has no `_modules` yet.
+    ask().unwrap_or(false)
 }
 
 fn offer<'py>(py: Python<'py>, starting: Starting<'py>, resume: Resume<'_, 'py>) -> PyResult<Decision<'py>> {
@@ -72,7 +96,7 @@ fn origin(Starting { function, code, .. }: &Starting) -> PyResult<Origin> {
         Origin::Sealed
     } else if module.starts_with("torch.nn.modules.") {
         if code.getattr(intern!(py, "co_name"))?.eq("forward")? { Origin::User } else { Origin::Plumbing }
-    } else if module == "torch.utils._contextlib" {
+    } else if matches!(module, "torch.utils._contextlib" | "torch.nn.parallel.distributed") {
         Origin::Plumbing
     } else if package == "torch" || package == "stoker" {
         Origin::Sealed

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use stoker_cpython::Obj;
 use stoker_cpython::hook::with_hook;
 
+use crate::callees::calls_modules;
 use crate::frame::Frame;
 use crate::step::Flow;
 use crate::{Outcome, Resume, compiling_callees};
@@ -84,6 +85,10 @@ impl<'py> Driver<'_, 'py> {
     /// Puts the frame back unless it has ended.
     fn perform(&mut self, task: Task<'py>, mut frame: Frame<'py>) -> Task<'py> {
         let flow = match task {
+            // The break may lie in a wrapper or a hook, as with DDP and FSDP, and the modules inside can still compile.
+            Task::Step { is_break: true } if calls_modules(&frame) => {
+                compiling_callees(self.py, self.resume, || frame.step())
+            }
             Task::Step { .. } => frame.step(),
             Task::Offer if frame.is_at_plain_step() => frame.step(),
             Task::Offer if self.handling.is_none() => return self.offer(frame),

@@ -228,6 +228,16 @@ impl<'py> Frame<'py> {
         Ok(Flow::Next)
     }
 
+    /// The two slots that hold what the current instruction calls, and its `self`. Empty if it is no call.
+    pub fn callee(&self) -> &[Option<Obj<'py>>] {
+        let operands = match self.current().instr {
+            Instr::Call { args, .. } => args,
+            Instr::CallUnpacked { has_keywords } => 1 + u32::from(has_keywords),
+            _ => return &[],
+        };
+        self.position(operands + 2).map_or(&[], |start| &self.state.stack[start..start + 2])
+    }
+
     /// Whether the callee in the two slots under this many operands looks at its caller's frame.
     fn calls_introspection(&self, operands: u32) -> PyResult<bool> {
         let mut slots = self.state.stack[self.position(operands + 2)?..].iter().flatten();

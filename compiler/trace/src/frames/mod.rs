@@ -15,7 +15,7 @@ use stoker_ir::guard::Check;
 use stoker_ir::plan::Location;
 
 use self::code::Code;
-use crate::tracer::{Args, Checkpoint, DEPTH_LIMIT, Halt, Tracer};
+use crate::tracer::{Args, Checkpoint, DEPTH_LIMIT, Halt, STACK_RESERVE, Tracer};
 use crate::{Obj, breaks};
 
 pub struct Frame<'py> {
@@ -136,6 +136,10 @@ impl<'py> Tracer<'_, 'py> {
     fn run(&self, frame: &mut Frame<'py>, thrown: Option<PyErr>) -> PyResult<Exit<'py>> {
         if self.depth.get() >= DEPTH_LIMIT {
             return Err(self.over_limit(format!("calls are nested more than {DEPTH_LIMIT} deep")));
+        }
+        // A trace may run on the caller's own thread, whose stack can be small.
+        if stacker::remaining_stack().is_some_and(|bytes| bytes < STACK_RESERVE) {
+            return Err(self.over_limit("calls are nested too deep for this thread's stack".to_owned()));
         }
         self.depth.set(self.depth.get() + 1);
         let exit = self.run_with_handlers(frame, thrown);
