@@ -199,9 +199,15 @@ def test_the_users_own_exception_comes_out_even_under_fullgraph(counted):
 
 
 def test_a_break_is_compiled_only_if_it_captures_tensor_work(counted):
-    check(with_break, torch.ones(3), fullgraph=False)
-    assert counted().graph_breaks >= 1 and counted().graphs == 2
-    assert blocking(lambda x: x.numpy())(torch.ones(2)).tolist() == [1, 1]
+    def twice(x):
+        y = x.sin()
+        y.data_ptr()
+        return y.cos()
+
+    x = torch.ones(3)
+    check(twice, x, fullgraph=False)
+    assert counted().graph_breaks == 1 and counted().graphs == 2
+    assert blocking(lambda x: x.data_ptr())(x) == x.data_ptr()
     assert (counted().calls_compiled, counted().calls_eager) == (1, 1)
 
 
@@ -233,7 +239,7 @@ def test_each_log_topic_prints(processes):
         import torch, stoker
         @stoker.compile(background=False)
         def noisy(x):
-            return (x.sin() + x).numpy()
+            return (x.sin() + x).data_ptr()
         noisy(torch.ones(64)), noisy(torch.ones(64).double())
         print("{}")
     """

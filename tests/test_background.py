@@ -193,3 +193,57 @@ def test_without_a_working_c_compiler_kernels_are_interpreted_after_one_warning(
     report = processes.run(script, CC=str(processes.folder / "odd-cc"))
     assert (report["calls_compiled"], report["failures"], report["local_builds"]) == (2, 0, 0)
     assert report["kernels"] >= 2 and report["stderr"].count("StokerWarning") == 1 and "odd-cc" in report["stderr"]
+
+
+def test_deep_recursion_traced_on_the_callers_thread_fits_its_stack(processes):
+    report = processes.run("""
+        import json, sys, threading, torch, stoker
+        local, results = threading.local(), []
+        def descend(x, depth):
+            return x * local.scale if depth == 0 else descend(x, depth - 1) + 1
+        def work(depth):
+            local.scale = 2.0
+            results.append(stoker.compile(descend, background=False)(torch.ones(()), depth).item())
+        sys.setrecursionlimit(100_000)
+        for kibibytes, depth in (256, 100), (1024, 350), (1024, 20_000):
+            threading.stack_size(kibibytes << 10)
+            thread = threading.Thread(target=work, args=(depth,))
+            thread.start()
+            thread.join()
+        print(json.dumps({"results": results, "failures": stoker.stats().failures}))
+    """)
+    assert (report["results"], report["failures"]) == ([102, 352, 20_002], 0)
+
+
+def test_a_signal_handler_may_wait_or_interrupt_while_its_thread_serves_a_trace(processes):
+    report = processes.run("""
+        import json, signal, threading, torch, stoker
+        local, answers = threading.local(), []
+        local.scale = 2
+        def long(x):
+            for _ in range(500):
+                x = x.sin()
+            return x * local.scale
+        def handle(*_):
+            answers.append(stoker.wait())
+            # The second trace is the one on this thread.
+            if (stoker.stats() - before).traces == 2:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                raise KeyboardInterrupt
+        compiled, x = stoker.compile(long, background=False, backend="eager"), torch.ones(3)
+        stoker.compile(torch.cos, background=False, backend="eager")(x)
+        stoker.wait()
+        before = stoker.stats()
+        signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+        try:
+            compiled(x)
+            interrupted = False
+        except KeyboardInterrupt:
+            interrupted = True
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert torch.equal(compiled(x), long(x))
+        print(json.dumps({"interrupted": interrupted, "refused": False in answers, **vars(stoker.stats() - before)}))
+    """)
+    assert report["interrupted"] and report["refused"]
+    assert (report["calls_compiled"], report["failures"]) == (1, 0)

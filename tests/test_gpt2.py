@@ -31,3 +31,19 @@ def test_training_with_dropout_follows_eager_across_the_swap(counted):
     stats = counted()
     assert (stats.calls_eager, stats.calls_compiled, stats.graphs, stats.failures) == (2, STEPS - 2, 1, 0)
     assert stats.kernels > 0
+
+
+def test_a_restart_traces_and_builds_nothing_though_the_model_never_ran_eagerly(processes):
+    job = """
+        import json, torch, stoker
+        from transformers import GPT2Config, GPT2LMHeadModel
+        sizes = {"vocab_size": 96, "n_positions": 32, "n_embd": 32, "n_layer": 1, "n_head": 2}
+        model = stoker.compile(GPT2LMHeadModel(GPT2Config(**sizes)), background=False)
+        for tokens in torch.randint(96, (3, 4, 24)):
+            model(input_ids=tokens, labels=tokens).loss.backward()
+        stoker.wait()
+        print(json.dumps(vars(stoker.stats())))
+    """
+    cold, warm = processes.run(job), processes.run(job)
+    assert cold["traces"] == 1 and cold["local_builds"] > 0
+    assert (warm["traces"], warm["local_builds"], warm["calls_compiled"], warm["calls_eager"]) == (0, 0, 3, 0)

@@ -16,6 +16,7 @@ mod options;
 mod process;
 mod raw;
 mod report;
+mod signals;
 mod site;
 mod stages;
 mod variant;
@@ -63,6 +64,9 @@ fn explain<'py>(
 #[pyo3(signature = (timeout))]
 fn wait(py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
     let Some(pipeline) = Process::started(py).and_then(|process| process.started_pipeline()) else { return Ok(true) };
+    if !gil::may_park() {
+        return Ok(pipeline.pending().is_empty());
+    }
     let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let finished = gil::park(py, timeout, |slice| pipeline.wait(slice))?;
     notices::deliver(py)?;

@@ -15,7 +15,7 @@ use crate::options::{Options, Policy};
 use crate::process::Process;
 use crate::site::{Site, StoredGuards};
 use crate::variant::{Origin, Variant};
-use crate::{Obj, Unsupported, gil, notices, report};
+use crate::{Obj, Unsupported, gil, notices, report, signals};
 
 /// Bounds the plans that callables make at one site between them, as each new wrapper has a limit of its own.
 const SITE_LIMIT: usize = 64;
@@ -112,7 +112,10 @@ impl Miss<'_, '_> {
             if self.must_not_race() || tracing == Tracing::OnCallersThread {
                 patience = Patience(None);
             }
-            match self.submit(tracing, &patience)? {
+            let submit = || self.submit(tracing, &patience);
+            let submitted =
+                if tracing == Tracing::OnCallersThread { signals::deferring(self.py, submit) } else { submit() };
+            match submitted? {
                 Ok(job) => own = Some(job),
                 Err(Full(_)) if patience.0.is_some() => return Ok(Err(Eager::QueueFull)),
                 Err(Full(oldest)) => _ = self.wait(&oldest, Milestone::Finished, None)?,

@@ -118,7 +118,7 @@ def bound_native(target: Any, args: tuple[Any, ...]) -> tuple[_native.Compiled |
 
 def wait(timeout: float | None = None) -> bool:
     """Wait until every pending plan is built, installed and stored. False if `timeout` seconds pass first."""
-    if timeout is not None and not timeout >= 0:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
         raise ValueError(f"timeout must be None or a number of seconds that is not negative, not {timeout!r}")
     return _native.wait(timeout)
 
