@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,14 +26,22 @@ def delete_entry(container: dict[Any, Any], key: Any) -> None:
 extend_list = list.extend
 
 
+def _same_key(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in (str, int) and old == new)
+
+
 def refill(container: Any, items: Any) -> None:
     """Replace a container's contents. A dict takes another dict, or pairs."""
     if isinstance(container, list):
         list.__setitem__(container, slice(None), items)
     elif isinstance(container, dict):
         base = _dict_class(container)
-        base.clear(container)
-        for key, value in items.items() if isinstance(items, dict) else items:
+        pairs = list(items.items() if isinstance(items, dict) else items)
+        keys = list(base.__iter__(container))
+        # If only values change, a loop over the dict may be under way.
+        if len(keys) > len(pairs) or not all(map(_same_key, keys, (key for key, _ in pairs))):
+            base.clear(container)
+        for key, value in pairs:
             base.__setitem__(container, key, value)
     elif isinstance(container, set):
         set.clear(container)
@@ -57,11 +65,15 @@ def bind(function: Any, receiver: object) -> Any:
     return types.MethodType(function, receiver)
 
 
-def fill_exception(error: BaseException, base: Any, args: tuple[Any, ...], context: Any, cause: Any) -> None:
-    base.__init__(error, *args)
-    error.__context__ = context
-    if cause is not None:
-        error.__cause__ = cause
+def fill_exception(error: BaseException, args: tuple[Any, ...], context: Any, cause: Any) -> None:
+    for name, value in (("args", args), ("__context__", context), ("__cause__", cause)):
+        vars(BaseException)[name].__set__(error, value)
+
+
+def skip(iterator: Iterator[Any], count: int) -> Iterator[Any]:
+    for _ in range(count):
+        next(iterator)
+    return iterator
 
 
 retain_grad = torch.Tensor.retain_grad

@@ -28,6 +28,8 @@ pub(crate) enum Read {
     Items(Path),
     Call(Path, Py<PyAny>),
     Proxied(Path),
+    Import(Py<PyAny>),
+    Filled(Path, Py<PyAny>),
 }
 
 /// Does one read, given the objects at its parent paths. `None` means that the path is missing.
@@ -47,7 +49,7 @@ pub fn read<'py>(
 /// The paths that an access reads from.
 pub(crate) fn parents(access: &Access) -> impl Iterator<Item = Path> + use<> {
     let parents = match *access {
-        Access::Input(_) | Access::Module(_) => [None, None],
+        Access::Input(_) | Access::Module(_) | Access::Import(_) => [None, None],
         Access::TypeOf(parent)
         | Access::InstanceDict(parent)
         | Access::ClassAttr(parent, _)
@@ -56,6 +58,7 @@ pub(crate) fn parents(access: &Access) -> impl Iterator<Item = Path> + use<> {
         | Access::Key(parent, _)
         | Access::Items(parent)
         | Access::Proxied(parent)
+        | Access::Filled(parent, _)
         | Access::Call(parent, _) => [Some(parent), None],
         Access::SuperAttr(first, second, _) | Access::Described(first, second) | Access::KeyAt(first, second) => {
             [Some(first), Some(second)]
@@ -79,6 +82,8 @@ impl Read {
             Access::Index(sequence, index) => Read::Index(*sequence, *index),
             Access::Key(dict, key) => Read::Key(*dict, to_python(py, key)?.unbind()),
             Access::KeyAt(dict, key) => Read::KeyAt(*dict, *key),
+            Access::Import(module) => Read::Import(name(module)),
+            Access::Filled(namespace, entry) => Read::Filled(*namespace, name(entry)),
             Access::Proxied(proxy) => Read::Proxied(*proxy),
             Access::Items(container) => Read::Items(*container),
             Access::Call(callee, args) => Read::Call(*callee, to_python(py, &Literal::Tuple(args.clone()))?.unbind()),
@@ -99,8 +104,12 @@ impl Read {
     ) -> Option<Ptr> {
         // SAFETY: the caller's contract, and the callee is owned while it runs.
         unsafe {
-            let Read::Call(callee, _) = self else { return Some(self.run(py, inputs, value, made)) };
-            let callee = value(*callee);
+            let callee = match self {
+                Read::Call(callee, _) => value(*callee),
+                Read::Import(name) => return objects::loaded_module(name.as_ptr()),
+                Read::Filled(namespace, name) => return objects::own_entry(value(*namespace), name.as_ptr()),
+                _ => return Some(self.run(py, inputs, value, made)),
+            };
             made.extend(Bound::from_borrowed_ptr_or_opt(py, callee));
             let misses = objects::cache_misses(callee);
             Some(self.run(py, inputs, value, made)).filter(|_| objects::cache_misses(callee) == misses)
@@ -130,7 +139,16 @@ impl Read {
             let class_at = |path| at(path).filter(|class| layout::is_type(*class)).map(Ptr::cast::<ffi::PyTypeObject>);
             Some(match self {
                 Read::Input(position) => inputs.get(*position as usize)?.as_ptr(),
-                Read::Module(name) => objects::dict_entry(ffi::PyImport_GetModuleDict(), name.as_ptr()),
+                Read::Module(name) => objects::loaded_module(name.as_ptr())?,
+                Read::Import(name) => objects::loaded_module(name.as_ptr()).or_else(|| {
+                    py.import(name.bind(py).cast::<PyString>().ok()?).ok()?;
+                    objects::loaded_module(name.as_ptr())
+                })?,
+                Read::Filled(namespace, name) => objects::own_entry(at(namespace)?, name.as_ptr()).or_else(|| {
+                    let namespace = Bound::from_borrowed_ptr(py, at(namespace)?);
+                    namespace.getattr(name.bind(py).cast::<PyString>().ok()?).ok()?;
+                    objects::own_entry(namespace.as_ptr(), name.as_ptr())
+                })?,
                 Read::TypeOf(object) => ffi::Py_TYPE(at(object)?).cast(),
                 Read::InstanceDict(object) => layout::instance_dict(at(object)?),
                 Read::ClassAttr(class, name) => layout::class_attribute(class_at(class)?, name.as_ptr()),

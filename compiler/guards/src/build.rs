@@ -71,7 +71,7 @@ fn mark_ancestors(paths: &[Access], marked: &mut [bool]) {
 
 fn visit_parents(access: &mut Access, mut visit: impl FnMut(&mut Path)) {
     match access {
-        Access::Input(_) | Access::Module(_) => {}
+        Access::Input(_) | Access::Module(_) | Access::Import(_) => {}
         Access::TypeOf(parent)
         | Access::InstanceDict(parent)
         | Access::ClassAttr(parent, _)
@@ -80,6 +80,7 @@ fn visit_parents(access: &mut Access, mut visit: impl FnMut(&mut Path)) {
         | Access::Key(parent, _)
         | Access::Items(parent)
         | Access::Proxied(parent)
+        | Access::Filled(parent, _)
         | Access::Call(parent, _) => visit(parent),
         Access::SuperAttr(first, second, _) | Access::Described(first, second) | Access::KeyAt(first, second) => {
             visit(first);

@@ -103,10 +103,12 @@ impl<'a> Words<'a> {
                 0 => "self".to_owned(),
                 _ => format!("inputs[{}]", position - 1),
             }),
-            Access::Module(name) => name.clone(),
+            Access::Module(name) | Access::Import(name) => name.clone(),
             Access::TypeOf(object) => format!("type({})", of(object)),
             Access::InstanceDict(object) => format!("{}.__dict__", of(object)),
-            Access::ClassAttr(parent, name) | Access::Field(parent, name) => format!("{}.{name}", of(parent)),
+            Access::ClassAttr(parent, name) | Access::Field(parent, name) | Access::Filled(parent, name) => {
+                format!("{}.{name}", of(parent))
+            }
             Access::SuperAttr(class, after, name) => format!("super({}, {}).{name}", aside(after), of(class)),
             Access::Described(object, descriptor) => match self.access(*descriptor) {
                 Access::ClassAttr(_, name) | Access::SuperAttr(_, _, name) => format!("{}.{name}", of(object)),

@@ -46,8 +46,10 @@ impl<'a, 'py> Evidence<'a, 'py> {
         // SAFETY: the objects are live, and each is checked to be of the kind whose fields are taken.
         unsafe {
             match *read {
-                Read::Input(_) | Read::Call(..) => return None,
-                Read::Module(_) => self.words.push(layout::dict_version(ffi::PyImport_GetModuleDict())?),
+                Read::Input(_) | Read::Call(..) | Read::Filled(..) => return None,
+                Read::Module(_) | Read::Import(_) => {
+                    self.words.push(layout::dict_version(ffi::PyImport_GetModuleDict())?)
+                }
                 Read::TypeOf(object) => _ = self.with_class(object)?,
                 Read::ClassAttr(class, _) => self.class_contents(class)?,
                 Read::SuperAttr(class, after, _) => self.address(after).and_then(|_| self.class_contents(class))?,

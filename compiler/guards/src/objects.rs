@@ -51,6 +51,19 @@ pub unsafe fn dict_entry(dict: Ptr, key: Ptr) -> Ptr {
     }
 }
 
+/// An entry of `sys.modules`, borrowed.
+pub unsafe fn loaded_module(name: Ptr) -> Option<Ptr> {
+    // SAFETY: the module's contract.
+    Some(unsafe { dict_entry(ffi::PyImport_GetModuleDict(), name) }).filter(|module| !module.is_null())
+}
+
+/// An entry of an object's instance dict, borrowed. The object may be null.
+pub unsafe fn own_entry(object: Ptr, name: Ptr) -> Option<Ptr> {
+    let present = |pointer: Ptr| (!pointer.is_null()).then_some(pointer);
+    // SAFETY: the module's contract.
+    unsafe { present(dict_entry(present(layout::instance_dict(present(object)?))?, name)) }
+}
+
 /// The entries in the dict's own order, borrowed.
 pub unsafe fn dict_entries(dict: Ptr) -> impl Iterator<Item = (Ptr, Ptr)> {
     let mut position = 0;

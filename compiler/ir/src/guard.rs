@@ -64,10 +64,14 @@ pub enum Access {
     /// order. Overrides are ignored, but an `OrderedDict` keeps its own order.
     Items(Path),
     /// The result of a C callable that only reads: a weak reference, a flag getter, a bound `__reduce__`.
-    /// An `lru_cache` is the one exception to "no Python code": it fills its entry if that is absent.
+    /// An `lru_cache` runs Python code to fill its entry if that is absent.
     Call(Path, Vec<Literal>),
     /// The mapping behind a `mappingproxy`.
     Proxied(Path),
+    /// An entry of `sys.modules` that the traced code imported. It is imported if absent, as in a new process.
+    Import(String),
+    /// An entry in the instance dict of a namespace such as `torch.ops`, whose `__getattr__` makes it if absent.
+    Filled(Path, String),
 }
 
 /// What a tensor input must be like. A size, and then a stride, that is a bare symbol not yet bound binds it.

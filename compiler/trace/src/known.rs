@@ -35,8 +35,10 @@ pub struct Known<'py> {
     pub tensor: Obj<'py>,
     pub parameter: Obj<'py>,
     pub shape: Obj<'py>,
-    /// The globals of `stoker._models`. Its functions need no guards, since they change only with stoker.
-    pub models: Bound<'py, PyDict>,
+    /// The package `stoker._models`. Its functions need no guards, since they change only with stoker.
+    pub models: Obj<'py>,
+    /// The globals of each of its modules.
+    model_globals: Vec<Obj<'py>>,
     /// Models by the name of the C function that each stands for.
     pub native_models: FxHashMap<String, Obj<'py>>,
     /// Python functions that are not simply inlined, by their own address or their code's, each with the name of its treatment.
@@ -97,7 +99,8 @@ impl<'py> Known<'py> {
             tensor: from("torch", "Tensor")?,
             parameter: from("torch.nn", "Parameter")?,
             shape: from("torch", "Size")?,
-            models: models.dict(),
+            model_globals: models.getattr("NAMESPACES")?.extract()?,
+            models: models.into_any(),
             native_models,
             special_functions,
             library_folders: from("stoker._special", "LIBRARY_FOLDERS")?.extract()?,
@@ -106,6 +109,11 @@ impl<'py> Known<'py> {
             sys: py.import("sys")?.into_any(),
             remembered: from("stoker._special", "remembered")?,
         })
+    }
+
+    pub fn is_model(&self, function: &Obj<'py>) -> PyResult<bool> {
+        let globals = function.getattr("__globals__")?;
+        Ok(self.model_globals.iter().any(|own| own.is(&globals)))
     }
 
     pub fn builtin(&self, name: &str) -> PyResult<Obj<'py>> {

@@ -15,6 +15,7 @@ use crate::breaks::{self, BreakCode};
 use crate::frames::code::Code;
 use crate::frames::{Frame, Unwound};
 use crate::known::{Known, address};
+use crate::natives::ContextWrite;
 use crate::natives::callbacks::Callbacks;
 use crate::outside::containers::Shadow;
 use crate::outside::journal::Journal;
@@ -115,6 +116,10 @@ pub enum Note<'py> {
     ProxyOf(Obj<'py>),
     /// An int that is this object's `id`.
     IdOf(Obj<'py>),
+    /// An iterator over this view of a dict's values or items.
+    Walks(Obj<'py>),
+    /// A container that a memoised function returned, which eager would hand to later calls too.
+    Memoised,
     /// It may be impossible to rebuild. If so, the graph breaks at this checkpoint, before it was made.
     Born(Checkpoint),
 }
@@ -133,6 +138,9 @@ pub struct Tracer<'a, 'py> {
     pub builder: RefCell<Builder<'py>>,
     pub callbacks: RefCell<Callbacks<'py>>,
     pub overrides: RefCell<Overrides<'py>>,
+    pub context_writes: RefCell<Vec<ContextWrite<'py>>>,
+    /// The attention backends that the traced code has turned on or off, by name.
+    pub attention_backends: RefCell<FxHashMap<String, bool>>,
     /// Some tensor shares memory with an array, which the recorder cannot see.
     pub shares_memory_with_numpy: Cell<bool>,
     /// Something has happened that a rerun in eager would repeat.
@@ -176,6 +184,8 @@ impl<'a, 'py> Tracer<'a, 'py> {
             builder: RefCell::default(),
             callbacks: RefCell::default(),
             overrides: RefCell::default(),
+            context_writes: RefCell::default(),
+            attention_backends: RefCell::default(),
             shares_memory_with_numpy: Cell::new(false),
             committed: Cell::new(false),
             codes: RefCell::default(),

@@ -8,7 +8,7 @@ use stoker_cpython::instr::{Instr, Label};
 
 use super::Frame;
 use crate::Obj;
-use crate::tracer::{Args, Tracer};
+use crate::tracer::{Args, DEPTH_LIMIT, Tracer};
 
 /// Whether the code from here on runs straight into a `raise` that its own frame does not catch.
 fn only_raises(frame: &Frame<'_>, from: Label) -> bool {
@@ -25,7 +25,10 @@ impl<'py> Tracer<'_, 'py> {
         let Some(handler) = frame.current().handler.filter(|_| !self.halted()) else { return Err(error) };
         self.unwound.borrow_mut().clear();
         let exception = error.into_value(self.py).into_bound(self.py).into_any();
-        self.chain_to_handled(&exception)?;
+        // One that was noted came from a `raise`, or has been caught before.
+        if self.note(&exception).is_none() {
+            self.chain_to_handled(&exception)?;
+        }
         frame.stack.truncate(handler.depth as usize);
         if handler.push_offset {
             frame.push(self.int(0));
@@ -39,14 +42,16 @@ impl<'py> Tracer<'_, 'py> {
     fn chain_to_handled(&self, exception: &Obj<'py>) -> PyResult<()> {
         let Some(handled) = self.handling.borrow().clone() else { return Ok(()) };
         let context = self.py.get_type::<PyBaseException>().getattr("__context__")?;
-        let unchained = |exception: &Obj<'py>| context.call_method1("__get__", (exception,)).map(|link| link.is_none());
-        // One that was noted has been caught before, and is only being raised again.
-        if self.outside(exception).is_none()
-            && self.note(exception).is_none()
-            && !handled.is(exception)
-            && unchained(exception)?
-        {
-            context.call_method1("__set__", (exception, handled))?;
+        let mut link = handled.clone();
+        for _ in 0..DEPTH_LIMIT {
+            // A chain that already holds it must not become a cycle.
+            if link.is(exception) || self.outside(exception).is_some() {
+                break;
+            }
+            if link.is_none() {
+                return context.call_method1("__set__", (exception, handled)).map(drop);
+            }
+            link = context.call_method1("__get__", (link,))?;
         }
         Ok(())
     }

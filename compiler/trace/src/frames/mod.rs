@@ -1,6 +1,7 @@
 //! Frames: calling Python functions, running their instructions and unwinding through their handlers.
 
 mod bind;
+mod calls;
 pub mod code;
 mod exceptions;
 pub mod generator;
@@ -86,7 +87,7 @@ impl<'py> Tracer<'_, 'py> {
         if code.is_async() {
             return Err(self.unsupported(breaks::UNKNOWN_CALL, format!("{} is asynchronous", code.name)));
         }
-        let model = function.getattr("__globals__")?.is(&self.known.models);
+        let model = self.known.is_model(function)?;
         Ok(Frame {
             function: function.clone(),
             locals: vec![None; code.decoded.slots.len()],

@@ -3,6 +3,7 @@
 use pyo3::exceptions::{PyImportError, PyNameError, PyUnboundLocalError};
 use pyo3::prelude::*;
 use stoker_cpython::instr::Instr;
+use stoker_ir::guard::Access;
 
 use super::Frame;
 use crate::Obj;
@@ -15,7 +16,7 @@ impl<'py> Tracer<'_, 'py> {
 
     pub(super) fn load_global(&self, frame: &Frame<'py>, name: &str) -> PyResult<Obj<'py>> {
         if frame.model {
-            return self.known.models.get_item(name)?.map_or_else(|| self.known.builtin(name), Ok);
+            return frame.function.getattr("__globals__")?.get_item(name).or_else(|_| self.known.builtin(name));
         }
         let key = self.text(name);
         if let Some(value) = self.dict_get(&self.globals(frame)?, &key)? {
@@ -56,7 +57,8 @@ impl<'py> Tracer<'_, 'py> {
     /// A module by its full name. One that is not loaded yet is really imported, as eager is about to do.
     pub fn import_module(&self, name: &str) -> PyResult<Obj<'py>> {
         let failure = self.py.import(name).err();
-        match self.module(name)? {
+        let access = if failure.is_none() { Access::Import } else { Access::Module };
+        match self.read(access(name.to_owned()))? {
             Some(module) if !module.is_none() => Ok(module),
             _ => {
                 let error = failure.unwrap_or_else(|| PyImportError::new_err(format!("import of {name} failed")));

@@ -2,13 +2,15 @@
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyFloat, PyFrozenSet, PyInt, PySet, PySlice, PyString, PyTuple, PyType};
+use pyo3::types::{PyByteArray, PyBytes, PyFloat, PyFrozenSet, PyInt, PySet, PySlice, PyString, PyTuple, PyType};
+use stoker_cpython::instr::CompareOp;
 use stoker_ir::guard::Check;
 
 use super::NativeCall;
 use super::callbacks::Answer;
 use super::signatures::{Signature, Use};
 use crate::known::has_type;
+use crate::protocols::attributes::raw_instance_dict;
 use crate::protocols::raw_class_attr;
 use crate::tracer::{Args, Note, Tracer};
 use crate::{Obj, breaks};
@@ -16,12 +18,22 @@ use crate::{Obj, breaks};
 /// Containers nested deeper are taken to hold themselves.
 const NESTING_LIMIT: usize = 64;
 
+/// How many earlier keys with its hash a new key is compared with, besides the latest.
+const COLLISION_LIMIT: usize = 16;
+
 /// C types whose instances hold only values that are plain themselves.
 const PLAIN_TYPES: [&str; 6] =
     ["re.Pattern", "re.Match", "torch.finfo", "torch.iinfo", "builtins.range", "builtins.str"];
 
 /// Decides about a value that is neither a literal nor a builtin container.
 pub type Otherwise<'a, 'py> = &'a dyn Fn(&Obj<'py>) -> PyResult<Option<Obj<'py>>>;
+
+pub fn is_scalar(value: &Obj<'_>) -> bool {
+    value.is_instance_of::<PyInt>()
+        || value.is_instance_of::<PyString>()
+        || value.is_instance_of::<PyFloat>()
+        || value.is_instance_of::<PyBytes>()
+}
 
 impl<'py> Tracer<'_, 'py> {
     pub(super) fn run_with_signature(&self, call: &NativeCall<'_, 'py>, signature: &Signature) -> PyResult<Obj<'py>> {
@@ -42,7 +54,11 @@ impl<'py> Tracer<'_, 'py> {
             || call.owner == "types.GenericAlias"
         {
             self.add_note(&result, Note::MadeBy(call.callee.clone(), call.args.clone()));
-        } else if matches!(call.method, "__new__" | "__iter__" | "__reversed__") || call.owner == "re.Pattern" {
+        } else if call.method == "__iter__" && (call.owner.ends_with("_values") || call.owner.ends_with("_items")) {
+            self.add_note(&result, Note::Walks(call.args.positional[0].clone()));
+        } else if matches!(call.method, "__new__" | "__iter__" | "__reversed__")
+            || matches!(call.owner, "re.Pattern" | "_functools")
+        {
             self.note_birth(&result);
         }
         Ok(result)
@@ -52,6 +68,7 @@ impl<'py> Tracer<'_, 'py> {
         match usage {
             Use::Held => Ok(value.clone()),
             Use::Plain => self.plain(value),
+            Use::Value => self.base_value(value),
             Use::Contents => self.contents(value),
             Use::Changed => self.contents_to_change(value),
             Use::Fresh if self.outside(value).is_none() => Ok(value.clone()),
@@ -141,6 +158,7 @@ impl<'py> Tracer<'_, 'py> {
             _ if stoker_guards::literal_of(value).is_some() => {
                 return self.pin_if_id(value).map(|()| Some(value.clone()));
             }
+            "builtins.bytearray" if readable => Some(value.clone()),
             name if PLAIN_TYPES.contains(&name) && readable => return Ok(Some(value.clone())),
             _ if readable && self.is_numpy_constant(value) => return Ok(Some(value.clone())),
             _ if self.native_name(value).is_some() => return Ok(Some(value.clone())),
@@ -149,13 +167,18 @@ impl<'py> Tracer<'_, 'py> {
         parts.map(|parts| class.call1((parts,))).transpose()
     }
 
+    /// As [`Self::plain`], but an instance of a subclass of a number or string gives its builtin value.
+    pub fn base_value(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let class = value.get_type();
+        match self.native_base(&class).filter(|base| is_scalar(value) && !base.is(&class)) {
+            Some(base) => base.call_method1("__getnewargs__", (self.scalar(value)?,))?.get_item(0),
+            None => self.plain(value),
+        }
+    }
+
     /// An operand of a number's or string's own method. Objects of other kinds only make it decline.
     fn scalar(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
-        let is_scalar = value.is_instance_of::<PyInt>()
-            || value.is_instance_of::<PyString>()
-            || value.is_instance_of::<PyFloat>()
-            || value.is_instance_of::<PyBytes>();
-        if is_scalar {
+        if is_scalar(value) {
             self.pin_if_id(value)?;
             if let Some(path) = self.outside(value) {
                 self.pin(self.reading_method(path, "__getnewargs__", Vec::new())).ok_or_else(|| self.opaque(value))?;
@@ -167,6 +190,9 @@ impl<'py> Tracer<'_, 'py> {
         }
         if self.is_symbolic_number(value) || self.is_plain_atom(value)? {
             return self.concrete(value);
+        }
+        if value.is_instance_of::<PyByteArray>() {
+            return Err(self.opaque(value));
         }
         // A bare object has no `__index__` for C code to call, and is declined in the same way.
         self.py.get_type::<PyAny>().call0()
@@ -213,12 +239,20 @@ impl<'py> Tracer<'_, 'py> {
                 _ = self.scalar(value)?
             }
             Some("builtins.object.__hash__") => {}
+            Some("weakref.ReferenceType.__hash__") => {
+                let target = self.referent(value)?;
+                if target.is_none() {
+                    return Err(self.opaque(value));
+                }
+                self.key(&target)?;
+                return Ok(value.clone());
+            }
             Some(_) if self.outside(value).is_none() => {}
             Some(_) => return Err(self.opaque(value)),
             None => _ = self.call(&hash, Args::of(&[value]))?,
         }
         match self.class_attr(&class, "__eq__")?.filter(|method| has_type(method, &self.known.function)) {
-            Some(equality) => _ = self.call(&equality, Args::of(&[value, value]))?,
+            Some(equality) => self.rehearse_equality(&equality, value)?,
             None => self.rely_on_identity(value),
         }
         if before != activity() {
@@ -228,6 +262,30 @@ impl<'py> Tracer<'_, 'py> {
             ));
         }
         Ok(value.clone())
+    }
+
+    /// Interprets the comparisons that a container could make between this key and those seen before.
+    fn rehearse_equality(&self, equality: &Obj<'py>, key: &Obj<'py>) -> PyResult<()> {
+        if raw_instance_dict(key).is_some_and(|attributes| self.was_changed(&attributes)) {
+            return Err(
+                self.unsupported(breaks::SIDE_EFFECT, format!("a {} is hashed after a write", self.class_name(key)))
+            );
+        }
+        self.call(equality, Args::of(&[key, key]))?;
+        let hash = key.hash()?;
+        let colliding = self.journal.borrow().keys.get(&hash).cloned().unwrap_or_default();
+        if colliding.iter().any(|earlier| earlier.is(key)) {
+            return Ok(());
+        }
+        for earlier in &colliding {
+            self.truth(&self.compare(CompareOp::Eq, earlier, key)?)?;
+        }
+        let mut journal = self.journal.borrow_mut();
+        let keys = journal.keys.entry(hash).or_default();
+        // A loop that makes the same key at every turn would otherwise take quadratic time.
+        keys.truncate(COLLISION_LIMIT);
+        keys.push(key.clone());
+        Ok(())
     }
 
     fn tuple_key(&self, tuple: &Obj<'py>) -> PyResult<Obj<'py>> {

@@ -77,7 +77,7 @@ impl<'py> Tracer<'_, 'py> {
             }
             ("sys", "getrecursionlimit", [])
             | ("_abc", "get_cache_token", [])
-            | ("torch._C", "get_num_threads", []) => self.read_existing(Access::Call(
+            | ("torch._C", "get_num_threads" | "_cuda_getDeviceCount", []) => self.read_existing(Access::Call(
                 self.locate(call.callee)?.ok_or_else(|| self.opaque(call.callee))?,
                 Vec::new(),
             ))?,
@@ -119,6 +119,14 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Leaves a call that only reports something, as `print` does, until the graph has run.
     pub(super) fn replay_report(&self, callee: &Obj<'py>, args: &Args<'py>) -> PyResult<Obj<'py>> {
+        if self.open_context_token().is_some() {
+            return Err(self.unsupported(breaks::SIDE_EFFECT, "a report is made while a context variable is set"));
+        }
+        for (name, value) in args.keywords.iter().filter(|(name, _)| name == "exc_info" || name == "stack_info") {
+            if self.truth(value)? {
+                return Err(self.unsupported(breaks::SIDE_EFFECT, format!("a log record is made with {name}")));
+            }
+        }
         // What is printed must be as it is now. Streams, loggers and warning classes are only passed along.
         let unchanging = |value: &Obj<'py>| Ok(self.is_symbolic_number(value).then(|| value.clone()));
         let snapshot = |value: &Obj<'py>| match self.plain_copy(value, 0, &unchanging)? {
@@ -139,8 +147,7 @@ impl<'py> Tracer<'_, 'py> {
             Some((function, line)) => Callee::From { callee, function, line },
             None => Callee::Value(callee),
         };
-        self.replay(callee, kept);
-        Ok(self.none())
+        self.replay_in_order(callee, kept).map(|()| self.none())
     }
 }
 

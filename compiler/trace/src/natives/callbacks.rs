@@ -161,7 +161,7 @@ impl<'py> Tracer<'_, 'py> {
             if self.is_symbolic_number(part) {
                 return self.concrete(part).map(Some);
             }
-            let callee = self.method(&self.known.models.as_any().get_item("format_part")?, part)?.unbind();
+            let callee = self.method(&self.known.models.getattr("format_part")?, part)?.unbind();
             Ok(Some(Bound::new(self.py, TracedText(TracedCallable { callee, answer: Answer::Text }))?.into_any()))
         };
         self.plain_copy(value, 0, &forwarding)?.ok_or_else(|| self.opaque(value))

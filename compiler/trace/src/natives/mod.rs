@@ -10,6 +10,7 @@
 mod arguments;
 mod builtins;
 pub mod callbacks;
+mod context_variables;
 mod dicts;
 pub mod numpy;
 mod objects;
@@ -19,6 +20,8 @@ mod special;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
+pub use self::arguments::is_scalar;
+pub use self::context_variables::ContextWrite;
 use crate::tracer::{Args, Tracer};
 use crate::{Obj, breaks};
 
@@ -48,7 +51,13 @@ impl<'py> Tracer<'_, 'py> {
             return self.call_native_object(owner, args, resumable);
         }
         let call = NativeCall { owner, method, callee, args: &args };
-        for family in [Self::dict_intrinsic, Self::object_intrinsic, Self::builtin_intrinsic, Self::torch_intrinsic] {
+        for family in [
+            Self::dict_intrinsic,
+            Self::object_intrinsic,
+            Self::builtin_intrinsic,
+            Self::context_intrinsic,
+            Self::torch_intrinsic,
+        ] {
             if let Some(result) = family(self, &call)? {
                 return Ok(result);
             }
@@ -71,6 +80,9 @@ impl<'py> Tracer<'_, 'py> {
         }
         if let Some(role) = self.recorder.role(call.callee) {
             return self.call_torch(call.callee, role, call.args.clone());
+        }
+        if let Some(result) = self.enum_method(call.callee, call.args)? {
+            return Ok(result);
         }
         if call.callee.is_instance_of::<PyType>() {
             return self.instantiate(call.callee, call.args.clone());

@@ -1,12 +1,12 @@
 //! The C methods that make up the object model, and the callable objects that CPython provides.
 
-use pyo3::exceptions::{PyBaseException, PyLookupError, PyTypeError};
+use pyo3::exceptions::{PyBaseException, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyIterator, PyString, PyType};
-use stoker_ir::guard::{Access, Literal};
+use stoker_ir::guard::Access;
 
 use super::NativeCall;
-use crate::tracer::{Args, Tracer};
+use crate::tracer::{Args, Note, Tracer};
 use crate::{Obj, breaks};
 
 impl<'py> Tracer<'_, 'py> {
@@ -44,12 +44,10 @@ impl<'py> Tracer<'_, 'py> {
             (_, "__iter__", []) if receiver.is_instance_of::<PyIterator>() && !self.is_container(receiver) => {
                 receiver.clone()
             }
-            ("builtins.list_iterator" | "builtins.tuple_iterator" | "builtins.range_iterator", "__next__", []) => {
-                match self.outside(receiver) {
-                    Some(path) => self.advance_outside_iterator(receiver, path)?,
-                    None => return Ok(None),
-                }
-            }
+            (_, "__next__", []) if self.can_follow(owner) => match self.outside(receiver) {
+                Some(path) => self.advance_outside_iterator(receiver, path)?,
+                None => return Ok(None),
+            },
             ("builtins.object", "__eq__", [other]) if self.identical(receiver, other) => self.boolean(true),
             ("builtins.object", "__eq__" | "__lt__" | "__le__" | "__gt__" | "__ge__", [_]) => {
                 self.py.NotImplemented().into_bound(self.py)
@@ -68,21 +66,31 @@ impl<'py> Tracer<'_, 'py> {
                     || self.is_virtual_subclass(&self.type_of(value)?, receiver)?,
             ),
             ("_random.Random", "random", []) => self.draw(call.callee, call.args, false)?,
-            ("_contextvars.ContextVar", "get", default) => {
-                let path = self.outside(receiver).ok_or_else(|| self.opaque(receiver))?;
-                // A value that was set wins over the default given here, and that over the variable's own.
-                let found = self.read(self.reading_method(
-                    path,
-                    "get",
-                    default.iter().map(|_| Literal::NotImplemented).collect(),
-                ))?;
-                let found = found.filter(|found| !found.is(self.py.NotImplemented()));
-                found
-                    .or(default.first().cloned())
-                    .ok_or_else(|| PyLookupError::new_err("the context variable has no value"))?
+            // An object that the trace made is left out, since the interpreter keeps it alive for too long.
+            ("weakref.ReferenceType", "__new__", [target, callback @ ..])
+                if self.outside(target).is_some() || self.native_name(target).is_some() =>
+            {
+                let mut harmless = Args::of(&[receiver, target]);
+                harmless.positional.extend(callback.first().map(|_| self.known.builtin("id")).transpose()?);
+                let reference = harmless.apply(call.callee)?;
+                self.add_note(&reference, Note::MadeBy(call.callee.clone(), call.args.clone()));
+                reference
             }
+            ("weakref.ReferenceType", "__init__", [_] | [_, _]) => self.none(),
             _ => return Ok(None),
         }))
+    }
+
+    /// Whether the pickled form of an iterator of this class tells all that it will yield.
+    fn can_follow(&self, class: &str) -> bool {
+        match class.trim_start_matches("builtins.") {
+            "list_iterator" | "tuple_iterator" | "range_iterator" | "str_iterator" | "str_ascii_iterator" => true,
+            // These pickle a copy of what is left, which would not show the trace's own writes.
+            "dict_keyiterator" | "dict_valueiterator" | "dict_itemiterator" | "odict_iterator" | "set_iterator" => {
+                !self.shadows.borrow().values().any(|shadow| shadow.changed)
+            }
+            _ => false,
+        }
     }
 
     fn generator_method(
@@ -120,9 +128,10 @@ impl<'py> Tracer<'_, 'py> {
             "functools.partial" => {
                 self.tail_call(&self.field(&object, "func")?, self.with_partial_args(&object, args)?, resumable)
             }
-            "weakref.ReferenceType" => {
-                let path = self.outside(&object).ok_or_else(|| self.opaque(&object))?;
-                self.read_existing(self.reading_method(path, "__call__", Vec::new()))
+            "weakref.ReferenceType" => self.referent(&object),
+            "functools.KeyWrapper" if self.outside(&object).is_none() => args.apply(&object),
+            "types.GenericAlias" if self.native_name(&self.field(&object, "__origin__")?).is_some() => {
+                self.call(&self.field(&object, "__origin__")?, args)
             }
             "operator.itemgetter" | "operator.attrgetter" | "operator.methodcaller" if args.positional.len() == 1 => {
                 // Only the pickled form of these says what they get.
@@ -136,12 +145,24 @@ impl<'py> Tracer<'_, 'py> {
                 self.call_model(&kind.replace("operator.", "apply_"), &[&maker, &parts, &args.positional[0]])
             }
             _ => {
+                if let Some(result) = self.enum_method(&object, &args)? {
+                    return Ok(result);
+                }
                 let name = self.find_attr(&object, "__qualname__")?.filter(|name| name.is_instance_of::<PyString>());
                 Err(self.unsupported(
                     breaks::UNKNOWN_CALL,
                     name.map_or_else(|| format!("a {kind}"), |name| name.to_string()),
                 ))
             }
+        }
+    }
+
+    /// What a weak reference points to.
+    pub fn referent(&self, reference: &Obj<'py>) -> PyResult<Obj<'py>> {
+        match (self.outside(reference), self.note(reference).as_deref()) {
+            (Some(path), _) => self.read_existing(self.reading_method(path, "__call__", Vec::new())),
+            (None, Some(Note::MadeBy(_, args))) => Ok(args.positional[1].clone()),
+            (None, _) => Err(self.opaque(reference)),
         }
     }
 

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use self::Use::{
     Callback, Changed, Contents, Fresh, Held, Index, Iterable, Key, Keys, Plain, PlainCallback, Predicate, Scalar,
-    Text, TextParts,
+    Text, TextParts, Value,
 };
 use super::NativeCall;
 use crate::known::inherits;
@@ -17,6 +17,8 @@ pub enum Use {
     Held,
     /// May look at all of it, to any depth.
     Plain,
+    /// The same, but of a subclass of a number or string it takes only the builtin value.
+    Value,
     /// Reads a container's items, without looking into them.
     Contents,
     /// Changes them.
@@ -77,9 +79,13 @@ pub fn signature(call: &NativeCall<'_, '_>) -> Option<Signature> {
         {
             &[Plain]
         }
-        "re.Pattern" if method.starts_with("sub") => &[Plain, PlainCallback, Plain],
+        "re.Pattern" if method.starts_with("sub") => &[Plain, PlainCallback, Value],
+        "builtins.bytearray" if method == "__new__" => &[Held],
+        "builtins.bytearray" if !method.contains("reduce") => &[Fresh, Plain],
+        "_functools" if method == "cmp_to_key" => &[PlainCallback],
+        "functools.KeyWrapper" | "_heapq" => &[Fresh],
         "math" if matches!(method, "fsum" | "dist") => &[Keys],
-        "math" | "re.Pattern" | "cmath" | "unicodedata" | "_struct" | "_string" => &[Plain],
+        "math" | "re.Pattern" | "cmath" | "unicodedata" | "_struct" | "_string" => &[Value],
         "builtins" if matches!(method, "ascii" | "bin" | "chr" | "hex" | "oct" | "ord" | "pow" | "sorted") => &[Plain],
         "sys" if method == "intern" => &[Plain],
         "torch.dtype" | "torch.device" | "torch.layout" | "torch.memory_format" | "torch.finfo" | "torch.iinfo"

@@ -2,12 +2,13 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyTuple};
-use stoker_ir::guard::{Access, Check, Literal};
+use stoker_ir::guard::{Access, Check};
 
 use super::NativeCall;
 use super::callbacks::Answer;
 use crate::known::{address, has_type};
 use crate::outside::journal::Callee;
+use crate::protocols::raw_class_attr;
 use crate::tracer::{Args, Note, Tracer};
 use crate::{Obj, breaks};
 
@@ -57,7 +58,7 @@ impl<'py> Tracer<'_, 'py> {
                 let resolve = self.py.import("importlib.util")?.getattr("resolve_name")?;
                 self.import_module(&resolve.call1((self.plain(name)?, self.plain(package)?))?.extract::<String>()?)
             }
-            ("fill", [namespace, name]) => self.fill_namespace(function, namespace, name),
+            ("fill", [namespace, name]) => Err(self.refuse_entry(function, namespace, &self.plain(name)?)),
             ("register_hook", [tensor, hook]) => self.register_hook(tensor, hook),
             ("generator_state", []) => self.generator_state(function),
             ("is_plain", values) => Ok(self.boolean(self.is_plain(&self.tuple(values)?)?)),
@@ -78,7 +79,7 @@ impl<'py> Tracer<'_, 'py> {
         let prepared = args.try_map(|value| match value.is_instance_of::<PyInt>() {
             true => self.index(value),
             false if value.is_callable() && self.native_name(value).is_none() => self.callback(value, Answer::Plain),
-            false => self.plain(value),
+            false => self.base_value(value),
         })?;
         let result = prepared.apply(function).inspect_err(|error| error.set_traceback(self.py, None))?;
         if has_type(&result, &self.known.pattern) && self.origin(&result).is_none() {
@@ -95,20 +96,37 @@ impl<'py> Tracer<'_, 'py> {
         Ok(annotation)
     }
 
-    /// Runs a `__getattr__` that only makes an attribute on first use, as those of `torch.ops` do.
-    fn fill_namespace(&self, function: &Obj<'py>, namespace: &Obj<'py>, name: &Obj<'py>) -> PyResult<Obj<'py>> {
-        let path = self.outside(namespace).ok_or_else(|| self.opaque(namespace))?;
-        let name = self.attribute_name(name)?;
-        function.call1((namespace, &name)).inspect_err(|error| error.set_traceback(self.py, None))?;
-        self.read_again(Access::Key(self.path(Access::InstanceDict(path)), Literal::Str(name)))
+    /// An entry of a namespace whose `__getattr__` makes each on first use, as those of `torch.ops` do.
+    /// The guard makes it too, so a plan holds whether or not anything has used the entry yet.
+    pub fn filled_entry(&self, namespace: &Obj<'py>, name: &str) -> PyResult<Option<Obj<'py>>> {
+        let Some(path) = self.outside(namespace).filter(|_| !name.starts_with("__")) else { return Ok(None) };
+        let class = namespace.get_type();
+        if raw_class_attr(&class, "__getattr__").is_none_or(|filler| self.treatment(&filler) != Some("fill")) {
+            return Ok(None);
+        }
+        self.pin_function(&self.class_attr(&class, "__getattr__")?.unwrap_or_else(|| self.none()))?;
+        let entry = Access::Filled(path, name.to_owned());
+        if self.class_attr(&class, name)?.is_some() || self.found(self.path(entry.clone())).is_none() {
+            return Ok(None);
+        }
+        self.read(entry)
+    }
+
+    /// Such a `__getattr__` itself, which is reached only for a name that it cannot make.
+    fn refuse_entry(&self, function: &Obj<'py>, namespace: &Obj<'py>, name: &Obj<'py>) -> PyErr {
+        let error = function.call1((namespace, name)).err().unwrap_or_else(|| self.opaque(namespace));
+        error.set_traceback(self.py, None);
+        error
     }
 
     /// Calls an `lru_cache`, whose body eager runs only once for each key.
     pub(super) fn call_memoised(&self, cache: &Obj<'py>, args: Args<'py>) -> PyResult<Obj<'py>> {
         let literals = args.positional.iter().map(stoker_guards::literal_of).collect::<Option<Vec<_>>>();
         let literals = literals.filter(|_| args.keywords.is_empty());
+        let mut holds_entry = false;
         if let Some((literals, path)) = literals.clone().zip(self.outside(cache)) {
             let remembered = self.known.remembered.call1((cache, self.tuple(&args.positional)?))?;
+            holds_entry = remembered.is_truthy()?;
             if remembered.get_item(0).is_ok_and(|value| !value.is_none() && stoker_guards::literal_of(&value).is_some())
             {
                 self.pin_function(&self.get_attr(cache, "__wrapped__")?)?;
@@ -122,6 +140,7 @@ impl<'py> Tracer<'_, 'py> {
         for value in args.values().filter(|value| !self.holds_symbols(value)) {
             self.key(value)?;
         }
+        self.replay_writes_so_far()?;
         let (tensor_calls, writes, effects) =
             (self.tensor_calls.get(), self.write_count(), self.journal.borrow().effects.len());
         let result = self.call(&self.get_attr(cache, "__wrapped__")?, args.clone())?;
@@ -132,9 +151,16 @@ impl<'py> Tracer<'_, 'py> {
         // One that only reports, as `warning_once` does, is replayed whole, so that its cache decides.
         if reports {
             self.journal.borrow_mut().effects.truncate(effects);
-            self.replay(Callee::Value(cache.clone()), args);
+            self.replay_in_order(Callee::Value(cache.clone()), args)?;
         } else if let Some(key) = key {
+            // The body is harmless, so the cache itself may answer. Only it has the very object that other calls get.
+            if let Some(path) = self.outside(cache).filter(|_| writes == 0 || holds_entry) {
+                return self.read_existing(Access::Call(path, key.1));
+            }
             self.journal.borrow_mut().memo.insert(key, result.clone());
+        }
+        if self.is_container(&result) && self.origin(&result).is_none() {
+            self.add_note(&result, Note::Memoised);
         }
         Ok(result)
     }

@@ -24,6 +24,8 @@ pub struct Shadow<'py> {
     latest: FxHashMap<Literal, Option<Obj<'py>>>,
     /// Until then, what was appended to a list.
     pub appended: Vec<Obj<'py>>,
+    /// How many of the writes and appends are already among the journal's effects.
+    pub replayed: usize,
     /// The keys that were read or written, unless the trace depends on more than those.
     pub keys_used: Option<FxHashSet<Literal>>,
 }
@@ -38,13 +40,27 @@ impl<'py> Tracer<'_, 'py> {
             writes: Vec::new(),
             latest: FxHashMap::default(),
             appended: Vec::new(),
+            replayed: 0,
             keys_used: Some(FxHashSet::default()),
         }))
+    }
+
+    fn change_shadow(&self, container: &Obj<'py>, path: Path, change: impl FnOnce(&mut Shadow<'py>)) {
+        self.journal.borrow_mut().writes += 1;
+        self.with_shadow(container, path, |shadow| {
+            shadow.changed = true;
+            change(shadow);
+        });
     }
 
     /// The path of an outside container that has no whole shadow yet.
     fn unshadowed(&self, container: &Obj<'py>) -> Option<Path> {
         self.outside(container).filter(|&path| self.with_shadow(container, path, |shadow| shadow.copy.is_none()))
+    }
+
+    /// Whether the trace has written to this container of the program's.
+    pub fn was_changed(&self, container: &Obj<'py>) -> bool {
+        self.shadows.borrow().get(&address(container)).is_some_and(|shadow| shadow.changed)
     }
 
     pub fn is_container(&self, value: &Obj<'py>) -> bool {
@@ -67,6 +83,7 @@ impl<'py> Tracer<'_, 'py> {
         let (writes, appended) = self.with_shadow(container, path, |shadow| {
             shadow.copy = Some(copy.clone());
             shadow.keys_used = None;
+            shadow.replayed = 0;
             (std::mem::take(&mut shadow.writes), std::mem::take(&mut shadow.appended))
         });
         for (key, value) in writes {
@@ -84,9 +101,12 @@ impl<'py> Tracer<'_, 'py> {
 
     /// The same, for a method that changes the container.
     pub fn contents_to_change(&self, container: &Obj<'py>) -> PyResult<Obj<'py>> {
+        if matches!(self.note(container).as_deref(), Some(Note::Memoised)) {
+            return Err(self.unsupported(breaks::SIDE_EFFECT, "what a memoised function returned is changed"));
+        }
         let copy = self.contents(container)?;
         if let Some(path) = self.outside(container) {
-            self.with_shadow(container, path, |shadow| shadow.changed = true);
+            self.change_shadow(container, path, |_| ());
         }
         Ok(copy)
     }
@@ -177,10 +197,7 @@ impl<'py> Tracer<'_, 'py> {
         let Some(path) = self.unshadowed(list) else {
             return self.contents_to_change(list)?.cast::<PyList>()?.append(item);
         };
-        self.with_shadow(list, path, |shadow| {
-            shadow.changed = true;
-            shadow.appended.push(item.clone());
-        });
+        self.change_shadow(list, path, |shadow| shadow.appended.push(item.clone()));
         Ok(())
     }
 
@@ -233,8 +250,7 @@ impl<'py> Tracer<'_, 'py> {
     pub fn dict_write(&self, dict: &Obj<'py>, key: &Obj<'py>, value: Option<&Obj<'py>>) -> PyResult<()> {
         let (key, place) = self.dict_place(dict, key)?;
         if let Some((path, literal @ Literal::Str(_))) = place {
-            self.with_shadow(dict, path, |shadow| {
-                shadow.changed = true;
+            self.change_shadow(dict, path, |shadow| {
                 shadow.latest.insert(literal, value.cloned());
                 shadow.writes.push((key, value.cloned()));
             });

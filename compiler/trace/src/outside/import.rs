@@ -19,6 +19,12 @@ const SHORT_TUPLE: usize = 8;
 /// Leaves room for sums of symbols in 64 bits.
 const SYMBOL_BOUND: i64 = 1 << 61;
 
+/// The method of a dict that makes a view of this class.
+fn view_method(class: &str) -> Option<&'static str> {
+    let kind = class.strip_prefix("builtins.dict_").or_else(|| class.strip_prefix("builtins.odict_"))?;
+    ["keys", "values", "items"].into_iter().find(|method| *method == kind)
+}
+
 impl<'py> Tracer<'_, 'py> {
     pub(super) fn import(&self, path: Path, object: Obj<'py>) -> PyResult<Obj<'py>> {
         if let Some(value) = self.reads.borrow().imported.get(&path) {
@@ -125,6 +131,9 @@ impl<'py> Tracer<'_, 'py> {
             let proxy = known.mapping_proxy.call1((&mapping,))?;
             self.add_note(&proxy, Note::ProxyOf(mapping));
             return Ok(Some(proxy));
+        } else if let Some(method) = self.native_name(&class).as_deref().and_then(view_method) {
+            let dict = self.read_existing(Access::Proxied(self.path(Access::Field(path, "mapping".to_owned()))))?;
+            return self.dict_class(&dict).call_method1(method, (self.contents(&dict)?,)).map(Some);
         } else if has_type(object, &known.pattern) {
             return Ok(pin("pattern").and(pin("flags")).map(|_| object.clone()));
         } else if let Ok(slice) = object.cast::<pyo3::types::PySlice>() {

@@ -30,17 +30,25 @@ pub enum Callee<'py> {
 #[derive(Default)]
 pub struct Journal<'py> {
     pub effects: Vec<Effect<'py>>,
+    /// Changes to containers are replayed after this many of the effects, and ahead of the rest.
+    ordered: usize,
     /// The latest value of each written cell, slot or class attribute, by owner and name. `None` is deleted.
     fields: FxHashMap<(usize, String), (Obj<'py>, Option<Obj<'py>>)>,
     /// For each name, the owners on which it was read or written.
     owners: FxHashMap<String, Vec<Path>>,
     /// Results of `lru_cache` functions that were called in this trace.
     pub memo: FxHashMap<(usize, Vec<stoker_ir::guard::Literal>), Obj<'py>>,
+    /// Keys whose `__eq__` is written in Python, by their hash.
+    pub keys: FxHashMap<isize, Vec<Obj<'py>>>,
     /// Counts writes of every kind, to tell whether some stretch of code made any.
     pub writes: u64,
 }
 
 impl<'py> Journal<'py> {
+    pub fn has_written_field(&self, owner: &Obj<'py>) -> bool {
+        self.fields.keys().any(|(written, _)| *written == address(owner))
+    }
+
     pub fn written_classes(&self, name: &str) -> Vec<Obj<'py>> {
         let written = self.fields.iter().filter(|((_, field), _)| field == name).map(|(_, (owner, _))| owner);
         written.filter(|owner| owner.is_instance_of::<pyo3::types::PyType>()).cloned().collect()
@@ -100,17 +108,32 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     /// A number that moves with every write to the program's objects.
-    pub fn write_count(&self) -> usize {
-        let shadows = self.shadows.borrow();
-        let changed = shadows.values().filter(|shadow| shadow.changed);
-        changed.map(|shadow| 1 + shadow.writes.len() + shadow.appended.len()).sum::<usize>()
-            + self.journal.borrow().writes as usize
+    pub fn write_count(&self) -> u64 {
+        self.journal.borrow().writes
     }
 
-    /// Queues the calls that bring each changed container up to date, ahead of the other effects.
+    /// Queues a call that may itself look at the program's objects, as `print` looks at `sys.stdout`.
+    pub fn replay_in_order(&self, callee: Callee<'py>, args: Args<'py>) -> PyResult<()> {
+        self.replay_writes_so_far()?;
+        self.replay(callee, args);
+        let mut journal = self.journal.borrow_mut();
+        journal.ordered = journal.effects.len();
+        Ok(())
+    }
+
+    /// Queues the single writes and appends made up to now. A container with a whole shadow waits until the end.
+    pub fn replay_writes_so_far(&self) -> PyResult<()> {
+        self.replay_changes(false)
+    }
+
+    /// Queues the calls that bring each changed container up to date.
     pub fn replay_containers(&self) -> PyResult<()> {
-        let shadows = self.shadows.borrow();
-        let mut changed: Vec<_> = shadows.values().filter(|shadow| shadow.changed).collect();
+        self.replay_changes(true)
+    }
+
+    fn replay_changes(&self, whole_shadows: bool) -> PyResult<()> {
+        let mut shadows = self.shadows.borrow_mut();
+        let mut changed: Vec<_> = shadows.values_mut().filter(|shadow| shadow.changed).collect();
         changed.sort_by_key(|shadow| shadow.path);
         let mut effects = Vec::new();
         for shadow in changed {
@@ -120,20 +143,24 @@ impl<'py> Tracer<'_, 'py> {
                     args: Args::of(args).after(&shadow.original),
                 });
             };
-            if let Some(copy) = &shadow.copy {
+            if let Some(copy) = shadow.copy.as_ref().filter(|_| whole_shadows) {
                 call("refill", &[&self.listed_contents(copy)?]);
             }
-            for (key, value) in &shadow.writes {
+            for (key, value) in shadow.writes.iter().skip(shadow.replayed) {
                 match value {
                     Some(value) => call("set_entry", &[key, value]),
                     None => call("delete_entry", &[key]),
                 }
             }
-            if !shadow.appended.is_empty() {
-                call("extend_list", &[PyList::new(self.py, &shadow.appended)?.as_any()]);
+            if shadow.appended.len() > shadow.replayed {
+                call("extend_list", &[PyList::new(self.py, &shadow.appended[shadow.replayed..])?.as_any()]);
             }
+            shadow.replayed = shadow.writes.len() + shadow.appended.len();
         }
-        self.journal.borrow_mut().effects.splice(0..0, effects);
+        let mut journal = self.journal.borrow_mut();
+        let at = journal.ordered.min(journal.effects.len());
+        journal.ordered = at + effects.len();
+        journal.effects.splice(at..at, effects);
         Ok(())
     }
 

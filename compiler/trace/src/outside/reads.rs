@@ -61,11 +61,12 @@ impl<'py> Reads<'py> {
     fn place_of(&self, access: &Access) -> u64 {
         let at = |path: &Path| self.place(*path);
         let step = match access {
-            Access::Input(_) | Access::Module(_) => FxBuildHasher.hash_one(access),
+            Access::Input(_) | Access::Module(_) | Access::Import(_) => FxBuildHasher.hash_one(access),
             Access::TypeOf(path) | Access::InstanceDict(path) | Access::Items(path) | Access::Proxied(path) => at(path),
-            Access::ClassAttr(path, name) | Access::Field(path, name) | Access::SuperAttr(path, _, name) => {
-                FxBuildHasher.hash_one((at(path), name))
-            }
+            Access::ClassAttr(path, name)
+            | Access::Field(path, name)
+            | Access::Filled(path, name)
+            | Access::SuperAttr(path, _, name) => FxBuildHasher.hash_one((at(path), name)),
             Access::Described(path, other) | Access::KeyAt(path, other) => {
                 FxBuildHasher.hash_one((at(path), at(other)))
             }
@@ -113,13 +114,6 @@ impl<'py> Tracer<'_, 'py> {
             return Ok(None);
         };
         self.import(path, object).map(Some)
-    }
-
-    /// Reads a place that the tracer itself has just filled, after finding it empty.
-    pub fn read_again(&self, access: Access) -> PyResult<Obj<'py>> {
-        let stale = self.reads.borrow_mut().by_access.remove(&access);
-        self.reads.borrow_mut().guards.checks.retain(|(path, _)| Some(*path) != stale);
-        self.read_existing(access)
     }
 
     /// Whether a place holds anything, with no guard on what.

@@ -52,6 +52,9 @@ impl<'py> Tracer<'_, 'py> {
             return self.lookup_in_super(proxy.get(), name);
         }
         let object = &self.concrete(object)?;
+        if let Some(entry) = self.filled_entry(object, name)? {
+            return Ok(Some(entry));
+        }
         let class = self.type_of(object)?;
         let getter = self.class_attr(&class, "__getattribute__")?.unwrap_or_else(|| self.none());
         let found = match self.native_name(&getter) {

@@ -70,7 +70,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Calls a function of `stoker._models`.
     pub fn call_model(&self, name: &str, args: &[&Obj<'py>]) -> PyResult<Obj<'py>> {
-        self.inline(&self.known.models.as_any().get_item(name)?, Args::of(args), false)
+        self.inline(&self.known.models.getattr(name)?, Args::of(args), false)
     }
 
     /// `type.__call__`.

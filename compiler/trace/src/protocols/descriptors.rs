@@ -108,6 +108,8 @@ impl<'py> Tracer<'_, 'py> {
             Some(self.type_of(instance)?)
         } else if name == "__dict__" && !instance.is_instance_of::<PyType>() {
             self.instance_dict(instance)?
+        } else if name == "__dict__" && self.journal.borrow().has_written_field(instance) {
+            return Err(self.unsupported(breaks::SIDE_EFFECT, "the namespace of a class is read after a write to it"));
         } else if self.is_tensor(instance) {
             let overridden = self.call_overrides(|| self.get_attr(descriptor, "__get__"), &Args::of(&[instance]))?;
             Some(overridden.map_or_else(|| self.tensor_field(instance, &name), Ok)?)

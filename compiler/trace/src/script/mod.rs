@@ -36,6 +36,8 @@ pub struct Builder<'py> {
     unfinished: Vec<usize>,
     /// Cells are filled last, since a function may be in its own closure.
     empty_cells: Vec<(Obj<'py>, Var)>,
+    /// The program's containers are up to date for whatever is built from here on.
+    effects_are_made: bool,
     tensors: FxHashMap<TensorId, Var>,
     inputs: FxHashMap<TensorId, (Path, Obj<'py>)>,
 }
@@ -275,8 +277,8 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Builds all that the effects need, and only then makes them, so that a failure leaves none half done.
     fn emit_effects(&self) -> PyResult<()> {
-        if let Some(generator) = self.abandoned_generator() {
-            return Err(self.cannot_rebuild(&generator));
+        if let Some(unfinished) = self.abandoned_generator().or_else(|| self.open_context_token()) {
+            return Err(self.cannot_rebuild(&unfinished));
         }
         self.replay_containers()?;
         self.replay_modes();
@@ -304,6 +306,7 @@ impl<'py> Tracer<'_, 'py> {
     /// program's containers can be put back in its place only once that container is up to date.
     fn end_with(&self, build: impl FnOnce() -> PyResult<Ending>) -> PyResult<Ending> {
         self.emit_effects()?;
+        self.builder.borrow_mut().effects_are_made = true;
         let ending = build()?;
         self.fill_cells()?;
         Ok(ending)

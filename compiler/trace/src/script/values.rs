@@ -8,6 +8,7 @@ use stoker_record::Symbolic;
 
 use super::Placeholder;
 use crate::known::{address, has_type, is_kind};
+use crate::natives::is_scalar;
 use crate::natives::numpy::NumpyValue;
 use crate::protocols::attributes::raw_instance_dict;
 use crate::tracer::{DEPTH_LIMIT, Halt, Note, Tracer};
@@ -82,7 +83,13 @@ impl<'py> Tracer<'_, 'py> {
         }
         match self.note(value).as_deref() {
             Some(Note::StandsFor(original)) => return self.build(original),
-            Some(Note::MadeBy(callee, args)) => return Ok(self.emit(self.prepare_call(self.build(callee)?, args)?)),
+            Some(Note::MadeBy(callee, args)) => {
+                let var = self.remember(value, self.emit(self.prepare_call(self.build(callee)?, args)?));
+                if let Some(attributes) = raw_instance_dict(value).filter(|_| is_kind(value, &self.known.tensor)) {
+                    self.build_instance_dict(var, &attributes)?;
+                }
+                return Ok(var);
+            }
             Some(Note::IdOf(object)) => {
                 return Ok(self.emit_call(self.global("builtins", "id"), &[self.build(object)?]));
             }
@@ -96,7 +103,14 @@ impl<'py> Tracer<'_, 'py> {
                 };
                 return Ok(self.emit(Make::Item(self.emit(Make::Attr(code, "co_consts".to_owned())), *index)));
             }
-            Some(Note::Born(_) | Note::Tensor { .. } | Note::Follower(_)) | None => {}
+            Some(Note::Walks(view)) if self.builder.borrow().effects_are_made => {
+                // Its pickled form is a copy of what is left, which would miss values that are written later.
+                let left = value.call_method0("__reduce__").and_then(|reduced| reduced.get_item(1)?.get_item(0)?.len());
+                let taken = view.len()?.saturating_sub(left.map_err(|_| self.cannot_rebuild(value))?);
+                let iterator = self.emit_call(self.global("builtins", "iter"), &[self.build(view)?]);
+                return Ok(self.replay_helper("skip", &[iterator, self.build(&self.int(taken))?]));
+            }
+            Some(Note::Walks(_) | Note::Memoised | Note::Born(_) | Note::Tensor { .. } | Note::Follower(_)) | None => {}
         }
         let is_id = |item: Obj<'py>| matches!(self.note(&item).as_deref(), Some(Note::IdOf(_)));
         let holds_id = || value.cast::<PyTuple>().is_ok_and(|items| items.iter().any(is_id));
@@ -174,6 +188,7 @@ impl<'py> Tracer<'_, 'py> {
         let (class, base) = (value.get_type(), self.c_constructor_owner(&value.get_type())?);
         let is_simple = base.is(self.py.get_type::<PyAny>()) && (self.native_name(&class).is_none() || class.is(&base));
         if is_simple
+            || (is_scalar(value) && self.native_name(&class).is_none())
             || self.is_container(value)
             || value.is_instance_of::<PyTuple>()
             || value.is_instance_of::<PyBaseException>()
@@ -207,7 +222,7 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn build_function(&self, function: &Obj<'py>) -> PyResult<Var> {
-        if function.getattr("__globals__")?.is(&self.known.models) {
+        if self.known.is_model(function)? {
             return Err(self.cannot_rebuild(function));
         }
         let names = ["__code__", "__globals__", "__name__", "__defaults__", "__closure__"];
@@ -239,21 +254,25 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Makes an instance without running any of its class's code, then gives it its contents and attributes.
     fn build_instance(&self, value: &Obj<'py>, base: &Obj<'py>) -> PyResult<Var> {
+        if is_kind(value, &self.known.builtin("BaseExceptionGroup")?) {
+            return Err(self.cannot_rebuild(value));
+        }
         let class = value.get_type();
         let mut args = vec![self.build(&class)?];
         let is_frozen = value.is_instance_of::<PyTuple>() || value.is_instance_of::<PyFrozenSet>();
         if is_frozen {
             args.push(self.build(&self.listed_contents(value)?)?);
+        } else if is_scalar(value) {
+            args.push(self.build(&self.base_value(value)?)?);
         }
         let constructor = self.emit(Make::Attr(self.build(base)?, "__new__".to_owned()));
         let var = self.remember(value, self.emit_call(constructor, &args));
         let field = |owner: &Obj<'py>, name: &str| self.build(&owner.getattr(name)?.call_method1("__get__", (value,))?);
         if value.is_instance_of::<PyBaseException>() {
             let owner = self.py.get_type::<PyBaseException>().into_any();
-            let initialiser = self.build(&self.native_base(&class).unwrap_or(owner.clone()))?;
             self.replay_helper(
                 "fill_exception",
-                &[var, initialiser, field(&owner, "args")?, field(&owner, "__context__")?, field(&owner, "__cause__")?],
+                &[var, field(&owner, "args")?, field(&owner, "__context__")?, field(&owner, "__cause__")?],
             );
         } else if is_kind(value, &self.known.deque) {
             let parts = [var, self.build(&self.listed_contents(value)?)?, field(&self.known.deque, "maxlen")?];
@@ -271,12 +290,18 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn build_slots(&self, value: &Obj<'py>, var: Var) -> PyResult<()> {
-        let has_slots = |owner: &Obj<'py>| self.native_name(owner).is_none() || owner.is(&self.known.default_dict);
-        for owner in value.get_type().mro().iter().filter(has_slots) {
+        let is_exception = value.is_instance_of::<PyBaseException>();
+        for owner in value.get_type().mro() {
+            let is_native = self.native_name(&owner).is_some();
+            if is_native && !is_exception && !owner.is(&self.known.default_dict) {
+                continue;
+            }
             for member in owner.getattr("__dict__")?.call_method0("values")?.try_iter()? {
                 let member = member?;
                 if has_type(&member, &self.known.member_descriptor)
                     && let Ok(held) = member.call_method1("__get__", (value,))
+                    // C reports a field that was never set as `None`.
+                    && !(is_native && held.is_none())
                 {
                     self.emit_set_attr(var, &member.getattr("__name__")?.to_string(), &held)?;
                 }

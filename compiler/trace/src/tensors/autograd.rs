@@ -123,12 +123,12 @@ impl<'py> Tracer<'_, 'py> {
         result
     }
 
-    fn thread_state(&self, function: &str, args: &[Obj<'py>]) -> PyResult<Obj<'py>> {
+    pub(super) fn thread_state(&self, function: &str, args: &[Obj<'py>]) -> PyResult<Obj<'py>> {
         let function = self.py.import("torch._C")?.getattr(function)?;
         self.recorded(self.recorder.call(&function, &PyTuple::new(self.py, args)?, None))
     }
 
-    fn grad_enabled(&self) -> PyResult<bool> {
+    pub(super) fn grad_enabled(&self) -> PyResult<bool> {
         self.thread_state("is_grad_enabled", &[])?.is_truthy()
     }
 }

@@ -1,8 +1,10 @@
 //! Where the traced code meets torch: its C functions go to the recorder.
 
+mod attention;
 mod autograd;
 mod call_outs;
 pub mod overrides;
+mod wrappers;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple, PyType};
@@ -39,6 +41,9 @@ impl<'py> Tracer<'_, 'py> {
     pub fn call_torch(&self, callee: &Obj<'py>, role: Role, args: Args<'py>) -> PyResult<Obj<'py>> {
         if matches!(role, Role::Operator) {
             if let Some(result) = self.call_overrides(|| self.reported_function(callee), &args)? {
+                return Ok(result);
+            }
+            if let Some(result) = self.dispatch_to_wrappers(callee, &args)? {
                 return Ok(result);
             }
             if self.declines_operand(callee, &args)? {
@@ -105,10 +110,32 @@ impl<'py> Tracer<'_, 'py> {
 
     /// A generator, which goes to the graph as it is, or a member of one of torch's C enums.
     fn is_torch_object(&self, value: &Obj<'py>) -> bool {
-        let Some(path) = self.outside(value) else { return false };
-        let is_member = || raw_class_attr(&value.get_type(), "__entries").is_some();
-        has_type(value, &self.known.random_generator)
-            || (is_member() && self.pin(Access::Field(path, "value".to_owned())).is_some())
+        (self.outside(value).is_some() && has_type(value, &self.known.random_generator)) || self.is_torch_enum(value)
+    }
+
+    /// Whether this is a member of one of torch's C enums, which is then guarded by its value.
+    fn is_torch_enum(&self, value: &Obj<'py>) -> bool {
+        self.outside(value)
+            .filter(|_| raw_class_attr(&value.get_type(), "__entries").is_some())
+            .is_some_and(|path| self.pin(Access::Field(path, "value".to_owned())).is_some())
+    }
+
+    /// A method of such a member that only reads it.
+    pub fn enum_method(&self, function: &Obj<'py>, args: &Args<'py>) -> PyResult<Option<Obj<'py>>> {
+        let [member, others @ ..] = args.positional.as_slice() else { return Ok(None) };
+        let only_reads = |name: Obj<'py>| {
+            matches!(name.extract::<&str>(), Ok("__eq__" | "__ne__" | "__hash__" | "__int__" | "__index__"))
+        };
+        if !has_type(function, &self.known.builtin_function)
+            || !self.is_torch_enum(member)
+            || !only_reads(self.field(function, "__name__")?)
+        {
+            return Ok(None);
+        }
+        for other in others.iter().filter(|other| !self.is_torch_enum(other)) {
+            self.plain(other)?;
+        }
+        args.apply(function).map(Some)
     }
 
     pub fn torch_intrinsic(&self, call: &NativeCall<'_, 'py>) -> PyResult<Option<Obj<'py>>> {
@@ -116,13 +143,16 @@ impl<'py> Tracer<'_, 'py> {
             return Ok(None);
         }
         Ok(Some(match (call.method, call.args.positional.as_slice()) {
+            ("_make_wrapper_subclass", [class, ..]) => self.make_wrapper(class, call)?,
             ("Size", [sizes]) => {
                 let size =
                     |size: &Obj<'py>| if self.is_symbolic_number(size) { Ok(size.clone()) } else { self.index(size) };
                 self.known.shape.call1((self.collect(sizes)?.iter().map(size).collect::<PyResult<Vec<_>>>()?,))?
             }
             _ => {
-                for family in [Self::override_intrinsic, Self::autograd_intrinsic, Self::numpy_bridge] {
+                for family in
+                    [Self::override_intrinsic, Self::autograd_intrinsic, Self::attention_intrinsic, Self::numpy_bridge]
+                {
                     if let Some(result) = family(self, call)? {
                         return Ok(Some(result));
                     }

@@ -81,7 +81,11 @@ impl<'py> Tracer<'_, 'py> {
             // A subclass may have the same name, which is all that the class's own guard knows.
             return self.field(&class, "__base__").map(|_| false);
         }
-        let Some(hook) = self.class_attr(&class, "__torch_function__")? else { return Ok(false) };
+        self.has_function_override(&class)
+    }
+
+    pub(super) fn has_function_override(&self, class: &Obj<'py>) -> PyResult<bool> {
+        let Some(hook) = self.class_attr(class, "__torch_function__")? else { return Ok(false) };
         Ok(!self.native_name(&hook).is_some_and(|name| name.ends_with("_disabled_torch_function_impl")))
     }
 

@@ -1,0 +1,40 @@
+//! The switches behind `sdpa_kernel`. They belong to the whole process, so the tracer never turns the real ones.
+
+use pyo3::prelude::*;
+
+use crate::Obj;
+use crate::natives::NativeCall;
+use crate::outside::journal::Callee;
+use crate::tracer::Tracer;
+
+impl<'py> Tracer<'_, 'py> {
+    pub(super) fn attention_intrinsic(&self, call: &NativeCall<'_, 'py>) -> PyResult<Option<Obj<'py>>> {
+        let switched = |backend: &str| self.attention_backends.borrow().get(backend).copied();
+        if let (Some(backend), Some([on])) = (call.method.strip_prefix("_set_sdp_use_"), call.positional()) {
+            let on = self.truth(on)?;
+            self.attention_backends.borrow_mut().insert(backend.to_owned(), on);
+            self.replay(Callee::Value(call.callee.clone()), call.args.clone());
+            return Ok(Some(self.none()));
+        }
+        if let Some(backend) = call.method.strip_prefix("_get_").and_then(|rest| rest.strip_suffix("_sdp_enabled")) {
+            return Ok(switched(backend).map(|on| self.boolean(on)));
+        }
+        if call.method != "scaled_dot_product_attention" || self.attention_backends.borrow().is_empty() {
+            return Ok(None);
+        }
+        let (mut args, mut as_at_entry) = (call.args.clone(), true);
+        for backend in ["flash", "math"] {
+            let at_entry = self.thread_state(&format!("_get_{backend}_sdp_enabled"), &[])?.is_truthy()?;
+            let now = switched(backend).unwrap_or(at_entry);
+            as_at_entry &= now == at_entry;
+            args.keywords.push((format!("{backend}_at_entry"), self.boolean(at_entry)));
+            args.keywords.push((backend.to_owned(), self.boolean(now)));
+        }
+        if as_at_entry {
+            return Ok(None);
+        }
+        let torch = self.import_module("torch")?;
+        self.inline(&self.known.models.getattr("switched_attention")?, args.after(call.callee).after(&torch), false)
+            .map(Some)
+    }
+}

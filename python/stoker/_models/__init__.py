@@ -1,0 +1,40 @@
+"""Python models of the C functions that call back into Python.
+
+The tracer inlines a model in place of the function that it stands for, and so sees every comparison, key
+function and override on the way. Models are only ever interpreted, never run. Their globals get no guards, so
+they may name only builtins, C objects and each other.
+"""
+
+from stoker._models import base, dicts, iteration, objects, operators, ordering, patterns, sequences, tensors, text
+from stoker._models.base import MODELS, PRIMITIVES
+from stoker._models.dicts import mapping_items
+from stoker._models.iteration import iterate_by_index
+from stoker._models.operators import apply_attrgetter, apply_itemgetter, apply_methodcaller
+from stoker._models.patterns import match_class, match_keys
+from stoker._models.sequences import search
+from stoker._models.tensors import dispatch, run_forward, switched_attention
+from stoker._models.text import format_part
+
+NAMESPACES = [
+    vars(module)
+    for module in (base, dicts, iteration, objects, operators, ordering, patterns, sequences, tensors, text)
+]
+
+# The interpreter looks these up by name.
+__all__ = [
+    "MODELS",
+    "NAMESPACES",
+    "PRIMITIVES",
+    "apply_attrgetter",
+    "apply_itemgetter",
+    "apply_methodcaller",
+    "dispatch",
+    "format_part",
+    "iterate_by_index",
+    "mapping_items",
+    "match_class",
+    "match_keys",
+    "run_forward",
+    "search",
+    "switched_attention",
+]

@@ -1,0 +1,69 @@
+"""Searching and comparing lists, tuples and deques."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from stoker._models.base import MODELS, is_plain, model, native, same
+from stoker._models.operators import OPERATORS
+
+SEQUENCES = {"builtins.list": list, "builtins.tuple": tuple, "collections.deque": deque}
+
+
+@model("builtins.dict_items.__contains__")
+def search(items: Any, wanted: Any) -> bool:
+    for item in items:
+        if same(item, wanted):
+            return True
+    return False
+
+
+def add_sequence_models(owner: str, base: Any) -> None:
+    def searching(method: Any, by_hand: Callable[..., Any]) -> Callable[..., Any]:
+        def search_model(sequence: Any, *args: Any) -> Any:
+            items = list(base.__iter__(sequence))
+            return native(method, items, *args) if is_plain(items, args) else by_hand(items, *args)
+
+        return search_model
+
+    def comparing(name: str) -> Callable[[Any, Any], Any]:
+        def compare_model(left: Any, right: Any) -> Any:
+            if not issubclass(type(right), base):
+                return NotImplemented
+            return compare_lists(name, list(base.__iter__(left)), list(base.__iter__(right)))
+
+        return compare_model
+
+    def remove(sequence: Any, wanted: Any) -> None:
+        base.__delitem__(sequence, base.index(sequence, wanted))
+
+    MODELS[f"{owner}.__contains__"] = searching(list.__contains__, search)
+    MODELS[f"{owner}.count"] = searching(list.count, lambda items, wanted: sum(same(item, wanted) for item in items))
+    MODELS[f"{owner}.index"] = searching(list.index, index_of)
+    MODELS[f"{owner}.remove"] = remove
+    for name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
+        MODELS[f"{owner}.{name}"] = comparing(name)
+
+
+def index_of(items: list[Any], wanted: Any, start: int = 0, stop: int | None = None) -> int:
+    for position in range(len(items))[start:stop]:
+        if same(items[position], wanted):
+            return position
+    raise ValueError("the value is not in the sequence")
+
+
+def compare_lists(name: str, left: list[Any], right: list[Any]) -> Any:
+    if is_plain(left, right):
+        return native(getattr(list, name), left, right)
+    if name in ("__eq__", "__ne__"):
+        return (len(left) == len(right) and all(map(same, left, right))) == (name == "__eq__")
+    for mine, theirs in zip(left, right):
+        if not same(mine, theirs):
+            return OPERATORS[name.strip("_")](mine, theirs)
+    return OPERATORS[name.strip("_")](len(left), len(right))
+
+
+for _owner, _base in SEQUENCES.items():
+    add_sequence_models(_owner, _base)

@@ -1,0 +1,83 @@
+"""Parts of torch that are written in C but decide in ways that the interpreter must follow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stoker._models.base import native, refuse
+
+
+def run_forward(function: Any, base: Any, context_class: Any, needs_input_grad: Any, inputs: Any) -> Any:
+    """An autograd.Function's forward: its result, saved tensors, non-differentiable outputs and other `ctx` state."""
+    context = context_class()
+    context.needs_input_grad = needs_input_grad
+    if function.setup_context is base.setup_context:
+        result = function.forward(context, *inputs)
+    else:
+        defaults = function.forward.__defaults__ or ()
+        if defaults and len(inputs) < function.forward.__code__.co_argcount:
+            refuse("an autograd.Function with setup_context is given fewer arguments than it has")
+        result = function.forward(*inputs)
+        function.setup_context(context, inputs, result)
+    state = dict(vars(context))
+    del state["needs_input_grad"]
+    if state.pop("dirty_tensors", ()):
+        refuse("an autograd.Function changes its input in place")
+    state.pop("saved_for_forward", None)
+    return result, tuple(state.pop("to_save", ())), tuple(state.pop("non_differentiable", ())), state
+
+
+def switched_attention(
+    torch: Any,
+    function: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    flash: bool,
+    flash_at_entry: bool,
+    math: bool,
+    math_at_entry: bool,
+    **options: Any,
+) -> Any:
+    """`scaled_dot_product_attention` under other backends than those of the call, which the recorder would use."""
+    if query.device.type != "cpu" or torch.is_autocast_enabled("cpu"):
+        refuse("attention backends are switched under autocast, or not on the CPU")
+    suits_flash = query.dim() == 4 and query.shape[-1] == value.shape[-1] and query.shape[:2] == key.shape[:2]
+    suits_flash = suits_flash and dropout_p == 0 and not (attn_mask is not None and attn_mask.requires_grad)
+    if flash and flash_at_entry and (suits_flash or (math and math_at_entry)):
+        return native(function, query, key, value, attn_mask, dropout_p, is_causal, **options)
+    if flash or not math:
+        refuse("the attention backends that are switched on may not take these inputs")
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+    operator = torch.ops.aten._scaled_dot_product_attention_math
+    return operator(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
+
+
+def filled(template: Any, tensors: list[Any]) -> Any:
+    if type(template) in (tuple, list):
+        return type(template)([filled(item, tensors) for item in template])
+    return tensors[template.stop] if type(template) is slice else template
+
+
+def dispatch(torch: Any, tensors: list[Any], steps: list[Any], result: Any) -> Any:
+    """Follows a course from `stoker._rehearsal`, and gives each operator to the wrapper subclass among its operands."""
+    for (library, name, overload), templates, named in steps:
+        operator = getattr(getattr(getattr(torch.ops, library), name), overload)
+        args = filled(templates, tensors)
+        keywords = {key: filled(template, tensors) for key, template in named.items()}
+        groups = [value if type(value) in (tuple, list) else [value] for value in (*args, *keywords.values())]
+        kinds = {type(item): None for group in groups for item in group if hasattr(type(item), "__tensor_flatten__")}
+        if len(kinds) > 1:
+            refuse("an operator is given wrapper subclasses of two kinds")
+        made = operator(*args, **keywords) if not kinds else NotImplemented
+        for kind in kinds:
+            made = kind.__torch_dispatch__(operator, (kind,), args, keywords)
+        if made is NotImplemented:
+            refuse("a wrapper subclass declines an operator")
+        tensors += made if type(made) in (tuple, list) else [made]
+    return filled(result, tensors)
