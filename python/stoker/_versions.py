@@ -11,6 +11,6 @@ import torch
 
 def fingerprint() -> str:
     """The package's Python files count, because the tracer inlines some of them."""
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    files = sorted(Path(__file__).parent.rglob("*.py"))
     package = hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
     return f"{package} torch {torch.__version__} {torch.version.git_version} python {sys.hexversion:x}"
