@@ -5,6 +5,7 @@ use pyo3::types::{PyString, PySuper};
 
 use super::Frame;
 use crate::Obj;
+use crate::known::has_type;
 use crate::tracer::{Args, Tracer};
 
 /// The parts that `MakeFunction` pops, by their bit, from the top of the stack down.
@@ -28,6 +29,12 @@ impl<'py> Tracer<'_, 'py> {
         args.positional.splice(0..0, slots);
         if args.positional.is_empty() && callee.is(self.py.get_type::<PySuper>()) {
             args = self.implicit_super_args(frame)?;
+        }
+        if has_type(&callee, &self.known.builtin_function)
+            && self.native_name(&callee).as_deref() == Some("builtins.__build_class__")
+            && let Some(unmade) = self.skip_class(frame, &args)?
+        {
+            return Ok(unmade);
         }
         // torch's own code asks for breaks only to work around its own compiler.
         if frame.code.library && self.treatment(&callee) == Some("break") {

@@ -7,6 +7,7 @@ mod exceptions;
 pub mod generator;
 mod names;
 mod step;
+mod unused_class;
 
 use std::rc::Rc;
 

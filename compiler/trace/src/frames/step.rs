@@ -271,7 +271,8 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn local(&self, frame: &Frame<'py>, slot: u32) -> PyResult<Obj<'py>> {
-        frame.locals[slot as usize].clone().ok_or_else(|| self.unbound(frame, slot))
+        let value = frame.locals[slot as usize].clone().ok_or_else(|| self.unbound(frame, slot))?;
+        self.refuse_unmade_class(&value).map(|()| value)
     }
 
     fn constant(&self, frame: &Frame<'py>, index: u32) -> Obj<'py> {

@@ -75,6 +75,7 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn build_anew(&self, value: &Obj<'py>) -> PyResult<Var> {
+        self.refuse_unmade_class(value)?;
         if let Some(path) = self.origin(value) {
             return Ok(self.emit(Make::Found(path)));
         }
