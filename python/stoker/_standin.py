@@ -17,5 +17,5 @@ class StandIn(torch.Tensor):
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
         raise RuntimeError(f"stoker: {operator} was called on a stand-in tensor outside its trace")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"StandIn({list(self.shape)}, {self.dtype})"
