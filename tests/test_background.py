@@ -216,16 +216,20 @@ def test_deep_recursion_traced_on_the_callers_thread_fits_its_stack(processes):
 
 
 def test_a_signal_handler_may_wait_or_interrupt_while_its_thread_serves_a_trace(processes):
+    # The tracer really imports this module, which holds the first trace until the handler has run beside it.
+    processes.write("gate.py", "import __main__; __main__.refused.wait(60)")
     report = processes.run("""
         import json, signal, threading, torch, stoker
-        local, answers = threading.local(), []
+        local, refused = threading.local(), threading.Event()
         local.scale = 2
         def long(x):
-            for _ in range(500):
+            import gate
+            for _ in range(2000):
                 x = x.sin()
             return x * local.scale
         def handle(*_):
-            answers.append(stoker.wait())
+            if not stoker.wait() and not refused.is_set():
+                refused.set()
             # The second trace is the one on this thread.
             if (stoker.stats() - before).traces == 2:
                 signal.setitimer(signal.ITIMER_REAL, 0)
@@ -243,7 +247,8 @@ def test_a_signal_handler_may_wait_or_interrupt_while_its_thread_serves_a_trace(
             interrupted = True
         signal.setitimer(signal.ITIMER_REAL, 0)
         assert torch.equal(compiled(x), long(x))
-        print(json.dumps({"interrupted": interrupted, "refused": False in answers, **vars(stoker.stats() - before)}))
+        change = stoker.stats() - before
+        print(json.dumps({"interrupted": interrupted, "refused": refused.is_set(), **vars(change)}))
     """)
     assert report["interrupted"] and report["refused"]
     assert (report["calls_compiled"], report["failures"]) == (1, 0)

@@ -363,3 +363,17 @@ def test_a_very_long_loop_ends_at_the_limit_and_runs_eagerly():
 
     report = stoker.explain(function)(torch.zeros(1))
     assert report.result.item() == 2_999_999 and "B009" in str(report)
+
+
+def test_a_memoised_random_table_is_made_once_across_the_swap(counted):
+    made = []
+
+    @functools.cache
+    def table(width):
+        made.append(torch.randn(width, 2))
+        return made[-1]
+
+    function, x = stoker.compile(lambda x: (x @ table(x.shape[-1])).cos(), swap_after=1), torch.randn(3, 4)
+    results = [function(x) for _ in range(4)]
+    assert len(made) == 1 and counted().calls_compiled >= 1
+    assert_same(results, [(x @ made[0]).cos()] * 4, tolerance=1e-6)

@@ -129,7 +129,8 @@ impl Site {
         for stored in self.stored(py).unwrap_or_default().values() {
             stoker_trace::merge_history(&mut history, &stored.history);
         }
-        for variant in self.variants(py).iter().filter(|variant| variant.is_confirmed()) {
+        // A trace whose caller waited saw real sizes, even if that thread has not had its turn to say so.
+        for variant in self.variants(py).iter().filter(|variant| variant.is_confirmed() || !variant.raced()) {
             stoker_trace::merge_history(&mut history, &variant.history);
         }
         history
