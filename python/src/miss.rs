@@ -91,6 +91,7 @@ impl Miss<'_, '_> {
         }
         let mut patience = Patience(policy.stall.map(|budget| (Instant::now(), budget)));
         let mut own: Option<Arc<Job>> = None;
+        let mut prepared = false;
         loop {
             if let Some(variant) = self.matching_variant() {
                 return self.follow(variant, own.as_deref(), &policy, &patience, purpose);
@@ -109,6 +110,11 @@ impl Miss<'_, '_> {
                 Ok(tracing) => tracing,
                 Err(reason) => return self.refuse(reason, &policy, purpose),
             };
+            // Preparing lets other threads run, and one of them may have started this compile meanwhile.
+            if !std::mem::replace(&mut prepared, true) {
+                self.prepare(tracing)?;
+                continue;
+            }
             if self.must_not_race() || tracing == Tracing::OnCallersThread {
                 patience = Patience(None);
             }
@@ -269,14 +275,17 @@ impl Miss<'_, '_> {
         )
     }
 
+    /// Starts the pipeline and does its imports.
+    fn prepare(&self, tracing: Tracing) -> PyResult<()> {
+        self.process.pipeline(self.py)?;
+        stoker_tensors::preload(self.py)?;
+        if tracing == Tracing::Never { Ok(()) } else { stoker_trace::preload(self.py) }
+    }
+
     /// Starts a compile, and parks until its guards are known or patience runs out.
     fn submit(&self, tracing: Tracing, patience: &Patience) -> PyResult<Result<Arc<Job>, Full>> {
         let py = self.py;
         let pipeline = self.process.pipeline(py)?;
-        stoker_tensors::preload(py)?;
-        if tracing != Tracing::Never {
-            stoker_trace::preload(py)?;
-        }
         let sample = Sample::new(py, self.inputs, self.state)?;
         let (job, parked) = Job::new(self.site().clone(), Some(sample), tracing, self.recompile_reason());
         let ticket = match pipeline.submit(job.request(Start::Lookup)) {
