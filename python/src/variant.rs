@@ -1,7 +1,7 @@
 //! One plan of a site, from the moment its guards are known.
 //!
-//! A trace may have read state while another thread changed it. So a traced plan is counted, stored and used as
-//! size history only once it is *confirmed*: a real call has matched its guards.
+//! A trace may have read state while another thread changed it. So a traced plan is counted and stored only once it
+//! is *confirmed*: a real call has matched its guards. A raced one does not count as size history before then.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
