@@ -36,6 +36,8 @@ pub struct Options {
     pub fullgraph: bool,
     pub dynamic: Option<bool>,
     pub kernels: bool,
+    pub freezing: bool,
+    pub autotune: bool,
     pub verify: u32,
     background: Option<bool>,
     swap_after: Option<u32>,

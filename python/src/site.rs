@@ -31,6 +31,8 @@ pub struct Site {
     pub entry: Entry,
     pub dynamic: Option<bool>,
     pub kernels: bool,
+    pub freezing: bool,
+    pub autotune: bool,
     pub verify: u32,
     pub place: Place,
     /// An immutable snapshot, in the order in which calls try them.
@@ -77,13 +79,16 @@ impl Site {
         entry: &Entry,
         options: &Options,
     ) -> PyResult<Arc<Self>> {
-        let Options { dynamic, kernels, verify, .. } = *options;
-        let key = stoker_ir::digest(&(code.map(stoker_cpython::code_hash), classes, entry, dynamic, kernels));
+        let Options { dynamic, kernels, freezing, autotune, verify, .. } = *options;
+        let lowering = (kernels, freezing, autotune);
+        let key = stoker_ir::digest(&(code.map(stoker_cpython::code_hash), classes, entry, dynamic, lowering));
         let site = Arc::new(Self {
             key,
             entry: entry.clone(),
             dynamic,
             kernels,
+            freezing,
+            autotune,
             verify,
             place: Place::of(code, classes, entry, options)?,
             variants: GilCell::default(),

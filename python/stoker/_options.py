@@ -20,6 +20,8 @@ class Options(NamedTuple):
     fullgraph: bool = False
     dynamic: bool | None = None
     kernels: bool = True
+    freezing: bool = False
+    autotune: bool = False
     verify: int = 0
     background: bool | None = None
     swap_after: int | None = None
@@ -54,6 +56,8 @@ def check_options(
         raise TypeError(f"name must be a str, not {rest['name']!r}")
     rest["fullgraph"] = bool(rest["fullgraph"])
     kernels, verify = BACKEND_USES_KERNELS[backend], _verified_calls({} if options is None else options)
+    rest["freezing"] = bool(options and options.get("freezing"))
+    rest["autotune"] = mode in ("max-autotune", "max-autotune-no-cudagraphs")
     return Options(kernels=kernels, verify=verify, background=background, swap_after=swap_after, **rest)
 
 

@@ -55,7 +55,24 @@ pub struct Launch {
     pub work: Size,
     /// The operators fused here, for people to read.
     pub label: String,
+    /// Set if the kernel may run on each part of the previous step's result as soon as that part is done.
+    pub epilogue: Option<Epilogue>,
 }
+
+/// How a kernel reads the product or convolution just before it. The two steps share no other written memory.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Epilogue {
+    /// The result, which fills its buffer row by row, by position in [`Launch::buffers`].
+    pub buffer: usize,
+    /// Each grid point reads only its own run of this many elements.
+    pub elements_per_point: Size,
+    /// Whether anything else reads the result. If not, it need never exist whole.
+    pub kept: bool,
+}
+
+/// A way to multiply float32 matrices that was timed and found faster than the rules' choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Tuning(pub u8);
 
 /// `out = left @ right + addend`, in `F32` or `F64` on the CPU.
 ///
@@ -67,6 +84,7 @@ pub struct MatMul {
     pub right: Window,
     pub addend: Option<Window>,
     pub out: Window,
+    pub tuning: Option<Tuning>,
 }
 
 /// Which of a convolution's three tensors a step writes. It reads the other two.
@@ -174,6 +192,15 @@ pub struct LoweredBackward {
     pub variants: Vec<Variant>,
 }
 
+/// What is worked out once from inputs that are taken to be constant.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Frozen {
+    /// Those inputs, by position.
+    pub inputs: Vec<usize>,
+    /// Takes the graph's inputs. Its outputs are further inputs of the forward.
+    pub fold: Program,
+}
+
 /// A graph made ready to run.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct Lowered {
@@ -182,4 +209,5 @@ pub struct Lowered {
     /// Takes the graph's inputs. Its outputs are the graph's results, then what else the backward saves.
     pub forward: Program,
     pub backward: Option<LoweredBackward>,
+    pub frozen: Option<Frozen>,
 }

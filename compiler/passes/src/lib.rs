@@ -60,7 +60,7 @@ pub fn lower(graph: &Graph, hints: &Bindings, options: &Options) -> Result<Lower
     let mut kernels = Kernels::default();
     let Some(backward) = &graph.backward else {
         let forward = forward_program(graph, &facts, options, &mut kernels)?;
-        return Ok(Lowered { kernels: kernels.into_list(), forward, backward: None });
+        return Ok(Lowered { kernels: kernels.into_list(), forward, backward: None, frozen: None });
     };
     let halves = split::split(graph, backward, &facts, options);
     let forward = forward_program(&halves.forward, &facts, options, &mut kernels)?;
@@ -71,7 +71,7 @@ pub fn lower(graph: &Graph, hints: &Bindings, options: &Options) -> Result<Lower
         variants.push(Variant { arrived, program });
     }
     let backward = LoweredBackward { saved: halves.saved, graph: halves.backward, variants };
-    Ok(Lowered { kernels: kernels.into_list(), forward, backward: Some(backward) })
+    Ok(Lowered { kernels: kernels.into_list(), forward, backward: Some(backward), frozen: None })
 }
 
 /// A backward of ATen steps for a pattern that was not prebuilt. `arrived` goes by the graph's results, and

@@ -127,6 +127,7 @@ impl Scheduler<'_> {
                 right: self.window(*right),
                 addend: addend.map(|addend| self.window(addend)),
                 out: self.window(id),
+                tuning: None,
             }),
             &Kind::Convolution { writes, sliding, given: [first, second], bias } => {
                 let tensors = match writes {
@@ -190,6 +191,7 @@ impl Scheduler<'_> {
             reals: fused.reals,
             work: fused.work,
             label: if names.is_empty() { "copy".into() } else { names.join(" ") },
+            epilogue: None,
         };
         self.program.steps.push(Step::Kernel(launch));
     }
