@@ -43,7 +43,7 @@ fn kernels(plan: &Plan) -> Vec<&Kernel> {
 }
 
 fn lower(capture: &Capture, kernels: bool) -> Result<Vec<Lowered>, Fault> {
-    let options = stoker_passes::Options { kernels };
+    let options = stoker_passes::Options { kernels, ..Default::default() };
     capture.graphs.iter().map(|graph| stoker_passes::lower(graph, &capture.hints, &options).map_err(fault)).collect()
 }
 

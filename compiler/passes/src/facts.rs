@@ -3,7 +3,9 @@
 use rustc_hash::FxHashSet;
 use stoker_ir::graph::{Binds, Graph, Op};
 use stoker_ir::size::Atom;
-use stoker_ir::{Bindings, Real, RealSym, Size, Sym};
+use stoker_ir::{Bindings, Device, Real, RealSym, Size, Sym};
+
+use crate::device::Breadth;
 
 /// Stands in for a symbol that had no value during the trace.
 const UNKNOWN_HINT: i64 = 64;
@@ -15,6 +17,7 @@ pub struct Facts {
     sizes: FxHashSet<Size>,
     late_ints: FxHashSet<Sym>,
     late_reals: FxHashSet<RealSym>,
+    device: Option<Device>,
 }
 
 impl Facts {
@@ -32,6 +35,23 @@ impl Facts {
             }
         }
         facts
+    }
+
+    /// For kernels on this device, and not on the CPU.
+    pub fn on(self, device: Device) -> Facts {
+        Facts { device: Some(device), ..self }
+    }
+
+    pub fn device(&self) -> Device {
+        self.device.unwrap_or(Device::Cpu)
+    }
+
+    pub fn on_gpu(&self) -> bool {
+        matches!(self.device(), Device::Cuda(_))
+    }
+
+    pub fn breadth(&self) -> Breadth {
+        Breadth::of(self.device())
     }
 
     /// A likely value. It may steer a choice between correct programs, and nothing else.

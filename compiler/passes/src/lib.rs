@@ -5,6 +5,7 @@
 //! steps get their memory (`schedule`). Nothing here knows about Python or does I/O.
 
 mod decompose;
+mod device;
 mod emit;
 mod facts;
 mod fuse;
@@ -18,6 +19,7 @@ use stoker_ir::graph::{Backward, Graph, Value, Write};
 use stoker_ir::program::{Lowered, LoweredBackward, Program, Variant};
 use stoker_ir::{Bindings, DType, Device, Size, TensorType};
 
+pub use crate::device::kernel_device;
 use crate::facts::Facts;
 use crate::schedule::Kernels;
 use crate::translate::Returns;
@@ -26,11 +28,13 @@ use crate::translate::Returns;
 pub struct Options {
     /// Without kernels every step is an ATen call.
     pub kernels: bool,
+    /// Kernels compute only tensors on this device: see [`kernel_device`]. ATen computes the others.
+    pub device: Device,
 }
 
 impl Default for Options {
     fn default() -> Options {
-        Options { kernels: true }
+        Options { kernels: true, device: Device::Cpu }
     }
 }
 
@@ -40,8 +44,14 @@ impl Options {
         self.fuses_elements(ty.dtype, ty.device, &ty.sizes)
     }
 
+    /// Whether a matrix product, a convolution or attention of this type may run on our own prebuilt kernels.
+    /// Those are for the CPU. On a GPU these operators stay with ATen.
+    fn has_prebuilt(&self, ty: &TensorType) -> bool {
+        self.fuses(ty) && ty.device == Device::Cpu
+    }
+
     fn fuses_elements(&self, dtype: DType, device: Device, sizes: &[Size]) -> bool {
-        self.kernels && device == Device::Cpu && dtype.fits_kernels() && !sizes.contains(&Size::ZERO)
+        self.kernels && device == self.device && dtype.fits_kernels() && !sizes.contains(&Size::ZERO)
     }
 }
 
@@ -56,7 +66,7 @@ pub enum Error {
 pub fn lower(graph: &Graph, hints: &Bindings, options: &Options) -> Result<Lowered, Error> {
     graph.verify().map_err(Error::Malformed)?;
     let graph = &split::rewrite::for_saving(graph, options);
-    let facts = Facts::of(graph, hints);
+    let facts = Facts::of(graph, hints).on(options.device);
     let mut kernels = Kernels::default();
     let Some(backward) = &graph.backward else {
         let forward = forward_program(graph, &facts, options, &mut kernels)?;
@@ -78,7 +88,14 @@ pub fn lower(graph: &Graph, hints: &Bindings, options: &Options) -> Result<Lower
 /// `wanted` by its inputs.
 pub fn variant(backward: &LoweredBackward, arrived: &[bool], wanted: &[bool]) -> Result<Program, Error> {
     let facts = Facts::of(&backward.graph, &Bindings::default());
-    backward_program(&backward.graph, arrived, wanted, &facts, &Options { kernels: false }, &mut Kernels::default())
+    backward_program(
+        &backward.graph,
+        arrived,
+        wanted,
+        &facts,
+        &Options { kernels: false, ..Options::default() },
+        &mut Kernels::default(),
+    )
 }
 
 /// All gradients arrive; or only those of scalars, as when a model returns its loss beside its logits.

@@ -9,7 +9,7 @@ use stoker_passes::{Options, lower, variant};
 
 fn lowered(text: &str, kernels: bool) -> Lowered {
     let hints = Bindings { ints: vec![96, 200], reals: Vec::new() };
-    let lowered = lower(&support::graph(text), &hints, &Options { kernels }).unwrap();
+    let lowered = lower(&support::graph(text), &hints, &Options { kernels, ..Options::default() }).unwrap();
     lowered.kernels.iter().for_each(|kernel| kernel.verify().unwrap());
     lowered
 }

@@ -42,7 +42,7 @@ impl<'a, 'b> Layer<'a, 'b> {
     /// The arguments from `stride` on follow the bias, or its sizes, which follow the weight.
     fn of(args: &'a Args<'a, 'b>, weight: usize) -> Option<Layer<'a, 'b>> {
         let sizes = &args.ty(weight)?.sizes;
-        let suits = |ty: &TensorType| ty.dtype == DType::F32 && args.options.fuses(ty);
+        let suits = |ty: &TensorType| ty.dtype == DType::F32 && args.options.has_prebuilt(ty);
         let all_suit = args.node.operands().iter().all(|value| suits(args.graph.ty(*value)));
         if !all_suit || !(3..=4).contains(&sizes.len()) {
             return None;

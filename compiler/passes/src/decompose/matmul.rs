@@ -14,7 +14,7 @@ pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
         _ => return None,
     };
     let TensorType { dtype, device, sizes, .. } = args.result;
-    let suits = |position| args.ty(position).is_some_and(|ty| ty.dtype == *dtype && args.options.fuses(ty));
+    let suits = |position| args.ty(position).is_some_and(|ty| ty.dtype == *dtype && args.options.has_prebuilt(ty));
     let has_rank = |position| args.ty(position).is_some_and(|ty| ty.sizes.len() == rank);
     if !matches!(dtype, DType::F32 | DType::F64) || !(0..first + 2).all(suits) || !(first..first + 2).all(has_rank) {
         return None;

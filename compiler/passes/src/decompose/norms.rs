@@ -15,7 +15,7 @@ pub fn updates_statistics(name: &str) -> bool {
 pub fn decompose_softmax<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     let along = |position| args.dim(position, args.result.sizes.len()).map(|dim| [dim]);
     Some(match args.name {
-        "_softmax" if !args.flag(2)? => {
+        "_softmax" => {
             let (x, dims) = (args.float(0)?, along(1)?);
             let grown = (x - x.reduce(Reduce::Max, &dims)).exp();
             grown * (1.0 / grown.sum(&dims))
@@ -28,7 +28,7 @@ pub fn decompose_softmax<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
             let grown = (x - peak.masked(masked_out, 0.0)).exp();
             grown * (1.0 / grown.sum(&dims)).masked(masked_out, 0.0)
         }
-        "_log_softmax" if !args.flag(2)? => {
+        "_log_softmax" => {
             let (x, dims) = (args.float(0)?, along(1)?);
             let shifted = x - x.reduce(Reduce::Max, &dims);
             shifted - shifted.exp().sum(&dims).log()

@@ -44,6 +44,10 @@ fn arithmetic<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
             a - scaled(args, 2, b, common()?)?
         }
         "mul.Tensor" | "mul.Scalar" => with_factor(args, common()?).map(|(a, b)| a * b)?,
+        "native_dropout_backward" => {
+            let grad = args.float(0)?;
+            grad * args.tensor(1)?.cast(grad.dtype()) * args.beside(2, grad)?
+        }
         "div.Tensor" | "div.Scalar" => with_factor(args, args.common_float(&[0, 1])?).map(|(a, b)| a / b)?,
         "div.Tensor_mode" | "div.Scalar_mode" => match args.text(2) {
             None => with_factor(args, args.common_float(&[0, 1])?).map(|(a, b)| a / b)?,
@@ -81,6 +85,10 @@ fn arithmetic<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
 fn integer_division<'b>(args: &Args<'_, 'b>) -> Option<(Tensor<'b>, Tensor<'b>)> {
     let (a, b) = pair(args, args.common(&[0, 1]).filter(|dtype| !dtype.is_float())?)?;
     if args.number(1).is_none_or(|divisor| divisor == 0.0) {
+        // On a GPU eager does not fail, and its result is the hardware's.
+        if args.builder.facts.on_gpu() {
+            return None;
+        }
         args.check(b.differs(0.0));
     }
     Some((a, b))

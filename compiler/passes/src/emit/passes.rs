@@ -21,7 +21,10 @@ pub struct Pass {
 pub fn arrange(members: &[&Stage], rows: &Size, prims: &Prims, facts: &Facts) -> Vec<Pass> {
     let mut passes: Vec<Pass> = Vec::new();
     for member in members {
-        let stage = within_row(member, rows, facts);
+        let mut stage = within_row(member, rows, facts);
+        if facts.on_gpu() {
+            widen_vector_loop(&mut stage, facts);
+        }
         let kept = stage.kept.iter().map(|number| stage.extents[*number].clone());
         let loops: Vec<Size> = kept.chain(stage.folded.iter().map(|(_, limit)| limit.clone())).collect();
         let vector = vector_loop(&stage, &loops, facts);
@@ -83,4 +86,38 @@ fn within_row(stage: &Stage, rows: &Size, facts: &Facts) -> Stage {
         }
     }
     stage
+}
+
+/// Joins the vector loop with those around it, since a GPU has hundreds of lanes to fill.
+fn widen_vector_loop(stage: &mut Stage, facts: &Facts) {
+    let along_results = !stage.kept.is_empty() && !matches!(stage.sink, Sink::Fold { across: false, .. });
+    let ragged = stage.folded.iter().any(|(number, limit)| stage.extents[*number] != *limit);
+    let kept = stage.kept.len();
+    let (outermost, end) = if along_results { (1, 1 + kept) } else { (1 + kept, 1 + kept + stage.folded.len()) };
+    // Dividing by a symbol for each element would cost more than the idle lanes do.
+    let first = (outermost..end).rfind(|number| stage.extents[*number].as_const().is_none()).unwrap_or(outermost);
+    if end - first < 2 || ragged {
+        return;
+    }
+    let joined = Size::product(&stage.extents[first..end]);
+    let sizes: Vec<Size> = stage.extents.splice(first..end, [joined.clone()]).collect();
+    let parts = crate::index::Ranges { facts, extents: &stage.extents }.unflatten(&axis(first), &sizes);
+    let renumbered = |old: usize| if old < end { old.min(first) } else { old + first + 1 - end };
+    stage.substitute(facts, &|old| match old.checked_sub(first).and_then(|part| parts.get(part)) {
+        Some(part) => part.clone(),
+        None => axis(renumbered(old)),
+    });
+    stage.kept.retain(|number| *number <= first);
+    stage.folded.retain(|(number, _)| !(first + 1..end).contains(number));
+    for (number, limit) in &mut stage.folded {
+        if *number == first {
+            *limit = joined.clone();
+        }
+        *number = renumbered(*number);
+    }
+    for (op, _) in &mut stage.ops {
+        if let Op::Lookup { axis, .. } = op {
+            *axis = renumbered(*axis);
+        }
+    }
 }

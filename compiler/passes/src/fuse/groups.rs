@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 use stoker_ir::Size;
 
-use super::rows::{ENOUGH_ROWS, Rows, SERIAL_WORK, natural_rows};
+use super::rows::{Rows, SERIAL_WORK, natural_rows};
 use super::stage::{Op, Sink, Stage};
 use crate::prim::{Id, Kind, Scalar};
 
@@ -252,7 +252,7 @@ impl<'a> Grouper<'a> {
         rows.extend(b.rows.iter().filter(|count| !a.rows.contains(count)).cloned());
         rows.retain(|count| self.rows.suit(&members, &shared, count));
 
-        let parallelism = |rows: &[Size]| rows.iter().map(|count| facts.hint(count).min(ENOUGH_ROWS)).max();
+        let parallelism = |rows: &[Size]| rows.iter().map(|count| facts.hint(count).min(facts.breadth().rows)).max();
         let work = a.work.saturating_add(b.work);
         let heavier = if a.work > b.work { a } else { b };
         let needed = |group: &Group| parallelism(&group.rows).filter(|_| group.work > SERIAL_WORK);

@@ -102,9 +102,9 @@ impl<'b> Builder<'b> {
         self.tensor(id)
     }
 
-    /// A node on the CPU that has no memory yet.
+    /// A node on the kernels' device that has no memory yet.
     pub fn computed(&'b self, kind: Kind, dtype: DType, sizes: Vec<Size>, pace: Vec<i64>) -> Tensor<'b> {
-        self.shared(Node { kind, dtype, device: Device::Cpu, sizes, strides: None, pace, origin: None })
+        self.shared(Node { kind, dtype, device: self.facts.device(), sizes, strides: None, pace, origin: None })
     }
 
     /// A node that is not a tensor.

@@ -13,8 +13,7 @@ use crate::index::axis;
 const UNROLLED: i64 = 4;
 /// Below this many elements a reduction is not worth sharing between threads.
 const SMALL: i64 = 16 * 1024;
-/// A reduction with at least this many results already gives every thread work.
-const ENOUGH_RESULTS: i64 = 16;
+const LONG_COLUMN: i64 = 128;
 /// The length into which a longer row is cut.
 const CHUNK: i64 = 4096;
 
@@ -66,20 +65,23 @@ impl<'b> Tensor<'b> {
         let kept: Vec<usize> = order.iter().copied().filter(|dim| !dims.contains(dim)).collect();
         let trailing = order.iter().rev().take_while(|dim| dims.contains(dim)).count();
         let leading = order.iter().take_while(|dim| dims.contains(dim)).count();
-        if hint(&order) <= SMALL {
+        // One GPU thread would walk down a whole column, however few the columns are.
+        let long_columns = self.builder.facts.on_gpu() && trailing == 0 && hint(dims) > LONG_COLUMN;
+        if hint(&order) <= SMALL && !long_columns {
             return (self.fold(op, &kept, dims), dims.len());
         }
         if trailing == 0 {
-            let in_blocks = leading == dims.len() && hint(dims) >= 64;
+            let in_blocks = leading == dims.len() && hint(dims) >= 64 && (long_columns || !self.builder.facts.on_gpu());
             return (if in_blocks { self.in_blocks(op, &kept, dims) } else { self.fold(op, &kept, dims) }, dims.len());
         }
+        let enough_results = self.builder.facts.breadth().rows;
         // Rows come first: they fuse with the work around them, and what they leave is small.
         let outer = |count: usize| &order[..order.len() - count];
         let inner = |count: usize| &order[order.len() - count..];
-        let whole = trailing == dims.len() && hint(&kept) >= ENOUGH_RESULTS;
+        let whole = trailing == dims.len() && hint(&kept) >= enough_results;
         let long_enough = (1..trailing).find(|count| hint(inner(*count)) >= 256);
         let count = if whole { trailing } else { long_enough.unwrap_or(trailing) };
-        if hint(outer(count)) < ENOUGH_RESULTS && hint(inner(count)) > 2 * CHUNK {
+        if hint(outer(count)) < enough_results && hint(inner(count)) > 2 * CHUNK {
             return (self.in_chunks(op, outer(count), inner(count)), count);
         }
         (self.fold(op, outer(count), inner(count)), count)
@@ -136,7 +138,7 @@ impl<'b> Tensor<'b> {
     /// Columns: reduces blocks of rows as they come, then the blocks' results.
     fn in_blocks(self, op: Reduce, kept: &[usize], dims: &[usize]) -> Tensor<'b> {
         let rows = self.count(dims);
-        let block = (self.builder.facts.hint(&rows) / 32).clamp(8, 128);
+        let block = (self.builder.facts.hint(&rows) / self.builder.facts.breadth().blocks).clamp(8, 128);
         let source = self.arranged(&[dims, kept].concat());
         let sizes = [&[rows.ceil_div(&block.into())], &source.sizes()[dims.len()..]].concat();
         let pace = self.builder.dense_pace(&sizes, &vec![0; sizes.len()]);

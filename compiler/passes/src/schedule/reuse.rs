@@ -19,6 +19,11 @@ pub fn reuse_memory(prims: &mut Prims) {
                 let covers = pieces[0].offset == Size::ZERO && Some(&pieces[0].strides) == prims[id].strides.as_ref();
                 let Some(base) = sole_memory(prims, &uses, pieces[0].source, id).filter(|_| covers) else { continue };
                 let later = pieces[1..].to_vec();
+                // A kernel cannot read a piece from another device.
+                let is_local = |source: &Id| prims[*source].device == prims[id].device;
+                if ![id, base].iter().all(|node| prims[*node].kind.operands().iter().all(is_local)) {
+                    continue;
+                }
                 if let Kind::Assemble { pieces, .. } = &mut prims.nodes[base.index()].kind {
                     let mut pieces = std::mem::take(pieces);
                     pieces.extend(later);

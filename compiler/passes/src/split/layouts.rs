@@ -21,7 +21,8 @@ fn images(graph: &Graph, facts: &Facts, options: &Options) -> Vec<bool> {
         if keeps_order || convolves && node.operands().iter().all(|value| graph.ty(*value).dtype == DType::F32) {
             let rank = node.operands().first().map(|value| graph.ty(*value).sizes.len()).filter(|rank| *rank > 2);
             for value in node.results.iter().flatten() {
-                is_image[value.index()] = Some(graph.ty(*value).sizes.len()) == rank && options.fuses(graph.ty(*value));
+                is_image[value.index()] =
+                    Some(graph.ty(*value).sizes.len()) == rank && options.has_prebuilt(graph.ty(*value));
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Rewrites of the ATen graph that leave better things to save, or less memory to fill.
 
 use stoker_ir::graph::{Arg, Aten, Effect, Graph, Node, Op, Value, View};
-use stoker_ir::{DType, Size, TensorType};
+use stoker_ir::{DType, Device, Size, TensorType};
 
 use crate::Options;
 use crate::prim::is_dense;
@@ -30,7 +30,9 @@ pub fn for_saving(graph: &Graph, options: &Options) -> Graph {
     for node in &graph.nodes {
         let result = node.results.first().copied().flatten().filter(|value| options.fuses(graph.ty(*value)));
         let replaced = result.and_then(|result| match name(node) {
-            "aten.bernoulli_.float" => rewriter.mask_as_bools(node, result),
+            "aten.bernoulli_.float" if !matches!(options.device, Device::Cuda(_)) => {
+                rewriter.mask_as_bools(node, result)
+            }
             "aten._log_softmax.default" if graph.backward.is_some() => rewriter.log_softmax_in_steps(node, result),
             _ => None,
         });
@@ -131,7 +133,8 @@ impl Rewriter {
         };
         let (table, count) = (self.graph.ty(sum).clone(), self.graph.ty(*indices).numel());
         let plain = matches!(table.dtype, DType::F32 | DType::F64) && self.graph.ty(*grad).dtype == table.dtype;
-        if *self.graph.ty(dense) != table || !plain {
+        // On a GPU, `index_add_` adds in no fixed order.
+        if *self.graph.ty(dense) != table || !plain || table.device != Device::Cpu {
             return None;
         }
         let mut flat = |value: Value, sizes: Vec<Size>| {
