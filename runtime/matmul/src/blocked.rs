@@ -123,8 +123,8 @@ impl Blocked<'_> {
 
     unsafe fn pack_right(&mut self, span: &Span) -> Panels {
         let skipped = self.columns_in_place(span);
-        let panels =
-            Panels { data: self.right_copy.floats(), rows: span.depth.len(), width: self.kernels.panel_width() };
+        let width = self.kernels.width_for(span.columns.len());
+        let panels = Panels { data: self.right_copy.floats(), rows: span.depth.len(), width };
         if skipped < span.columns.len() {
             let source = self.product.right.from(span.depth.start, span.columns.start + skipped);
             // SAFETY: as the caller promises.

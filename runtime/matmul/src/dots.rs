@@ -3,7 +3,7 @@
 use crate::microkernels::{DOT_COLUMNS, Tile};
 use crate::packing::Panels;
 use crate::workspace::{Purpose, Workspace};
-use crate::{Finished, Kernels, Matrix, Product, pieces};
+use crate::{Kernels, Matrix, Product, pieces};
 
 /// Up to this many rows, adding up lanes costs less than transposing `right`.
 pub const FEW: usize = 8;
@@ -31,7 +31,7 @@ unsafe fn along_rows(
 
 /// # Safety
 /// As [`Kernels::multiply`], for one item whose depth is not zero.
-pub unsafe fn multiply(kernels: &Kernels, product: &Product, finished: Finished<'_>) {
+pub unsafe fn multiply(kernels: &Kernels, product: &Product) {
     let Product { rows, columns, out, .. } = *product;
     for depth in pieces(product.depth, BLOCK_DEPTH) {
         let (left, right) = (product.left.from(0, depth.start), product.right.from(depth.start, 0));
@@ -54,5 +54,4 @@ pub unsafe fn multiply(kernels: &Kernels, product: &Product, finished: Finished<
             }
         }
     }
-    finished(0..rows, 0..columns);
 }

@@ -8,6 +8,9 @@ mod ahead;
 mod blocked;
 mod convolution;
 mod dots;
+mod epilogue;
+mod layer;
+mod method;
 mod microkernels;
 mod packing;
 mod share;
@@ -18,8 +21,11 @@ mod workspace;
 use std::ops::Range;
 
 pub use convolution::{Axis, Convolution, Wanted};
+pub use epilogue::Epilogue;
+pub use layer::{Layer, Packed};
 pub use simd::Kernels;
 
+use crate::method::Method;
 use crate::share::Work;
 
 /// Strides count elements, and may be anything.
@@ -79,14 +85,11 @@ unsafe impl Sync for Product {}
 
 /// A rectangle of one item's output.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Block {
-    pub item: usize,
-    pub rows: Range<usize>,
-    pub columns: Range<usize>,
+struct Block {
+    item: usize,
+    rows: Range<usize>,
+    columns: Range<usize>,
 }
-
-/// Runs once on each block of the output, on the thread that has just finished it and still has it in cache.
-pub type Epilogue<'a> = &'a (dyn Fn(Block) + Sync);
 
 /// Calls its second argument once with each number below its first, and returns when all those calls have.
 pub type ParallelFor<'a> = &'a dyn Fn(usize, &(dyn Fn(usize) + Sync));
@@ -104,18 +107,6 @@ impl Pool<'_> {
 
 /// Reports finished rows and columns, counted from the start of a part.
 type Finished<'a> = &'a dyn Fn(Range<usize>, Range<usize>);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Method {
-    /// Packs panels of `right`, and multiplies them by strips of `left`.
-    Blocked,
-    /// The same without packing, where `right` is used too few times to pay for it.
-    Streamed,
-    /// Dot products along the depth, for few rows or few columns.
-    Dots,
-    /// The transposed product, which packs a small `left` rather than a large transposed `right`.
-    Swapped,
-}
 
 impl Product {
     fn part(&self, block: &Block) -> Product {
@@ -143,57 +134,39 @@ impl Product {
             ..*self
         }
     }
-
-    fn method(&self, kernels: &Kernels) -> Method {
-        let Product { rows, columns, depth, left, right, .. } = *self;
-        let fills_vectors = rows.next_multiple_of(kernels.lanes) * 7 <= rows * 8;
-        if depth == 0 {
-            Method::Blocked
-        } else if right.row == 1 && (rows <= 2 || rows <= dots::FEW && depth >= 4 * kernels.lanes)
-            || left.column == 1 && columns <= kernels.lanes / 4 && depth >= kernels.lanes
-        {
-            Method::Dots
-        } else if right.column == 1 && rows <= 2 * microkernels::ROWS {
-            Method::Streamed
-        } else if right.row == 1 && rows <= swapped::MOST_ROWS && fills_vectors && columns.min(depth) >= 4 * rows {
-            Method::Swapped
-        } else {
-            Method::Blocked
-        }
-    }
 }
 
 impl Kernels {
+    /// `tuning` is one of [`Product::tunings`]. Any other leaves the choice of a method to the rules.
+    ///
     /// # Safety
     /// Every element of each matrix must be valid. `out` must overlap neither itself nor an operand, except that
     /// it may be the same matrix as `addend`.
-    pub unsafe fn multiply(&self, product: &Product, pool: Pool<'_>, epilogue: Option<Epilogue<'_>>) {
-        // One column is one row of the transposed product, and the vectors run along rows.
-        let flipped = product.columns == 1 && product.out.row == 1;
-        let product = &if flipped { product.transposed() } else { *product };
-        let method = product.method(self);
+    pub unsafe fn multiply(&self, product: &Product, pool: Pool<'_>, tuning: Option<u8>) {
+        let product = &product.oriented();
+        let tuned = tuning.and_then(|tuning| self.tuned(product, tuning));
+        let (kernels, method) =
+            tuned.as_ref().map_or_else(|| (self, product.method(self)), |tuned| (&tuned.0, tuned.1));
         let Product { batches, rows, columns, depth, .. } = *product;
         let work = Work { batches, rows, columns, units: [microkernels::ROWS, self.lanes], row_weight: 1, depth };
         work.share(pool, &|block| {
-            let finished = |rows: Range<usize>, columns: Range<usize>| {
-                let Some(epilogue) = epilogue else { return };
-                let rows = block.rows.start + rows.start..block.rows.start + rows.end;
-                let columns = block.columns.start + columns.start..block.columns.start + columns.end;
-                let (rows, columns) = if flipped { (columns, rows) } else { (rows, columns) };
-                epilogue(Block { item: block.item, rows, columns });
-            };
             let part = product.part(&block);
             // SAFETY: the part lies within the caller's matrices, and no other thread has its output.
             unsafe {
                 match method {
-                    Method::Blocked => blocked::multiply(self, &part, false, &finished),
-                    Method::Streamed => blocked::multiply(self, &part, true, &finished),
-                    Method::Dots => dots::multiply(self, &part, &finished),
-                    Method::Swapped => swapped::multiply(self, &part, &finished),
+                    Method::Blocked => blocked::multiply(kernels, &part, false, &|_, _| {}),
+                    Method::Streamed => blocked::multiply(kernels, &part, true, &|_, _| {}),
+                    Method::Dots => dots::multiply(kernels, &part),
+                    Method::Swapped => swapped::multiply(kernels, &part),
                 }
             }
         });
     }
+}
+
+fn pieces_of(range: &Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> + Clone + use<> {
+    let start = range.start;
+    pieces(range.len(), length).map(move |piece| start + piece.start..start + piece.end)
 }
 
 /// `0..total` in pieces of `length`, the last perhaps shorter.

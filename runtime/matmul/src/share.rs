@@ -6,14 +6,14 @@ use crate::microkernels::ROWS;
 use crate::{Block, Pool};
 
 /// Multiplications that pay for waking a thread.
-const WORK_PER_THREAD: usize = 400 << 10;
+pub const WORK_PER_THREAD: usize = 400 << 10;
 /// Each part fetches and packs its own columns of `right`, at about the cost of this many more rows.
 const ROWS_OF_OVERHEAD: usize = 16;
 /// Likewise it fetches its own rows of `left`.
 const COLUMNS_OF_OVERHEAD: usize = 8;
 
 /// One of `parts` nearly equal ranges of `0..total`, which start at multiples of `unit`.
-fn share(total: usize, unit: usize, parts: usize, part: usize) -> Range<usize> {
+pub fn share(total: usize, unit: usize, parts: usize, part: usize) -> Range<usize> {
     let edge = |part: usize| total.min(total.div_ceil(unit) * part / parts * unit);
     edge(part)..edge(part + 1)
 }

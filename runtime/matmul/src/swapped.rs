@@ -4,7 +4,7 @@
 //! which are small, get transposed.
 
 use crate::workspace::{Purpose, Workspace};
-use crate::{Block, Finished, Kernels, Matrix, Product, blocked, even_length, pieces};
+use crate::{Block, Kernels, Matrix, Product, blocked, even_length, pieces};
 
 pub const MOST_ROWS: usize = 128;
 /// The most of the transposed result that is held at once.
@@ -12,13 +12,13 @@ const RESULT_FLOATS: usize = 128 << 10;
 
 /// # Safety
 /// As [`Kernels::multiply`], for one item.
-pub unsafe fn multiply(kernels: &Kernels, product: &Product, finished: Finished<'_>) {
+pub unsafe fn multiply(kernels: &Kernels, product: &Product) {
     let (rows, pitch) = (product.rows, product.rows.next_multiple_of(kernels.lanes));
     let block_columns = even_length(product.columns, RESULT_FLOATS / pitch, kernels.lanes);
     let mut workspace = Workspace::new(Purpose::Out, block_columns * pitch);
     let result = Matrix::dense(workspace.floats(), pitch);
     for columns in pieces(product.columns, block_columns) {
-        let part = product.part(&Block { item: 0, rows: 0..rows, columns: columns.clone() });
+        let part = product.part(&Block { item: 0, rows: 0..rows, columns });
         let mut addend = part.addend;
         // SAFETY: the part lies within the product, and the workspace has room for its transposed result.
         unsafe {
@@ -35,7 +35,6 @@ pub unsafe fn multiply(kernels: &Kernels, product: &Product, finished: Finished<
                         (result.transposed().from(across.start, done.start), part.out.from(across.start, done.start));
                     let addend = addend.map(|addend| addend.from(across.start, done.start));
                     (kernels.transpose)(source, target, across.len(), done.len(), addend);
-                    finished(across, columns.start + done.start..columns.start + done.end);
                 },
             );
         }

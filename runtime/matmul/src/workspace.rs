@@ -19,9 +19,10 @@ thread_local! {
     static SPARE: [Cell<Vec<Line>>; 4] = const { [const { Cell::new(Vec::new()) }; 4] };
 }
 
-/// Goes back to its thread when dropped. An epilogue that multiplies meanwhile gets memory of its own.
+/// Goes back to its thread when dropped.
 pub struct Workspace {
-    purpose: Purpose,
+    /// `None` if it does not go back.
+    purpose: Option<Purpose>,
     lines: Vec<Line>,
 }
 
@@ -29,7 +30,16 @@ impl Workspace {
     pub fn new(purpose: Purpose, floats: usize) -> Workspace {
         let mut lines = SPARE.with(|spare| spare[purpose as usize].take());
         lines.resize(lines.len().max(floats.div_ceil(16)), Line([0.0; 16]));
-        Workspace { purpose, lines }
+        Workspace { purpose: Some(purpose), lines }
+    }
+
+    /// Memory that belongs to no thread.
+    pub fn lasting(floats: usize) -> Workspace {
+        Workspace { purpose: None, lines: vec![Line([0.0; 16]); floats.div_ceil(16)] }
+    }
+
+    pub fn read(&self) -> *const f32 {
+        self.lines.as_ptr().cast()
     }
 
     /// It holds whatever its last user left.
@@ -40,6 +50,8 @@ impl Workspace {
 
 impl Drop for Workspace {
     fn drop(&mut self) {
-        SPARE.with(|spare| spare[self.purpose as usize].set(std::mem::take(&mut self.lines)));
+        if let Some(purpose) = self.purpose {
+            SPARE.with(|spare| spare[purpose as usize].set(std::mem::take(&mut self.lines)));
+        }
     }
 }

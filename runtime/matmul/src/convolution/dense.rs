@@ -12,7 +12,7 @@ use crate::microkernels::ROWS;
 use crate::packing::Panels;
 use crate::share::Work;
 use crate::workspace::{Purpose, Workspace};
-use crate::{Block, Kernels, Matrix, Pool, Product, even_length, pieces};
+use crate::{Block, Kernels, Matrix, Pool, Product, even_length, pieces, pieces_of};
 
 /// Columns in a block of patches, unless one channel has more taps. Nine taps of 64 channels just fit.
 const PATCH_COLUMNS: usize = 576;
@@ -31,10 +31,6 @@ struct Part<'a> {
 pub unsafe fn convolve(kernels: &Kernels, convolution: &Convolution, wanted: Wanted, pool: Pool<'_>) {
     let Convolution { images, groups: batches, inputs, outputs, .. } = *convolution;
     let (taps, pixels, lanes) = (convolution.taps(), convolution.pixels(), kernels.lanes);
-    let fitting = (PATCH_COLUMNS / taps).max(1);
-    let channels =
-        if fitting < lanes { fitting } else { even_length(inputs, fitting / lanes * lanes, lanes) }.min(inputs);
-    let pitch = (channels * taps).next_multiple_of(lanes);
     let ([rows, columns, depth], row_unit, row_weight) = match wanted {
         Wanted::Output => ([images * pixels, outputs, taps * inputs], ROWS, 1),
         // Patches overlap, so a thread takes whole images.
@@ -43,7 +39,7 @@ pub unsafe fn convolve(kernels: &Kernels, convolution: &Convolution, wanted: Wan
     };
     let work = Work { batches, rows, columns, units: [row_unit, lanes], row_weight, depth };
     work.share(pool, &|Block { item: group, rows, columns }| {
-        let part = Part { kernels, convolution, group, channels, pitch };
+        let part = Part::new(kernels, convolution, group);
         // SAFETY: the part lies within the caller's tensors, and no other thread writes it.
         unsafe {
             match wanted {
@@ -55,15 +51,48 @@ pub unsafe fn convolve(kernels: &Kernels, convolution: &Convolution, wanted: Wan
     });
 }
 
-fn pieces_of(range: &Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> + Clone + use<> {
-    let start = range.start;
-    pieces(range.len(), length).map(move |piece| start + piece.start..start + piece.end)
+/// Packs the rows `depth` of the first group's weights, which are those of one block of channels.
+pub unsafe fn pack_block(kernels: &Kernels, convolution: &Convolution, depth: Range<usize>, panels: Panels) {
+    let (part, taps) = (Part::new(kernels, convolution, 0), convolution.taps());
+    // SAFETY: the caller's block lies within the weights, and its panels have room.
+    unsafe { part.pack_transposed(&(0..convolution.outputs, depth.start / taps..depth.end / taps), panels) };
+}
+
+/// Fills the matrix with those columns of these pixels' patches.
+pub unsafe fn gather_block(
+    kernels: &Kernels,
+    convolution: &Convolution,
+    pixels: Range<usize>,
+    depth: Range<usize>,
+    matrix: Matrix,
+) {
+    let (taps, input) = (convolution.taps(), convolution.input_of(0));
+    let (input, channels) = (input.from(0, depth.start / taps), depth.len() / taps);
+    // SAFETY: the caller's pixels and block lie within the convolution, and its matrix has room.
+    unsafe { (kernels.gather_patches)(&Patches { convolution, input, channels, pixels, matrix }) };
+}
+
+/// Input channels in a block.
+pub fn block_channels(kernels: &Kernels, convolution: &Convolution) -> usize {
+    let (fitting, inputs, lanes) = ((PATCH_COLUMNS / convolution.taps()).max(1), convolution.inputs, kernels.lanes);
+    if fitting < lanes { fitting } else { even_length(inputs, fitting / lanes * lanes, lanes) }.min(inputs)
 }
 
 /// Output channels by input channels.
 type WeightBlock = (Range<usize>, Range<usize>);
 
-impl Part<'_> {
+impl<'a> Part<'a> {
+    fn new(kernels: &'a Kernels, convolution: &'a Convolution, group: usize) -> Part<'a> {
+        let channels = block_channels(kernels, convolution);
+        Part {
+            kernels,
+            convolution,
+            group,
+            channels,
+            pitch: (channels * convolution.taps()).next_multiple_of(kernels.lanes),
+        }
+    }
+
     fn weights(&self, (outputs, inputs): &WeightBlock, tap: usize) -> Matrix {
         self.convolution.weight_of(self.group, tap).from(outputs.start, inputs.start)
     }

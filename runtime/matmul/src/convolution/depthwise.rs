@@ -1,18 +1,18 @@
 //! Convolutions in which each channel has a filter of its own. Vectors run along the channels.
-#![allow(clippy::needless_range_loop, reason = "constant ranges over register arrays unroll reliably")]
 
 use std::ops::Range;
 
-use super::{Convolution, Wanted};
+use super::{Convolution, Filter, Wanted};
+use crate::packing::Panels;
 use crate::share::Work;
 use crate::simd::Vector;
 use crate::workspace::{Purpose, Workspace};
 use crate::{Block, Kernels, Matrix, Pool};
 
 /// Each multiplication needs a load of its own, so it costs as much as this many in a product.
-const COST: usize = 4;
+pub const COST: usize = 4;
 
-/// One thread's work. The matrices start at its first channel.
+/// One thread's work on a gradient. The matrices start at its first channel.
 pub struct Depthwise<'a> {
     convolution: &'a Convolution,
     wanted: Wanted,
@@ -21,7 +21,7 @@ pub struct Depthwise<'a> {
     channels: usize,
     input: Matrix,
     output: Matrix,
-    /// A row for each tap, then one for the bias.
+    /// A row for each tap.
     weights: Matrix,
 }
 
@@ -38,18 +38,20 @@ pub unsafe fn convolve(kernels: &Kernels, convolution: &Convolution, wanted: Wan
     let work = Work { batches: 1, rows, columns: groups, units, row_weight, depth: COST * taps };
     work.share(pool, &|Block { rows, columns, .. }| {
         let (first, channels, pitch) = (columns.start, columns.len(), columns.len().next_multiple_of(kernels.lanes));
-        let mut workspace = Workspace::new(Purpose::Right, (taps + 1) * pitch);
-        let weights = Matrix::dense(workspace.floats(), pitch);
-        let (input, output) = (convolution.input_of(first), convolution.output_of(first));
+        let mut workspace = Workspace::new(Purpose::Right, taps * pitch);
+        let panels = Panels { data: workspace.floats(), rows: taps, width: pitch };
+        let (weights, input, output) = (panels.panel(0), convolution.input_of(first), convolution.output_of(first));
         let stored = |tap| convolution.weight_of(first, tap).transposed();
         // SAFETY: the part lies within the caller's tensors, no other thread writes it, and the workspace has room.
         unsafe {
-            weights.data.cast_mut().write_bytes(0, (taps + 1) * pitch);
-            if wanted != Wanted::Weight {
-                (0..taps).for_each(|tap| stored(tap).copy_to(weights.from(tap, 0), 1, channels));
+            match wanted {
+                Wanted::Weight => panels.data.write_bytes(0, taps * pitch),
+                Wanted::Input | Wanted::Output => pack(kernels, convolution, columns.clone(), panels),
             }
-            if let (Wanted::Output, Some(bias)) = (wanted, convolution.bias_of(first)) {
-                bias.copy_to(weights.from(taps, 0), 1, channels);
+            if wanted == Wanted::Output {
+                let pixels = rows.start * across.output..rows.end * across.output;
+                let out = convolution.output_of(0).from(pixels.start, 0);
+                return filter(kernels, convolution, pixels, columns, weights, out);
             }
             if wanted == Wanted::Input {
                 let pixels = rows.start * down.input * across.input..rows.end * down.input * across.input;
@@ -62,6 +64,34 @@ pub unsafe fn convolve(kernels: &Kernels, convolution: &Convolution, wanted: Wan
             }
         }
     });
+}
+
+/// Packs these channels' weights as one panel, with a row for each tap.
+pub unsafe fn pack(kernels: &Kernels, convolution: &Convolution, channels: Range<usize>, panels: Panels) {
+    let ([channel, _, down, across], [rows, columns]) = (convolution.weight_strides, convolution.axes);
+    let together = if down == across * columns.taps as isize { rows.taps } else { 1 } * columns.taps;
+    for tap in (0..convolution.taps()).step_by(together) {
+        let source = Matrix { row: across, column: channel, ..convolution.weight_of(channels.start, tap) };
+        let data = panels.panel(0).from(tap, 0).data.cast_mut();
+        // SAFETY: the caller's channels lie within the weights, and its panel has room for all their taps.
+        unsafe { (kernels.pack)(source, channels.len(), Panels { data, rows: together, ..panels }) };
+    }
+}
+
+/// `weights` starts at the first of the channels. `out` starts at the first of the pixels, and at channel zero.
+pub unsafe fn filter(
+    kernels: &Kernels,
+    convolution: &Convolution,
+    pixels: Range<usize>,
+    channels: Range<usize>,
+    weights: Matrix,
+    out: Matrix,
+) {
+    let (first, channels) = (channels.start, channels.len());
+    let (input, bias) = (convolution.input_of(first), convolution.bias_of(first).map(|bias| bias.data));
+    let output = out.from(0, first);
+    // SAFETY: the caller vouches for the pixels and channels.
+    unsafe { (kernels.filter)(&Filter { convolution, pixels, channels, input, output, weights, bias }) };
 }
 
 /// Neighbouring pixels of the output, and the taps that fall inside the input for all of them.
@@ -77,7 +107,7 @@ impl Depthwise<'_> {
     #[inline(always)]
     pub unsafe fn run<V: Vector>(&self) {
         let [down, across] = self.convolution.axes;
-        let inner = across.positions_of(0).start..across.positions_of(across.taps - 1).end;
+
         for row in self.rows.clone() {
             let (image, y) = (row / down.output, row % down.output);
             let window = |x: usize, columns| {
@@ -86,25 +116,10 @@ impl Depthwise<'_> {
                 let input = Matrix { data: self.input.data.wrapping_offset(pixel * self.input.row), ..self.input };
                 Window { output: self.output.from(row * across.output + x, 0), input, rows: down.taps_at(y), columns }
             };
-            // SAFETY: each window holds only taps that fall inside the input.
-            unsafe {
-                if self.wanted != Wanted::Output {
-                    for column in 0..across.taps {
-                        let pixels = across.positions_of(column);
-                        self.add_gradient::<V>(&window(pixels.start, column..column + 1), pixels.len());
-                    }
-                    continue;
-                }
-                let mut x = 0;
-                while x < across.output {
-                    if x >= inner.start && x + 4 <= inner.end {
-                        self.filter::<V, 4, 2>(&window(x, 0..across.taps));
-                        x += 4;
-                    } else {
-                        self.filter::<V, 1, 4>(&window(x, across.taps_at(x)));
-                        x += 1;
-                    }
-                }
+            for column in 0..across.taps {
+                let pixels = across.positions_of(column);
+                // SAFETY: the window holds only taps that fall inside the input.
+                unsafe { self.add_gradient::<V>(&window(pixels.start, column..column + 1), pixels.len()) };
             }
         }
     }
@@ -118,63 +133,6 @@ impl Depthwise<'_> {
             self.weights.from(row * across.taps + column, 0).data,
             Matrix { row: input.row * across.stride as isize, ..input },
         )
-    }
-
-    /// Computes `P` pixels, `W` vectors at a time.
-    #[inline(always)]
-    unsafe fn filter<V: Vector, const P: usize, const W: usize>(&self, window: &Window) {
-        let mut first = 0;
-        // SAFETY: each step stays within the channels.
-        unsafe {
-            while first + W * V::LANES <= self.channels {
-                self.filter_lanes::<V, P, W>(window, first, V::LANES);
-                first += W * V::LANES;
-            }
-            while first < self.channels {
-                // Going back over some channels is quicker than a mask.
-                if self.channels >= V::LANES {
-                    self.filter_lanes::<V, P, 1>(window, first.min(self.channels - V::LANES), V::LANES);
-                } else {
-                    self.filter_lanes::<V, P, 1>(window, 0, self.channels);
-                }
-                first += V::LANES;
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn filter_lanes<V: Vector, const P: usize, const W: usize>(
-        &self,
-        window: &Window,
-        first: usize,
-        lanes: usize,
-    ) {
-        // SAFETY: the caller's window covers these pixels and channels, and the weights have whole vectors.
-        unsafe {
-            let mut sums = [[V::splat(0.0); P]; W];
-            for vector in 0..W {
-                sums[vector] = [V::load(self.weights.from(self.convolution.taps(), first + vector * V::LANES).data); P];
-            }
-            for row in window.rows.clone() {
-                for column in window.columns.clone() {
-                    let (weights, input) = self.at_tap(window, row, column);
-                    for vector in 0..W {
-                        let channel = first + vector * V::LANES;
-                        let weight = V::load(weights.add(channel));
-                        for pixel in 0..P {
-                            let value = V::load_first(input.from(pixel, 0).data.add(channel), lanes);
-                            sums[vector][pixel] = value.mul_add(weight, sums[vector][pixel]);
-                        }
-                    }
-                }
-            }
-            for pixel in 0..P {
-                for vector in 0..W {
-                    let place = window.output.from(pixel, 0).data.add(first + vector * V::LANES);
-                    sums[vector][pixel].store_first(place.cast_mut(), lanes);
-                }
-            }
-        }
     }
 
     #[inline(always)]

@@ -1,12 +1,14 @@
 //! Convolutions over two dimensions and their gradients, on channels-last images.
 
-mod dense;
-mod depthwise;
+pub mod dense;
+pub mod depthwise;
+mod filter;
 mod patches;
 
 use std::ops::Range;
 
 pub use depthwise::Depthwise;
+pub use filter::Filter;
 pub use patches::Patches;
 
 use crate::{Kernels, Matrix, Pool, Product};
@@ -89,13 +91,19 @@ pub struct Convolution {
 // SAFETY: it is only addresses. `convolve` gives each thread its own part of the wanted tensor.
 unsafe impl Sync for Convolution {}
 
+pub enum Form {
+    Depthwise,
+    Product(Product),
+    Dense,
+}
+
 impl Convolution {
-    fn taps(&self) -> usize {
+    pub(crate) fn taps(&self) -> usize {
         self.axes[0].taps * self.axes[1].taps
     }
 
     /// In each image of the output.
-    fn pixels(&self) -> usize {
+    pub(crate) fn pixels(&self) -> usize {
         self.axes[0].output * self.axes[1].output
     }
 
@@ -108,7 +116,7 @@ impl Convolution {
         Matrix { batch: self.outputs as isize, ..Matrix::dense(self.output, self.groups * self.outputs) }.item(group)
     }
 
-    fn bias_of(&self, group: usize) -> Option<Matrix> {
+    pub(crate) fn bias_of(&self, group: usize) -> Option<Matrix> {
         self.bias.map(|bias| Matrix { batch: self.outputs as isize, ..Matrix::dense(bias, 0) }.item(group))
     }
 
@@ -117,6 +125,13 @@ impl Convolution {
         let ([row, column, down, across], width) = (self.weight_strides, self.axes[1].taps);
         let data = self.weight.wrapping_offset((tap / width) as isize * down + (tap % width) as isize * across);
         Matrix { data, batch: self.outputs as isize * row, row, column }.item(group)
+    }
+
+    pub(crate) fn form(&self, wanted: Wanted) -> Form {
+        if self.inputs == 1 && self.outputs == 1 {
+            return Form::Depthwise;
+        }
+        self.as_product(wanted).map_or(Form::Dense, Form::Product)
     }
 
     /// The product that a convolution of one tap is, with a batch item for each group.
@@ -140,12 +155,10 @@ impl Kernels {
     pub unsafe fn convolve(&self, convolution: &Convolution, wanted: Wanted, pool: Pool<'_>) {
         // SAFETY: the caller's promises are passed on.
         unsafe {
-            if convolution.inputs == 1 && convolution.outputs == 1 {
-                depthwise::convolve(self, convolution, wanted, pool);
-            } else if let Some(product) = convolution.as_product(wanted) {
-                self.multiply(&product, pool, None);
-            } else {
-                dense::convolve(self, convolution, wanted, pool);
+            match convolution.form(wanted) {
+                Form::Depthwise => depthwise::convolve(self, convolution, wanted, pool),
+                Form::Product(product) => self.multiply(&product, pool, None),
+                Form::Dense => dense::convolve(self, convolution, wanted, pool),
             }
         }
     }

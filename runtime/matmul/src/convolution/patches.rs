@@ -26,25 +26,34 @@ impl Patches<'_> {
         let (first, image_pixels) = (self.pixels.start, self.convolution.pixels());
         let (mut image, mut y, mut x) =
             (first / image_pixels, first % image_pixels / across.output, first % across.output);
-        for patch in 0..self.pixels.len() {
+        let inner = across.positions_of(0).start..across.positions_of(across.taps - 1).end;
+        let (mut done, step) = (0, self.input.row * across.stride as isize);
+        while done < self.pixels.len() {
             let (rows, columns) = (down.taps_at(y), across.taps_at(x));
-            let patch = self.matrix.from(patch, 0).data.cast_mut();
+            // Neighbours with the same taps are gathered together. Scattering keeps its order, on which sums depend.
+            let count = if !SCATTER && inner.contains(&x) { (inner.end - x).min(self.pixels.len() - done) } else { 1 };
+            let patches = self.matrix.from(done, 0);
             let (runs, length) =
                 if taps_adjoin { (columns.len().min(1), columns.len() * channels) } else { (columns.len(), channels) };
             // SAFETY: the taps are those inside the input, and the matrix has room for all.
             unsafe {
                 if !SCATTER && rows.len() * columns.len() < down.taps * across.taps {
-                    patch.write_bytes(0, down.taps * across.taps * channels);
+                    for patch in 0..count {
+                        patches.from(patch, 0).data.cast_mut().write_bytes(0, down.taps * across.taps * channels);
+                    }
                 }
                 for row in rows {
                     let row_start = (image * down.input + down.source(y, row) as usize) * across.input;
                     for column in columns.start..columns.start + runs {
-                        let pixel = self.input.from(row_start + across.source(x, column) as usize, 0).data.cast_mut();
-                        move_run::<V, SCATTER>(pixel, patch.add((row * across.taps + column) * channels), length);
+                        let pixels = self.input.from(row_start + across.source(x, column) as usize, 0).data.cast_mut();
+                        for patch in 0..count {
+                            let place = patches.from(patch, 0).data.add((row * across.taps + column) * channels);
+                            move_run::<V, SCATTER>(pixels.offset(patch as isize * step), place.cast_mut(), length);
+                        }
                     }
                 }
             }
-            x += 1;
+            (done, x) = (done + count, x + count);
             if x == across.output {
                 (image, y, x) = if y + 1 == down.output { (image + 1, 0, 0) } else { (image, y + 1, 0) };
             }

@@ -13,7 +13,7 @@ use std::sync::LazyLock;
 
 use crate::Matrix;
 use crate::ahead::Ahead;
-use crate::convolution::{Depthwise, Patches};
+use crate::convolution::{Depthwise, Filter, Patches};
 use crate::microkernels::{DOT_COLUMNS, ROWS, Tile};
 use crate::packing::Panels;
 
@@ -52,6 +52,7 @@ pub struct Kernels {
     pub(crate) gather_patches: unsafe fn(&Patches<'_>),
     pub(crate) scatter_patches: unsafe fn(&Patches<'_>),
     pub(crate) depthwise: unsafe fn(&Depthwise<'_>),
+    pub(crate) filter: unsafe fn(&Filter<'_>),
 }
 
 impl Kernels {
@@ -77,6 +78,11 @@ impl Kernels {
     pub(crate) fn panel_width(&self) -> usize {
         self.outer.len() * self.lanes
     }
+
+    /// A single narrow panel is packed without gaps.
+    pub(crate) fn width_for(&self, columns: usize) -> usize {
+        self.panel_width().min(columns.max(1).next_multiple_of(self.lanes))
+    }
 }
 
 /// Into the second-level cache. The address need not be valid.
@@ -95,7 +101,7 @@ pub fn prefetch(address: *const u8) {
 macro_rules! kernels {
     ($name:literal, $features:literal, $vector:ty, vectors $($vectors:literal)+, dot rows $($dot_rows:literal)+,
      block depth $block_depth:expr, block bytes $block_bytes:expr) => {
-        use $crate::convolution::{Depthwise, Patches};
+        use $crate::convolution::{Depthwise, Filter, Patches};
         use $crate::microkernels::{self, Tile};
         use $crate::packing::{self, Panels};
         use $crate::{Kernels, Matrix};
@@ -138,6 +144,12 @@ macro_rules! kernels {
             unsafe { part.run::<$vector>() }
         }
 
+        #[target_feature(enable = $features)]
+        unsafe fn filter(part: &Filter<'_>) {
+            // SAFETY: the caller's promises are passed on.
+            unsafe { part.run::<$vector>() }
+        }
+
         pub static KERNELS: Kernels = Kernels {
             name: $name,
             lanes: LANES,
@@ -153,6 +165,7 @@ macro_rules! kernels {
             gather_patches: move_patches::<false>,
             scatter_patches: move_patches::<true>,
             depthwise,
+            filter,
         };
     };
 }

@@ -4,9 +4,10 @@ use fastrand::Rng;
 use stoker_matmul::{Axis, Convolution, Kernels, Pool, Wanted};
 
 use crate::fenced::{Fenced, positions};
+use crate::layers::check_layer;
 
 fn random_axis(rng: &mut Rng, longest: usize, pointwise: bool) -> Axis {
-    let taps = rng.choice([1, 2, 3, 3, 5]).unwrap();
+    let taps = rng.choice([1, 2, 3, 3, 5, 7]).unwrap();
     let (taps, stride, padding) = if pointwise { (1, 1, 0) } else { (taps, rng.usize(1..4), rng.usize(..4)) };
     let dilation = rng.choice([1, 1, 2]).unwrap();
     let reach: usize = (taps - 1) * dilation + 1;
@@ -77,7 +78,19 @@ fn check(rng: &mut Rng, [images, groups, inputs, outputs]: [usize; 4], longest: 
                 let pool = Pool { threads, run: &|tasks, task| (0..tasks).rev().for_each(task) };
                 // SAFETY: each tensor has its own mapping, which covers it.
                 unsafe { kernels.convolve(&convolution, wanted, pool) };
-                result.all().to_vec()
+                let plain = result.all().to_vec();
+                if let Some(layer) =
+                    kernels.convolution_layer(&convolution).filter(|_| threads == 1 && wanted == Wanted::Output)
+                {
+                    let close = |found: &[f32]| {
+                        found
+                            .iter()
+                            .zip(&exact)
+                            .all(|(found, (sum, size))| (f64::from(*found) - sum).abs() <= 1e-6 * size)
+                    };
+                    check_layer(rng, kernels, &layer, &result, &close, Some(&plain));
+                }
+                plain
             });
             let context = format!("{wanted:?} on {}: {given:?}", kernels.name);
             for (at, (found, (sum, size))) in results[0].iter().zip(&exact).enumerate() {
@@ -104,7 +117,14 @@ fn small_convolutions() {
 #[test]
 fn convolutions_of_many_blocks() {
     let mut rng = Rng::with_seed(4);
-    for (sizes, longest) in [([2, 1, 150, 210], 4), ([3, 1, 3, 40], 30), ([3, 2, 64, 32], 10), ([1, 1, 700, 20], 6)] {
+    for (sizes, longest) in [
+        ([2, 1, 150, 210], 4),
+        ([3, 1, 3, 40], 30),
+        ([3, 2, 64, 32], 10),
+        ([1, 1, 700, 20], 6),
+        ([4, 1, 3, 24], 60),
+        ([4, 72, 1, 1], 40),
+    ] {
         (0..6).for_each(|_| check(&mut rng, sizes, longest));
     }
 }

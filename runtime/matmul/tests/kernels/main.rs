@@ -3,4 +3,5 @@
 
 mod convolutions;
 mod fenced;
+mod layers;
 mod products;

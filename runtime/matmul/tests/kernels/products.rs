@@ -1,11 +1,10 @@
 //! Random products of every layout.
 
-use std::sync::Mutex;
-
 use fastrand::Rng;
-use stoker_matmul::{Block, Kernels, Pool, Product};
+use stoker_matmul::{Kernels, Pool, Product};
 
 use crate::fenced::{Fenced, positions};
+use crate::layers::check_layer;
 
 fn check(rng: &mut Rng, [batches, rows, columns, depth]: [usize; 4]) {
     let (sizes, pitch) = ([batches, rows, columns], columns + rng.usize(..2) * 3);
@@ -24,6 +23,8 @@ fn check(rng: &mut Rng, [batches, rows, columns, depth]: [usize; 4]) {
     let wanted: Vec<(f64, f64)> = positions(sizes).map(exact).collect();
 
     for kernels in Kernels::available() {
+        // Some of these suit no product, and some not this one.
+        let tuning = rng.bool().then(|| rng.u8(..12));
         let results = [1, 3, 16].map(|threads| {
             let out = before.duplicate();
             let addend = has_addend.then_some(if in_place { out.matrix } else { separate.matrix });
@@ -37,28 +38,27 @@ fn check(rng: &mut Rng, [batches, rows, columns, depth]: [usize; 4]) {
                 addend,
                 out: out.matrix,
             };
-            let (seen, product) = (Mutex::new(Vec::new()), &product);
-            let epilogue = |block: Block| {
-                let part = [1, block.rows.len(), block.columns.len()];
-                for [_, row, column] in positions(part) {
-                    let at = [block.item, block.rows.start + row, block.columns.start + column];
-                    let offset = (at[0] * rows + at[1]) * pitch + at[2];
-                    // SAFETY: a block lies within the output.
-                    seen.lock().unwrap().push((at, unsafe { *product.out.data.add(offset) }));
-                }
-            };
+            let product = &product;
             let pool = Pool { threads, run: &|tasks, task| (0..tasks).rev().for_each(task) };
             // SAFETY: each matrix has its own mapping, which covers it.
-            unsafe { kernels.multiply(product, pool, Some(&epilogue)) };
+            unsafe { kernels.multiply(product, pool, tuning) };
 
             let context = format!("{} on {threads} threads: {product:?}", kernels.name);
             for (at, (wanted, bound)) in positions(sizes).zip(&wanted) {
                 assert!((out.get(at) - wanted).abs() <= *bound, "{at:?}, {context}");
             }
             assert_eq!(out.all().iter().filter(|value| !value.is_nan()).count(), wanted.len(), "gaps, {context}");
-            let mut seen = seen.into_inner().unwrap();
-            seen.sort_by_key(|(at, _)| *at);
-            assert!(seen.into_iter().eq(positions(sizes).map(|at| (at, out.get(at) as f32))), "epilogue, {context}");
+            if let Some(layer) = kernels.product_layer(product).filter(|_| threads == 1 && pitch == columns) {
+                let copy = out.duplicate();
+                let close = |found: &[f32]| {
+                    found
+                        .iter()
+                        .zip(&wanted)
+                        .all(|(found, (wanted, bound))| (f64::from(*found) - wanted).abs() <= *bound)
+                };
+                check_layer(rng, kernels, &layer, &out, &close, tuning.is_none().then_some(copy.all()));
+                return positions(sizes).map(|at| copy.get(at)).collect();
+            }
             positions(sizes).map(|at| out.get(at)).collect::<Vec<_>>()
         });
         assert!(results[0] == results[1] && results[0] == results[2], "threads changed the result of {sizes:?}");
@@ -88,6 +88,8 @@ fn products_of_many_blocks() {
         [1, 30, 500, 600],
         [1, 64, 2100, 260],
         [7, 48, 200, 200],
+        [1, 1900, 24, 16],
+        [1, 700, 77, 530],
     ];
     for sizes in shapes {
         (0..6).for_each(|_| check(&mut rng, sizes));

@@ -1,0 +1,120 @@
+//! Runs a layer a band of rows at a time, and hands each band to other work while it is in the nearest cache.
+
+use std::ops::Range;
+
+use crate::layer::{Kind, Layer, Packed};
+use crate::method::Method;
+use crate::microkernels::ROWS;
+use crate::share::{WORK_PER_THREAD, share};
+use crate::workspace::{Purpose, Workspace};
+use crate::{Kernels, Matrix, Pool, pieces_of};
+
+/// A band should fit the first-level cache beside its operands, but have enough rows to pay for reading the weights.
+const BAND_FLOATS: usize = 4 << 10;
+const BAND_ROWS: usize = 8 * ROWS;
+/// A larger band would not stay even in the second-level cache.
+const MOST_BAND_FLOATS: usize = 128 << 10;
+/// A smaller output stays in cache anyway.
+const FEWEST_FLOATS: usize = 16 << 10;
+/// Every thread reads all the weights for each band, so they must stay in its second-level cache.
+const MOST_WEIGHTS: usize = 128 << 10;
+/// A thread that packs all of some large weights needs this many rows to gain by it.
+const ROWS_TO_PACK_FOR: usize = 96;
+const SMALL_WEIGHTS: usize = 8 << 10;
+
+/// Work on a layer's output, which is dense, in points that each read their own run of its elements.
+#[derive(Clone, Copy)]
+pub struct Epilogue<'a> {
+    pub points: usize,
+    pub elements_per_point: usize,
+    /// Whether the output itself must be left in its place.
+    pub kept: bool,
+    /// The multiplications of a product that take as long as all of it.
+    pub cost: usize,
+    /// Takes points, and where the output would start if those points' elements lay in it.
+    pub run: &'a (dyn Fn(Range<usize>, *const f32) + Sync),
+}
+
+/// How the points are shared out.
+struct Cut {
+    threads: usize,
+    /// Each thread's points start at a multiple of this.
+    unit: usize,
+    band: usize,
+}
+
+fn common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { common_divisor(b, a % b) }
+}
+
+fn cut(layer: &Layer<'_>, epilogue: &Epilogue<'_>, threads: usize) -> Option<Cut> {
+    let (Epilogue { points, elements_per_point, kept, .. }, columns) = (*epilogue, layer.columns);
+    let (strip, band_rows) = match layer.kind {
+        Kind::Depthwise(convolution) => (convolution.axes[1].output, 1),
+        Kind::Product(_) | Kind::Dense(_) => (ROWS, BAND_ROWS),
+    };
+    let band = (BAND_FLOATS.max(band_rows.max(strip) * columns) / elements_per_point).max(1);
+    let points_to_end_with = |rows: usize| rows * columns / common_divisor(rows * columns, elements_per_point);
+    // A row that two bands share is computed twice, which is safe only in memory of their own.
+    let fitting = [points_to_end_with(strip), points_to_end_with(1)].into_iter().find(|unit| *unit <= band);
+    let unit = fitting.unwrap_or(if kept { points_to_end_with(1) } else { 1 });
+    let band = (band / unit).max(1) * unit;
+
+    let cost = (layer.rows * columns).saturating_mul(layer.cost()).saturating_add(epilogue.cost);
+    let (threads, units) = (threads.min(cost / WORK_PER_THREAD).max(1), points.div_ceil(unit));
+    let is_even = units.next_multiple_of(threads) * 7 <= units * 8;
+    (is_even && band * elements_per_point <= MOST_BAND_FLOATS).then_some(Cut { threads, unit, band })
+}
+
+impl Kernels {
+    /// Does nothing and returns false if the two would be as fast one after the other.
+    ///
+    /// # Safety
+    /// As [`Kernels::run_packed`].
+    pub unsafe fn run_with_epilogue(
+        &self,
+        layer: &Layer<'_>,
+        packed: Option<&Packed>,
+        pool: Pool<'_>,
+        epilogue: &Epilogue<'_>,
+    ) -> bool {
+        let (Layer { rows, columns, out, .. }, weights) = (*layer, layer.packed_floats());
+        // Other methods sum in other orders, and the number of threads, which has a say here, must change no bits.
+        let sums_alike = match layer.kind {
+            Kind::Product(product) => packed.is_some() || product.method(self) == Method::Blocked,
+            Kind::Dense(_) | Kind::Depthwise(_) => true,
+        };
+        let covers = epilogue.points.saturating_mul(epilogue.elements_per_point) >= rows * columns;
+        if !sums_alike || !covers || rows * columns < FEWEST_FLOATS || weights > MOST_WEIGHTS {
+            return false;
+        }
+        let pays = |cut: &Cut| packed.is_some() || weights <= SMALL_WEIGHTS || rows >= cut.threads * ROWS_TO_PACK_FOR;
+        let Some(Cut { threads, unit, band }) = cut(layer, epilogue, pool.threads).filter(pays) else { return false };
+
+        let Epilogue { points, elements_per_point, kept, run, .. } = *epilogue;
+        debug_assert!(out.row == columns as isize);
+        (pool.run)(threads, &|thread| {
+            let own_copy;
+            let packed = match packed {
+                Some(packed) => packed,
+                None => {
+                    // SAFETY: the caller vouches for the weights, and the workspace has room.
+                    own_copy = unsafe { self.pack_into(layer, Workspace::new(Purpose::Right, weights)) };
+                    &own_copy
+                }
+            };
+            let mut scratch =
+                Workspace::new(Purpose::Out, if kept { 0 } else { band * elements_per_point + 2 * columns });
+            for points in pieces_of(&share(points, unit, threads, thread), band) {
+                let first = rows.min(points.start * elements_per_point / columns);
+                let band = first..rows.min((points.end * elements_per_point).div_ceil(columns));
+                let start = if kept { layer.out.data } else { scratch.floats().wrapping_sub(first * columns) };
+                let out = Matrix::dense(start, columns).from(first, 0);
+                // SAFETY: the band goes to this thread's scratch, or to whole rows that no other band has.
+                unsafe { self.compute(layer, packed, band, 0..columns, out) };
+                run(points, start);
+            }
+        });
+        true
+    }
+}
