@@ -1,6 +1,7 @@
 //! The five actors. Each has a thread of its own, because stages block.
 
 use actix::{Actor, Context, Handler};
+use stoker_process::forks;
 use tracing::{Dispatch, info_span};
 
 use crate::compile::{Compile, Order};
@@ -68,6 +69,7 @@ impl<S: Stages> Handler<Order<S, InterceptorTask<S>>> for Interceptor {
     type Result = ();
 
     fn handle(&mut self, Order(mut compile, task): Order<S, InterceptorTask<S>>, _: &mut Context<Self>) {
+        let _busy = forks::busy();
         match task {
             InterceptorTask::Admit(Start::Lookup) => compile.pass_on(|crew| &crew.cache, CacheTask::Lookup),
             InterceptorTask::Admit(Start::Store(plan)) => compile.post(|crew| &crew.cache, CacheTask::Store(plan)),
@@ -86,6 +88,7 @@ impl<S: Stages> Handler<Order<S, CacheTask<S>>> for Cache {
     type Result = ();
 
     fn handle(&mut self, Order(compile, task): Order<S, CacheTask<S>>, _: &mut Context<Self>) {
+        let _busy = forks::busy();
         match task {
             CacheTask::Lookup => look_up(compile),
             CacheTask::Store(plan) => {
@@ -114,6 +117,7 @@ impl<S: Stages> Handler<Order<S, ()>> for Tracer {
     type Result = ();
 
     fn handle(&mut self, Order(compile, ()): Order<S, ()>, _: &mut Context<Self>) {
+        let _busy = forks::busy();
         if let Some(Some(capture)) = compile.run(info_span!(parent: &compile.span, "trace"), S::trace) {
             compile.pass_on(|crew| &crew.guard_builder, Traced(capture));
         }
@@ -126,6 +130,7 @@ impl<S: Stages> Handler<Order<S, Traced<S>>> for GuardBuilder {
     type Result = ();
 
     fn handle(&mut self, Order(mut compile, Traced(capture)): Order<S, Traced<S>>, _: &mut Context<Self>) {
+        let _busy = forks::busy();
         let span = info_span!(parent: &compile.span, "guards");
         if let Some(capture) = compile.run(span, |stages, job| stages.guards(job, capture)) {
             compile.progress.pass(Milestone::Guarded);
@@ -138,6 +143,7 @@ impl<S: Stages> Handler<Order<S, CodegenTask<S>>> for Codegen {
     type Result = ();
 
     fn handle(&mut self, Order(compile, task): Order<S, CodegenTask<S>>, _: &mut Context<Self>) {
+        let _busy = forks::busy();
         let plan = match task {
             CodegenTask::Build(plan) => Some(plan),
             CodegenTask::Lower(capture) => {

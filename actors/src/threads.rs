@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::{io, thread};
 
 use actix::{Actor, Context, System};
+use stoker_process::forks;
 use tracing::{Dispatch, dispatcher};
 
 use crate::mailbox::Mailbox;
@@ -22,6 +23,7 @@ pub fn on_actor_thread() -> bool {
 
 pub fn spawn(name: &str, dispatch: Dispatch, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(move || {
+        forks::busy_until_exit();
         ON_ACTOR_THREAD.set(true);
         dispatcher::with_default(&dispatch, work);
     })?;
@@ -36,7 +38,7 @@ where
     spawn(name, dispatch.clone(), move || {
         let system = System::new();
         system.block_on(async { Context::with_receiver(receiver).run(actor) });
-        system.run().expect("nothing stops an actor's system");
+        forks::resting(|| system.run()).expect("nothing stops an actor's system");
     })?;
     Ok(mailbox)
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded, select};
+use stoker_process::forks;
 
 use crate::{Fault, contain};
 
@@ -95,11 +96,16 @@ impl Caller {
     pub fn borrow_thread<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Fault> {
         let (reply, answer) = bounded(1);
         let span = tracing::Span::current();
-        let errand = Box::new(move || drop(reply.send(span.in_scope(|| contain(work)))));
-        if let Err(refused) = self.errands.send(errand) {
+        let errand = Box::new(move || {
+            let _busy = forks::busy();
+            let result = span.in_scope(|| contain(work));
+            drop(span);
+            drop(reply.send(result));
+        });
+        if let Err(refused) = forks::resting(|| self.errands.send(errand)) {
             refused.into_inner()();
         }
-        answer.recv().map_err(|_| Fault::from("the caller dropped an errand"))?
+        forks::resting(|| answer.recv()).map_err(|_| Fault::from("the caller dropped an errand"))?
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -76,6 +77,7 @@ pub struct Call<'a, 'py> {
     is_recomputation: Cell<bool>,
     /// Some part ran eagerly only because its plan had not taken over yet.
     is_warming_up: Cell<bool>,
+    stalled: Cell<Duration>,
 }
 
 /// What one entry, the call's own or one after a break, is to do.
@@ -92,6 +94,7 @@ impl<'a, 'py> Call<'a, 'py> {
             did_tensor_work: false.into(),
             is_recomputation: false.into(),
             is_warming_up: false.into(),
+            stalled: Cell::default(),
         })
     }
 
@@ -113,7 +116,8 @@ impl<'a, 'py> Call<'a, 'py> {
         if process.unusable.is_none() {
             let (slot, state) = (compiled.slot_for_call(py, arguments)?, State::capture(py)?);
             if state.allows_plans() {
-                let miss = Miss { py, process, options: &compiled.options, slot: &slot, inputs, state: &state };
+                let (options, stalled) = (&compiled.options, Duration::ZERO);
+                let miss = Miss { py, process, options, slot: &slot, inputs, state: &state, stalled };
                 let _ = miss.resolve(Purpose::Warm)?;
             }
         }
@@ -205,8 +209,11 @@ impl<'a, 'py> Call<'a, 'py> {
             Some(hit) => Ok(hit),
             None => {
                 let purpose = if self.report.is_some() { Purpose::Explain } else { Purpose::Call };
-                let miss = Miss { py, process: self.process, options, slot, inputs, state: &state };
-                miss.resolve(purpose)?.and_then(|variant| matching(&variant).ok_or(Eager::Changed))
+                let (start, stalled) = (Instant::now(), self.stalled.get());
+                let miss = Miss { py, process: self.process, options, slot, inputs, state: &state, stalled };
+                let resolution = miss.resolve(purpose)?;
+                self.stalled.set(stalled + start.elapsed());
+                resolution.and_then(|variant| matching(&variant).ok_or(Eager::Changed))
             }
         };
         checkpoint.record(choice.as_ref().ok().map(|(variant, _)| variant))?;

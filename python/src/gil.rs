@@ -5,6 +5,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
+use stoker_process::{forks, pace};
 
 /// How often a parked caller looks for Ctrl-C.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
@@ -38,7 +39,7 @@ pub fn park(py: Python<'_>, timeout: Option<Duration>, done: impl Fn(Duration) -
     let outer = PARKED.replace(true);
     let result = loop {
         let left = timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(start.elapsed()));
-        if py.detach(|| done(left.min(SIGNAL_INTERVAL))) {
+        if py.detach(|| pace::awaiting(|| done(left.min(SIGNAL_INTERVAL)))) {
             break Ok(true);
         }
         if let Err(interrupt) = py.check_signals() {
@@ -52,9 +53,9 @@ pub fn park(py: Python<'_>, timeout: Option<Duration>, done: impl Fn(Duration) -
     result
 }
 
-/// False where a compile may be waiting for this very thread: in a stage, or a signal handler of a parked caller.
+/// False where a compile may be waiting for this very thread: in a stage, a parked caller's signal handler, or a fork.
 pub fn may_park() -> bool {
-    !PARKED.get() && !stoker_actors::on_actor_thread()
+    !PARKED.get() && !stoker_actors::on_actor_thread() && !forks::is_forking()
 }
 
 /// The only way by which our threads take the GIL. Once it is shut, none touches the interpreter again.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 use stoker_actors::{Full, Milestone, Start, Ticket};
 use stoker_config::OnMiss;
+use stoker_process::forks;
 use stoker_torch::State;
 
 use crate::callable::Slot;
@@ -67,6 +68,8 @@ pub struct Miss<'a, 'py> {
     pub slot: &'a Slot,
     pub inputs: &'a [Obj<'py>],
     pub state: &'a State,
+    /// How long this call has waited at its earlier sites, before breaks.
+    pub stalled: Duration,
 }
 
 /// What is left of a call's stall budget. `None` waits for as long as it takes.
@@ -89,7 +92,7 @@ impl Miss<'_, '_> {
         if purpose != Purpose::Call {
             (policy.swap_after, policy.stall) = (Some(0), None);
         }
-        let mut patience = Patience(policy.stall.map(|budget| (Instant::now(), budget)));
+        let mut patience = Patience(policy.stall.map(|budget| (Instant::now(), budget.saturating_sub(self.stalled))));
         let mut own: Option<Arc<Job>> = None;
         let mut prepared = false;
         loop {
@@ -162,7 +165,9 @@ impl Miss<'_, '_> {
                 self.wait(&variant.ticket, Milestone::Installed, None)?;
             } else if is_loading {
                 // Loading is quick, so one call may spend a whole budget on it, beside the one that looked it up.
-                let budget = patience.left().unwrap_or(Duration::from_millis(self.process.settings.stall_ms));
+                let budget = patience
+                    .left()
+                    .unwrap_or(Duration::from_millis(self.process.settings.stall_ms).saturating_sub(self.stalled));
                 variant.stalled.store(own.is_none(), Ordering::Relaxed);
                 self.wait(&variant.ticket, Milestone::Installed, Some(budget))?;
             }
@@ -277,6 +282,7 @@ impl Miss<'_, '_> {
 
     /// Starts the pipeline and does its imports.
     fn prepare(&self, tracing: Tracing) -> PyResult<()> {
+        let _busy = self.py.detach(forks::busy);
         self.process.pipeline(self.py)?;
         stoker_tensors::preload(self.py)?;
         if tracing == Tracing::Never { Ok(()) } else { stoker_trace::preload(self.py) }

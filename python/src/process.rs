@@ -1,14 +1,16 @@
 //! What one process owns: its settings, and the threads and files that start at its first miss.
 
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::IntoPyDict;
 use stoker_actors::{Milestone, Pipeline};
 use stoker_config::Settings;
+use stoker_process::{forks, pace};
 use stoker_storage::{Cache, Warnings};
 use stoker_telemetry::Telemetry;
 use stoker_torch::Torch;
@@ -28,7 +30,13 @@ const TRACER_GRACE: Duration = Duration::from_secs(30);
 const STORE_GRACE: Duration = Duration::from_secs(5);
 const TELEMETRY_GRACE: Duration = Duration::from_secs(1);
 
+/// How long a fork waits for our threads to reach a point where they hold no lock.
+const FORK_PATIENCE: Duration = Duration::from_secs(10);
+
 static CURRENT: GilCell<Option<&'static Process>> = GilCell::new(None);
+static MAY_HAVE_DEAD_LOCKS: AtomicBool = AtomicBool::new(false);
+
+thread_local!(static FORK_IS_CLEAN: Cell<bool> = const { Cell::new(true) });
 
 pub struct Process {
     pub settings: Settings,
@@ -54,8 +62,13 @@ impl Process {
             return Ok(process);
         }
         let settings = Settings::load().map_err(|error| PyValueError::new_err(error.to_string()))?;
-        let unusable = Torch::get(py).err().map(|unknown| unknown.to_string());
         watch_exit_and_fork(py)?;
+        let unusable = if MAY_HAVE_DEAD_LOCKS.load(Ordering::Relaxed) {
+            Some("this process was forked while a compile was stuck. Call stoker.wait() before forking".into())
+        } else {
+            let _busy = py.detach(forks::busy);
+            Torch::get(py).err().map(|unknown| unknown.to_string())
+        };
         Ok(CURRENT.with(py, |current| {
             *current.get_or_insert_with(|| {
                 if let Some(reason) = &unusable {
@@ -77,6 +90,7 @@ impl Process {
         }
         let versions = py.import("stoker._versions")?.call_method0("fingerprint")?.extract()?;
         let indexer = crate::commands::indexer(py)?;
+        watch_exit_of_a_worker(py)?;
         // Another thread may have got here while those ran. From now on the GIL stays with this one.
         if let Some(pipeline) = self.started_pipeline() {
             return Ok(pipeline);
@@ -125,27 +139,53 @@ impl Process {
 }
 
 fn watch_exit_and_fork(py: Python<'_>) -> PyResult<()> {
-    static WATCHING: PyOnceLock<()> = PyOnceLock::new();
-    WATCHING.get_or_try_init(py, || -> PyResult<()> {
-        py.import("atexit")?.call_method1("register", (wrap_pyfunction!(at_exit, py)?,))?;
-        let handlers = [("after_in_child", wrap_pyfunction!(in_forked_child, py)?)].into_py_dict(py)?;
-        py.import("os")?.call_method("register_at_fork", (), Some(&handlers))?;
-        Ok(())
-    })?;
+    static WATCHING: AtomicBool = AtomicBool::new(false);
+    let (atexit, os) = (py.import("atexit")?, py.import("os")?);
+    if !WATCHING.swap(true, Ordering::Relaxed) {
+        let handlers = [
+            ("before", wrap_pyfunction!(before_fork, py)?),
+            ("after_in_parent", wrap_pyfunction!(in_parent, py)?),
+            ("after_in_child", wrap_pyfunction!(in_forked_child, py)?),
+        ];
+        os.call_method("register_at_fork", (), Some(&handlers.into_py_dict(py)?))?;
+        atexit.call_method1("register", (wrap_pyfunction!(at_exit, py)?,))?;
+    }
+    Ok(())
+}
+
+/// A child that `multiprocessing` forks leaves by `os._exit`, and runs only that package's finalizers first.
+fn watch_exit_of_a_worker(py: Python<'_>) -> PyResult<()> {
+    let is_imported = py.import("sys")?.getattr("modules")?.contains("multiprocessing.util")?;
+    if is_imported && !py.import("multiprocessing")?.call_method0("parent_process")?.is_none() {
+        let (finalizer, last) = ((py.None(), wrap_pyfunction!(at_exit, py)?), [("exitpriority", -100)]);
+        py.import("multiprocessing.util")?.call_method("Finalize", finalizer, Some(&last.into_py_dict(py)?))?;
+    }
     Ok(())
 }
 
 #[pyfunction]
 fn at_exit(py: Python<'_>) -> PyResult<()> {
-    if let Some(process) = Process::started(py) {
-        py.detach(|| process.shut_down());
+    if let Some(process) = Process::started(py).filter(|process| !process.gate.is_shut()) {
+        py.detach(|| pace::awaiting(|| process.shut_down()));
     }
     notices::deliver(py)
 }
 
-/// The parent's threads are gone, and may have held any lock. Its `Process` is never used or dropped again.
+#[pyfunction]
+fn before_fork(py: Python<'_>) {
+    FORK_IS_CLEAN.set(py.detach(|| forks::before(FORK_PATIENCE)));
+}
+
+#[pyfunction]
+fn in_parent() {
+    forks::after_in_parent();
+}
+
+/// The parent's threads are gone, and may have held the locks of its `Process`, which is never used or dropped again.
 #[pyfunction]
 fn in_forked_child(py: Python<'_>) {
+    forks::after_in_child();
+    MAY_HAVE_DEAD_LOCKS.fetch_or(!FORK_IS_CLEAN.get(), Ordering::Relaxed);
     CURRENT.with(py, Option::take);
     site::abandon_compiles(py);
 }

@@ -11,6 +11,7 @@ use stoker_ir::Digest;
 use stoker_ir::loops::{Kernel, Target};
 use stoker_ir::plan::{Capture, Plan, StopKind};
 use stoker_ir::program::Lowered;
+use stoker_process::{forks, pace};
 use stoker_script::Installed;
 use stoker_storage::{Cache, StoredPlan};
 use stoker_tensors::{Executable, KernelCode, Library};
@@ -44,7 +45,9 @@ fn kernels(plan: &Plan) -> Vec<&Kernel> {
 
 fn lower(capture: &Capture, kernels: bool) -> Result<Vec<Lowered>, Fault> {
     let options = stoker_passes::Options { kernels, ..Default::default() };
-    capture.graphs.iter().map(|graph| stoker_passes::lower(graph, &capture.hints, &options).map_err(fault)).collect()
+    let lower = |graph| stoker_passes::lower(graph, &capture.hints, &options).map_err(fault);
+    // Passes are pure functions, and can take seconds.
+    forks::resting(|| capture.graphs.iter().map(lower).collect())
 }
 
 fn load(built: &stoker_workers::Built) -> Result<Code, Fault> {
@@ -139,6 +142,7 @@ fn trace(py: Python<'_>, job: &Job) -> Result<Capture, Fault> {
         cancel: job.cancel.clone(),
     };
     counters::TRACES.add(1);
+    pace::start_slice();
     // The caller's thread may have saved-tensor hooks, which must not be shown stand-ins.
     let autograd = py.import("torch._C._autograd").map_err(fault)?;
     let hide_hooks = |hidden: bool| autograd.call_method1("_saved_tensors_hooks_set_tracing", (hidden,))?.is_truthy();

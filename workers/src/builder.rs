@@ -8,6 +8,7 @@ use crossbeam::channel::bounded;
 use stoker_config::Settings;
 use stoker_ir::Digest;
 use stoker_ir::loops::{Kernel, Target};
+use stoker_process::forks::resting;
 use stoker_storage::{Cache, Lease, Library};
 use tracing::{Dispatch, Span, field};
 
@@ -123,7 +124,7 @@ impl Builder {
                 let output = "stoker failed while preparing it".to_owned();
                 Err(BuildError::Rejected { compiler: self.workshop.compiler.name(), output })
             };
-            if let Some(library) = answers.recv().unwrap_or_else(|_| panicked())? {
+            if let Some(library) = resting(|| answers.recv()).unwrap_or_else(|_| panicked())? {
                 found.add(library, Origin::Local);
             }
         }
@@ -139,7 +140,7 @@ impl Builder {
             if watches.is_empty() {
                 return Ok(());
             }
-            std::thread::sleep(Duration::from_millis(20));
+            resting(|| std::thread::sleep(Duration::from_millis(20)));
         }
     }
 }

@@ -4,12 +4,13 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use stoker_config::Settings;
 use stoker_ir::Digest;
 use stoker_ir::loops::{Kernel, Target};
+use stoker_process::Environment;
 
 use crate::BuildError;
 use crate::process::Group;
@@ -24,11 +25,14 @@ pub type KeepGoing<'a> = &'a mut dyn FnMut() -> bool;
 pub struct Compiler {
     words: Vec<String>,
     limit: Duration,
+    environment: Environment,
+    scratch: PathBuf,
 }
 
 impl Compiler {
     pub fn new(settings: &Settings) -> Self {
-        Self { words: settings.cc.clone(), limit: settings.build_timeout }
+        let (environment, scratch) = (Environment::copy(), std::env::temp_dir());
+        Self { words: settings.cc.clone(), limit: settings.build_timeout, environment, scratch }
     }
 
     pub fn name(&self) -> String {
@@ -44,7 +48,7 @@ impl Compiler {
     /// It reads the program instead of asking for its version, so that a restart runs nothing that could hang.
     pub fn identity(&self) -> Option<Digest> {
         let contents = |word: &String| {
-            let file = File::open(find_program(word)?).ok()?;
+            let file = File::open(find_program(word, &self.environment)?).ok()?;
             let (length, mut start) = (file.metadata().ok()?.len(), Vec::new());
             file.take(1 << 18).read_to_end(&mut start).ok()?;
             Some(stoker_ir::digest(&(length, start)))
@@ -73,19 +77,21 @@ impl Compiler {
     }
 
     fn run(&self, source: &str, target: Target, keep_going: KeepGoing) -> Result<Vec<u8>, BuildError> {
-        let no_scratch = |cause: io::Error| BuildError::Io(format!("{}: {cause}", std::env::temp_dir().display()));
-        let scratch = tempfile::Builder::new().prefix(SCRATCH_PREFIX).tempdir().map_err(no_scratch)?;
+        let no_scratch = |cause: io::Error| BuildError::Io(format!("{}: {cause}", self.scratch.display()));
+        let scratch = tempfile::Builder::new().prefix(SCRATCH_PREFIX).tempdir_in(&self.scratch).map_err(no_scratch)?;
         let folder = scratch.path();
         fs::write(folder.join("kernels.c"), source).map_err(no_scratch)?;
         // A file cannot fill up and block the compiler, as a pipe can.
         let log = File::create(folder.join("log")).map_err(no_scratch)?;
 
-        let mut command = Command::new(&self.words[0]);
+        let no_compiler = |cause: String| BuildError::NoCompiler { compiler: self.name(), cause };
+        let program = find_program(&self.words[0], &self.environment);
+        let mut command =
+            self.environment.command(program.ok_or_else(|| no_compiler("there is no such program".into()))?);
         command.args(&self.words[1..]).arg("kernels.c").args(stoker_codegen::flags(target)).args(["-o", "kernels.so"]);
         // With its own temporary files in here too, a killed compiler leaves nothing behind.
         command.current_dir(folder).env("TMPDIR", folder).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
-        let mut group = Group::start(&mut command)
-            .map_err(|cause| BuildError::NoCompiler { compiler: self.name(), cause: cause.to_string() })?;
+        let mut group = Group::start(&mut command).map_err(|cause| no_compiler(cause.to_string()))?;
 
         let deadline = Instant::now() + self.limit;
         let status = loop {
@@ -125,19 +131,20 @@ fn first_error(log: &Path) -> Option<String> {
     Some(line.chars().take(400).collect())
 }
 
-fn find_program(word: &str) -> Option<PathBuf> {
+fn find_program(word: &str, environment: &Environment) -> Option<PathBuf> {
     let runs = |path: &PathBuf| path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
     if word.contains('/') {
         return Some(PathBuf::from(word)).filter(runs);
     }
-    std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(word)).find(runs)
+    let folders = std::env::split_paths(environment.get("PATH").unwrap_or("/bin:/usr/bin".as_ref()));
+    std::path::absolute(folders.map(|folder| folder.join(word)).find(runs)?).ok()
 }
 
 /// Removes the scratch folders of processes that were killed in the middle of a build.
-pub fn sweep_scratch() {
+pub fn sweep_scratch(folder: &Path) {
     // Twice the longest `build_timeout` that the settings allow.
     const ABANDONED: Duration = Duration::from_secs(2 * 3600);
-    for entry in fs::read_dir(std::env::temp_dir()).into_iter().flatten().flatten() {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
         if entry.file_name().as_encoded_bytes().starts_with(SCRATCH_PREFIX.as_bytes()) && age() > Some(ABANDONED) {
             fs::remove_dir_all(entry.path()).ok();

@@ -1,10 +1,12 @@
 //! Threads at low priority, fed through a bounded channel.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use crossbeam::channel::{Sender, bounded};
+use stoker_process::forks;
 
 use crate::BuildError;
 use crate::compiler::sweep_scratch;
@@ -16,6 +18,7 @@ type Job = Box<dyn FnOnce() + Send>;
 
 pub struct Pool {
     size: usize,
+    scratch: PathBuf,
     state: Mutex<State>,
 }
 
@@ -27,7 +30,7 @@ enum State {
 
 impl Pool {
     pub fn new(size: usize) -> Self {
-        Self { size, state: Mutex::new(State::Unstarted) }
+        Self { size, scratch: std::env::temp_dir(), state: Mutex::new(State::Unstarted) }
     }
 
     pub fn size(&self) -> usize {
@@ -43,7 +46,8 @@ impl Pool {
 
     /// Waits while the queue is full. A job that panics is dropped, with whatever it would have answered on.
     pub fn submit(&self, job: impl FnOnce() + Send + 'static) -> Result<(), BuildError> {
-        self.queue()?.send(Box::new(job)).map_err(|_| BuildError::Stopped)
+        let queue = self.queue()?;
+        forks::resting(|| queue.send(Box::new(job))).map_err(|_| BuildError::Stopped)
     }
 
     fn queue(&self) -> Result<Sender<Job>, BuildError> {
@@ -60,13 +64,14 @@ impl Pool {
     fn start(&self) -> std::io::Result<State> {
         let (queue, jobs) = bounded::<Job>(QUEUE_LENGTH);
         let spawn = |number| {
-            let jobs = jobs.clone();
+            let (jobs, scratch) = (jobs.clone(), self.scratch.clone());
             thread::Builder::new().name(format!("stoker-build-{number}")).stack_size(16 << 20).spawn(move || {
                 lower_this_threads_priority();
                 if number == 0 {
-                    sweep_scratch();
+                    sweep_scratch(&scratch);
                 }
                 for job in jobs {
+                    let _busy = forks::busy();
                     catch_unwind(AssertUnwindSafe(job)).ok();
                 }
             })

@@ -31,7 +31,7 @@ impl Group {
         let status = self.leader.try_wait();
         self.reaped = !matches!(status, Ok(None));
         if !self.reaped {
-            std::thread::sleep(Duration::from_millis(2));
+            stoker_process::forks::resting(|| std::thread::sleep(Duration::from_millis(2)));
         }
         status
     }

@@ -4,6 +4,7 @@ mod common;
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
@@ -28,7 +29,8 @@ fn kernels_are_batched_at_low_priority_yet_cached_one_by_one() {
     let settings = with_cc(&settings, compiler(home.path(), "cc-nice", r#"nice >> "$home/runs"; exec cc "$@""#));
     assert_eq!(Trainer::new(&settings).counts([1, 2, 3, 4, 5, 6, 1, 1]), [0, 6, 0]);
     let runs = fs::read_to_string(home.path().join("runs")).unwrap();
-    assert_eq!(runs.lines().map(|niceness| niceness.parse::<i32>().unwrap() >= 10).collect::<Vec<_>>(), [true; 2]);
+    let ten_nicer = Command::new("nice").args(["-n", "10", "nice"]).output().unwrap().stdout;
+    assert_eq!(runs.as_bytes(), ten_nicer.repeat(2));
     assert_eq!(Trainer::new(&settings).counts([6, 7, 2]), [2, 1, 0]);
     assert_eq!(Trainer::new(&settings).counts([]), [0, 0, 0]);
 }

@@ -37,6 +37,8 @@ impl Session {
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Obj<'py>> {
+        // A backward is recorded in one call, which the interpreter cannot cut into slices.
+        stoker_process::pace::give_way(|rest| this.py().detach(rest));
         Operator::of(operator)
             .and_then(|operator| dispatch::handle(this, operator, args, kwargs))
             .map_err(|failure| this.get().symbols.raise(failure))

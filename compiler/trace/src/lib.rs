@@ -24,7 +24,7 @@ mod tracer;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
 use stoker_ir::plan::{Entry, History};
@@ -67,6 +67,11 @@ impl From<PyErr> for Fault {
 
 /// Imports what tracing needs, so that the tracer's thread does not have to.
 pub fn preload(py: Python<'_>) -> PyResult<()> {
-    stoker_record::preload(py)?;
-    known::Known::new(py).map(drop)
+    static LOADED: AtomicBool = AtomicBool::new(false);
+    if !LOADED.load(Ordering::Relaxed) {
+        stoker_record::preload(py)?;
+        known::Known::new(py)?;
+        LOADED.store(true, Ordering::Relaxed);
+    }
+    Ok(())
 }

@@ -3,7 +3,6 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
@@ -29,9 +28,6 @@ pub const TENSOR_CALL_LIMIT: u64 = 200_000;
 pub const DEPTH_LIMIT: usize = 400;
 /// Bytes of stack that one more frame may need, with the torch calls that it makes.
 pub const STACK_RESERVE: usize = 256 << 10;
-
-/// How long the tracer keeps the GIL from the training thread.
-const GIL_SLICE: Duration = Duration::from_millis(1);
 
 /// Counts the instructions at which the graph could be broken. Equal inputs give equal counts in every run.
 pub type Checkpoint = u64;
@@ -162,7 +158,6 @@ pub struct Tracer<'a, 'py> {
     pub depth: Cell<usize>,
     pub tensor_calls: Cell<u64>,
     instructions: Cell<u64>,
-    last_yield: Cell<Instant>,
 }
 
 impl<'a, 'py> Tracer<'a, 'py> {
@@ -201,7 +196,6 @@ impl<'a, 'py> Tracer<'a, 'py> {
             depth: Cell::new(0),
             tensor_calls: Cell::new(0),
             instructions: Cell::new(0),
-            last_yield: Cell::new(Instant::now()),
         }
     }
 
@@ -257,10 +251,7 @@ impl<'a, 'py> Tracer<'a, 'py> {
         if count > INSTRUCTION_LIMIT {
             return Err(self.over_limit(format!("more than {INSTRUCTION_LIMIT} instructions")));
         }
-        if self.last_yield.get().elapsed() > GIL_SLICE {
-            self.py.detach(|| ());
-            self.last_yield.set(Instant::now());
-        }
+        stoker_process::pace::give_way(|rest| self.py.detach(rest));
         Ok(())
     }
 

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 use stoker_config::Settings;
+use stoker_process::{Environment, forks};
 
 use crate::Warnings;
 
@@ -33,7 +34,7 @@ enum State {
 impl Helper {
     pub fn new(settings: &Settings, stoker: Vec<OsString>, warnings: Warnings) -> Self {
         let state = stoker.split_first().map_or(State::Off, |(program, arguments)| {
-            let mut command = Command::new(program);
+            let mut command = Environment::copy().command(program);
             command.args(arguments).args(["cache", "index"]);
             // The helper must see these settings, even if the folder or the environment changes later.
             command.env("STOKER_CONFIG", "/dev/null").env("STOKER_CACHE_DIR", &settings.cache_dir);
@@ -81,6 +82,7 @@ fn serve(mut command: Command, woken: &Receiver<()>, deadline: &OnceLock<Instant
         let due = Instant::now() + SETTLE;
         while Instant::now() < due && woken.recv_deadline(due).is_ok() {}
         if let Err(cause) = command.spawn().map_err(|cause| cause.to_string()).and_then(|run| finish(run, deadline)) {
+            let _busy = forks::busy();
             warnings.once("folder", &format!("the cache's size limit could not be applied: {cause}"));
         }
     }

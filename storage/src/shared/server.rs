@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use redis::{Client, Connection, FromRedisValue, Pipeline, RedisResult};
 use stoker_config::Settings;
+use stoker_process::forks::resting;
 
 use super::signer::Signer;
 use crate::{FORMAT, Warnings, hex};
@@ -125,14 +126,14 @@ impl Server {
     }
 
     fn connect(&self) -> RedisResult<Connection> {
-        let connection = self.client.get_connection_with_timeout(CONNECT_LIMIT)?;
+        let connection = resting(|| self.client.get_connection_with_timeout(CONNECT_LIMIT))?;
         connection.set_read_timeout(Some(REPLY_LIMIT))?;
         connection.set_write_timeout(Some(REPLY_LIMIT))?;
         Ok(connection)
     }
 
     fn send<T: FromRedisValue>(&self, mut connection: Connection, commands: &Pipeline) -> RedisResult<T> {
-        let reply = commands.query(&mut connection)?;
+        let reply = resting(|| commands.query(&mut connection))?;
         self.links().idle.push(connection);
         Ok(reply)
     }

@@ -50,7 +50,8 @@ impl Request<'_> {
                 }
                 next_review = Instant::now() + REVIEW_EVERY;
             }
-            std::thread::sleep((progressed.elapsed() / 8).clamp(Duration::from_millis(10), LONGEST_PAUSE));
+            let pause = (progressed.elapsed() / 8).clamp(Duration::from_millis(10), LONGEST_PAUSE);
+            stoker_process::forks::resting(|| std::thread::sleep(pause));
             if self.collect(server, found, Origin::Remote)? {
                 progressed = Instant::now();
             }

@@ -1,0 +1,7 @@
+//! How stoker's threads share a process with a program that knows nothing of them.
+
+mod environment;
+pub mod forks;
+pub mod pace;
+
+pub use environment::Environment;
