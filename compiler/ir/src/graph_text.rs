@@ -153,6 +153,7 @@ impl Display for Step {
             Step::Convolution(convolution) => {
                 write!(f, "convolution({}) writes {:?}", listed(convolution.windows()), convolution.writes)
             }
+            Step::Attention(attention) => attention.fmt(f),
             Step::Aten { op, args, results } => {
                 if !results.is_empty() {
                     write!(f, "{} = ", listed(results.iter().map(|result| or_blank(result.as_ref()))))?;

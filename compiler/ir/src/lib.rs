@@ -3,6 +3,7 @@
 //! Nothing here holds an address or knows about Python or I/O, so the same bytes serve this process, the
 //! next one and another machine.
 
+pub mod attention;
 pub mod graph;
 mod graph_text;
 mod graph_verify;

@@ -2,6 +2,7 @@
 
 use bincode::{Decode, Encode};
 
+use crate::attention::Attention;
 use crate::graph::{Arg, Aten, Graph};
 use crate::loops::Kernel;
 use crate::{Cond, DType, Device, Real, Size};
@@ -131,6 +132,7 @@ pub enum Step {
     Kernel(Launch),
     MatMul(MatMul),
     Convolution(Box<Convolution>),
+    Attention(Box<Attention<Window>>),
     /// Calls the operator, which really writes its mutated arguments. `results` has the other tensors that it
     /// returns, lists flattened, each the whole of a [`Place::Returned`] buffer, or `None` if it is not needed.
     /// A result that comes back with other strides is copied; other sizes or another dtype are a fault.

@@ -5,6 +5,7 @@
 #![allow(unsafe_code, reason = "vector instructions on tensors behind raw pointers")]
 
 mod ahead;
+mod attention;
 mod blocked;
 mod convolution;
 mod dots;
@@ -20,6 +21,7 @@ mod workspace;
 
 use std::ops::Range;
 
+pub use attention::{Attention, Gradient, PerHead, Softmax};
 pub use convolution::{Axis, Convolution, Wanted};
 pub use epilogue::Epilogue;
 pub use layer::{Layer, Packed};

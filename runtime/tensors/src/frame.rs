@@ -68,6 +68,7 @@ impl Memory<'_> {
                 Native::Kernel(launch) => launch.run(self)?,
                 Native::Convolution(convolution) => convolution.run(self),
                 Native::Product(product) => product.run(self)?,
+                Native::Attention(attention) => crate::attention::run(attention, self),
                 Native::Mask(mask) => mask.run(self)?,
                 Native::Allocate(whole) => self.hold(whole.buffer, self.empty_like(whole)?),
                 Native::Release(buffer) => self.tensors[*buffer] = None,

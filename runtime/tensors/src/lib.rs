@@ -6,6 +6,7 @@
 #![allow(unsafe_code, reason = "this crate hands tensors' memory to kernels")]
 
 mod aten;
+mod attention;
 mod code;
 mod convolution;
 mod executable;

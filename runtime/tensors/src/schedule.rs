@@ -5,6 +5,7 @@ use std::sync::Arc;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
+use stoker_ir::attention::Attention;
 use stoker_ir::loops::Kernel;
 use stoker_ir::program::{self, BufferId, Place, Program, Step};
 use stoker_ir::{Cond, DType, Device, Size};
@@ -33,6 +34,7 @@ pub(crate) enum Native {
     Kernel(Launch),
     Product(Product),
     Convolution(Box<Convolution>),
+    Attention(Box<Attention<Window>>),
     Mask(Mask),
     Allocate(Window),
     Release(usize),
@@ -77,6 +79,7 @@ fn buffers_of(step: &Step) -> Vec<BufferId> {
             [&product.left, &product.right, &product.out].into_iter().chain(&product.addend).map(|w| w.buffer).collect()
         }
         Step::Convolution(convolution) => convolution.windows().map(|window| window.buffer).collect(),
+        Step::Attention(attention) => attention.tensors().map(|window| window.buffer).collect(),
         Step::Aten { args, results, .. } => {
             let mut buffers: Vec<_> = results.iter().flatten().map(|window| window.buffer).collect();
             args.iter().for_each(|arg| arg.visit_tensors(&mut |window| buffers.push(window.buffer)));
@@ -156,7 +159,7 @@ impl Linker<'_> {
     fn step(&mut self, py: Python<'_>, step: &Step, kernels: Kernels<'_>) -> PyResult<()> {
         let on_cpu = || buffers_of(step).iter().all(|id| self.device(*id) == Device::Cpu);
         match step {
-            Step::Kernel(_) | Step::MatMul(_) | Step::Convolution(_) if !on_cpu() => {
+            Step::Kernel(_) | Step::MatMul(_) | Step::Convolution(_) | Step::Attention(_) if !on_cpu() => {
                 return Err(malformed("kernels run only on the CPU"));
             }
             Step::Kernel(launch) => {
@@ -174,6 +177,11 @@ impl Linker<'_> {
                     Size::product(convolution.output.sizes.iter().chain(convolution.weight.sizes.iter().skip(1)));
                 let (convolution, work) = (Convolution::link(convolution, self)?, self.numbers.add(&work));
                 self.push(Native::Convolution(Box::new(convolution)), Some(work));
+            }
+            Step::Attention(attention) => {
+                let (attention, work) = crate::attention::link(attention, self)?;
+                let work = self.numbers.add(&work);
+                self.push(Native::Attention(Box::new(attention)), Some(work));
             }
             Step::Aten { op, args, results } => match Mask::link(py, op, args, self)? {
                 Some(mask) => {

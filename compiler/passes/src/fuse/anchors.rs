@@ -109,7 +109,7 @@ pub fn choose(prims: &Prims, uses: &[u32], facts: &Facts, repeat_avoidable: bool
             Kind::Join(_) | Kind::Assemble { .. } | Kind::Write { .. } => true,
             Kind::Input(_) | Kind::Constant(_) | Kind::Empty | Kind::Returned(_) | Kind::Reuse { .. } => false,
             Kind::Call(_) | Kind::MatMul { .. } | Kind::Convolution { .. } | Kind::Assert(_) | Kind::Commit => false,
-            Kind::Window(_) | Kind::Scalar(_) | Kind::Index(_) => false,
+            Kind::Attention(_) | Kind::Window(_) | Kind::Scalar(_) | Kind::Index(_) => false,
         };
         if is_anchor {
             anchors.chosen[id.index()] = true;

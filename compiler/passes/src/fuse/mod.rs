@@ -76,7 +76,12 @@ fn list_work(
     for id in prims.ids().filter(|id| uses[id.index()] > 0) {
         let is_step = matches!(
             prims[id].kind,
-            Kind::Call(_) | Kind::MatMul { .. } | Kind::Convolution { .. } | Kind::Assert(_) | Kind::Commit
+            Kind::Call(_)
+                | Kind::MatMul { .. }
+                | Kind::Convolution { .. }
+                | Kind::Attention(_)
+                | Kind::Assert(_)
+                | Kind::Commit
         );
         if is_step || (anchors.contains(id) && !fits_a_kernel(prims, id, options)) {
             work.push(Work::Step(id));

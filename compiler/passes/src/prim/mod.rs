@@ -9,6 +9,7 @@ mod math;
 mod reduce;
 mod views;
 
+use stoker_ir::attention::Attention;
 use stoker_ir::graph::{Arg, Aten};
 use stoker_ir::loops::{Binary, Reduce, Unary};
 use stoker_ir::program::{Convolved, Sliding};
@@ -94,6 +95,8 @@ pub enum Kind {
         given: [Id; 2],
         bias: Option<Id>,
     },
+    /// The tensors are windows. What it writes is read through [`Kind::Reuse`].
+    Attention(Box<Attention<Id>>),
     Window(Strided),
     Scalar(Scalar),
     /// An index over this node's own axes, as an integer.
@@ -166,6 +169,7 @@ impl Kind {
             Kind::Reuse { memory, after } => [*memory].into_iter().chain(*after).collect(),
             Kind::MatMul { left, right, addend } => [*left, *right].into_iter().chain(*addend).collect(),
             Kind::Convolution { given, bias, .. } => given.iter().chain(bias).copied().collect(),
+            Kind::Attention(attention) => attention.tensors().copied().collect(),
             Kind::Window(window) => vec![window.root],
             Kind::Map(_, operands) => operands.clone(),
             Kind::View { source, lookups, .. } => [*source].into_iter().chain(lookups.iter().map(|l| l.0)).collect(),

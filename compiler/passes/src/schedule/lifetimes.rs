@@ -17,6 +17,7 @@ fn buffers_of(step: &Step) -> Vec<BufferId> {
             buffers.extend(windows.map(|window| window.buffer));
         }
         Step::Convolution(convolution) => buffers.extend(convolution.windows().map(|window| window.buffer)),
+        Step::Attention(attention) => buffers.extend(attention.tensors().map(|window| window.buffer)),
         Step::Aten { args, results, .. } => {
             args.iter().for_each(|arg| arg.visit_tensors(&mut |window| buffers.push(window.buffer)));
             buffers.extend(results.iter().flatten().map(|window| window.buffer));

@@ -139,6 +139,7 @@ impl Scheduler<'_> {
                     (tensors.map(|id| self.window(id)), bias.map(|id| self.window(id)));
                 Step::Convolution(Box::new(Convolution { writes, sliding, input, weight, output, bias }))
             }
+            Kind::Attention(attention) => Step::Attention(Box::new(attention.map(|id| self.window(*id)))),
             Kind::Assert(cond) => Step::Assert(cond.clone()),
             Kind::Commit => Step::Commit,
             Kind::Copy(source) => {

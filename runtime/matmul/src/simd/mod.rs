@@ -47,6 +47,7 @@ pub struct Kernels {
     pub(crate) outer: &'static [[Outer; ROWS]],
     /// By rows, less one.
     pub(crate) inner: &'static [unsafe fn(&Tile)],
+    pub(crate) attention: &'static crate::attention::routines::Routines,
     pub(crate) pack: unsafe fn(Matrix, usize, Panels),
     pub(crate) transpose: unsafe fn(Matrix, Matrix, usize, usize, Option<Matrix>),
     pub(crate) gather_patches: unsafe fn(&Patches<'_>),
@@ -160,6 +161,7 @@ macro_rules! kernels {
                 outer::<4, $vectors>, outer::<5, $vectors>, outer::<6, $vectors>,
             ]),+],
             inner: &[$(inner::<$dot_rows>),+],
+            attention: &$crate::attention::routines::routines!($features, $vector, [$($vectors),+].len()),
             pack,
             transpose,
             gather_patches: move_patches::<false>,
