@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use stoker_cpython::Obj;
 use stoker_cpython::layout::{self, Ptr};
+use stoker_cpython::{Obj, finish_lazy_import, is_lazy_import};
 use stoker_ir::guard::{Access, Literal, Path};
 
 use crate::literal::to_python;
@@ -108,6 +108,11 @@ impl Read {
                 Read::Call(callee, _) => value(*callee),
                 Read::Import(name) => return objects::loaded_module(name.as_ptr()),
                 Read::Filled(namespace, name) => return objects::own_entry(value(*namespace), name.as_ptr()),
+                Read::Key(dict, key) => {
+                    let dict = value(*dict);
+                    let found = if dict.is_null() { dict } else { objects::dict_entry(dict, key.as_ptr()) };
+                    return (!is_lazy_import(found)).then_some(found);
+                }
                 _ => return Some(self.run(py, inputs, value, made)),
             };
             made.extend(Bound::from_borrowed_ptr_or_opt(py, callee));
@@ -164,7 +169,10 @@ impl Read {
                     keep(objects::described(py, object, descriptor)?)
                 }
                 Read::Index(sequence, index) => *layout::sequence_items(at(sequence)?)?.get(*index as usize)?,
-                Read::Key(dict, key) => objects::dict_entry(at(dict)?, key.as_ptr()),
+                Read::Key(dict, key) => match objects::dict_entry(at(dict)?, key.as_ptr()) {
+                    lazy if is_lazy_import(lazy) => finish_lazy_import(py, at(dict)?, key.as_ptr(), lazy)?,
+                    found => found,
+                },
                 Read::KeyAt(dict, key) => objects::dict_entry_by_identity(at(dict)?, at(key)?),
                 Read::Proxied(proxy) => *layout::proxied_place(at(proxy)?)?,
                 Read::Items(container) => keep(objects::items(py, at(container)?)?),

@@ -12,27 +12,9 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::ffi::{self, _PyFrameEvalFunction, _PyInterpreterFrame};
 use pyo3::prelude::*;
 
+use crate::Obj;
+use crate::frame::RawFrame;
 use crate::layout::Ptr;
-use crate::{Obj, minor_version};
-
-/// The head of an interpreter frame in 3.11.
-#[repr(C)]
-struct RawFrame {
-    function: Ptr,
-    globals: Ptr,
-    builtins: Ptr,
-    locals: Ptr,
-    code: Ptr,
-    frame_object: Ptr,
-    previous: *mut RawFrame,
-    previous_instruction: *mut u16,
-    /// Before the frame has run, this is the number of its slots.
-    stack_top: c_int,
-    is_entry: bool,
-    /// Zero if the thread owns it, and not a generator.
-    owner: u8,
-    slots: [Ptr; 0],
-}
 
 /// A frame that has its arguments, and has not run yet.
 pub struct Starting<'py> {
@@ -69,12 +51,11 @@ impl Drop for Restore {
     }
 }
 
-/// Runs `body` with this thread's hook replaced. From 3.12 on a hook must free the frames that it takes over, which
-/// only CPython's private functions can, so there `body` runs with no hook.
+/// Runs `body` with this thread's hook replaced.
 pub fn with_hook<'py, R>(_py: Python<'py>, hook: Option<Hook<'_, 'py>>, body: impl FnOnce() -> R) -> R {
     // SAFETY: the hook is taken out again before this returns, and is called only on this thread, under the GIL.
     let hook = unsafe { std::mem::transmute::<Option<Hook<'_, 'py>>, Option<Hook<'static, 'static>>>(hook) };
-    let _restore = Restore(set(hook.filter(|_| minor_version() == 11)));
+    let _restore = Restore(set(hook));
     body()
 }
 
@@ -102,17 +83,40 @@ fn set(hook: Option<Hook<'static, 'static>>) -> Option<Hook<'static, 'static>> {
 
 unsafe extern "C" fn evaluate(thread: *mut ffi::PyThreadState, frame: *mut _PyInterpreterFrame, throw: c_int) -> Ptr {
     let next = INSTALLED.lock().ok().and_then(|installed| installed.1).expect("set before the hook is");
-    // SAFETY: CPython hands over a 3.11 frame, under the GIL, and frees it once this returns.
+    // SAFETY: CPython hands over a frame, under the GIL.
     unsafe {
         let raw = frame.cast::<RawFrame>();
-        let Some(hook) = HOOK.get().filter(|_| throw == 0 && (*raw).owner == 0) else {
+        let Some(hook) = HOOK.get().filter(|_| throw == 0 && RawFrame::is_new(raw)) else {
             return next(thread, frame, throw);
         };
         match decide(hook, raw) {
-            Ok(result) => result,
+            Ok(result) => {
+                // Up to 3.11, the caller frees the frame.
+                #[cfg(Py_3_12)]
+                discard(next, thread, frame);
+                result
+            }
             Err(Decision::Run) => next(thread, frame, throw),
             Err(_) => with_hook(Python::assume_attached(), None, || next(thread, frame, throw)),
         }
+    }
+}
+
+/// Frees a frame that will not run, and keeps any exception that is set.
+///
+/// CPython has no public function for that. But it unwinds a frame into which an exception is thrown, and one that
+/// has not started has no handlers.
+#[cfg(Py_3_12)]
+unsafe fn discard(next: _PyFrameEvalFunction, thread: *mut ffi::PyThreadState, frame: *mut _PyInterpreterFrame) {
+    // SAFETY: the caller holds the GIL, and does not use the frame again.
+    unsafe {
+        let raised = ffi::PyErr_GetRaisedException();
+        ffi::PyErr_SetNone(ffi::PyExc_GeneratorExit);
+        // Debuggers and profilers must not see this.
+        ffi::PyThreadState_EnterTracing(thread);
+        next(thread, frame, 1);
+        ffi::PyThreadState_LeaveTracing(thread);
+        ffi::PyErr_SetRaisedException(raised);
     }
 }
 
@@ -122,11 +126,14 @@ unsafe fn decide(hook: Hook<'static, 'static>, frame: *mut RawFrame) -> Result<P
     // SAFETY: the caller holds the GIL throughout, and the frame owns its function, code and arguments.
     Python::attach(|_| unsafe {
         let py = Python::assume_attached();
-        let slots = std::slice::from_raw_parts((&raw const (*frame).slots).cast::<Ptr>(), (*frame).stack_top as usize);
+
         let starting = Starting {
-            function: Bound::from_borrowed_ptr(py, (*frame).function),
-            code: Bound::from_borrowed_ptr(py, (*frame).code),
-            locals: slots.iter().map(|slot| Bound::from_borrowed_ptr_or_opt(py, *slot)).collect(),
+            function: Bound::from_borrowed_ptr(py, (*frame).function.object()),
+            code: Bound::from_borrowed_ptr(py, (*frame).code.object()),
+            locals: RawFrame::slots(frame)
+                .iter()
+                .map(|slot| Bound::from_borrowed_ptr_or_opt(py, slot.object()))
+                .collect(),
         };
         let panicked = |_| Decision::Done(Err(PyRuntimeError::new_err("stoker's frame hook failed")));
         match catch_unwind(AssertUnwindSafe(|| with_hook(py, None, || hook(starting)))).unwrap_or_else(panicked) {

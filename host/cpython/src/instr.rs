@@ -69,7 +69,7 @@ pub enum Instr {
     Copy(u32),
     Swap(u32),
     LoadConst(u32),
-    LoadSmallInt(u32),
+    LoadSmallInt(i32),
     /// Pushes the builtin of this name, whatever the globals hold.
     LoadBuiltin(&'static str),
     /// On a cell's slot this pushes the cell itself.
@@ -158,10 +158,9 @@ pub enum Instr {
     CallUnpacked {
         has_keywords: bool,
     },
-    /// Pops the code, then, for each bit of 8, 4, 2 and 1 that is set: closure, annotations, keyword defaults, defaults.
+    /// Pops the code, then, for each bit of 8, 16, 4, 2 and 1 that is set: closure, `__annotate__`, annotations,
+    /// keyword defaults, defaults.
     MakeFunction(u32),
-    /// `value, function` to `function`, with one of those bits saying what `value` is.
-    SetFunctionPart(u32),
     Return,
     /// Ends a generator function's call. The generator starts at the next instruction, with `None` pushed.
     ReturnGenerator,
@@ -222,4 +221,13 @@ pub struct Decoded {
     pub slots: Vec<String>,
     /// By slot: whether it can be read with no instruction naming it, as a cell or through `locals()`.
     pub always_live: Vec<bool>,
+}
+
+impl Decoded {
+    /// Whether a turn of a `for` loop starts here.
+    pub fn starts_turn(&self, at: Label) -> bool {
+        let mut later = self.instrs.iter().skip(at as usize);
+        let whole = later.next().into_iter().chain(later.take_while(|located| located.offset.is_none()));
+        whole.map(|located| located.instr).any(|instr| matches!(instr, Instr::ForIter(_)))
+    }
 }

@@ -161,11 +161,15 @@ pub unsafe fn class_version(class: *mut PyTypeObject) -> Option<Word> {
     }
 }
 
-/// A number that no other dict has had, and that changes with this one's entries. Only 3.11 keeps one up to date.
+/// A word that changes with this dict's entries, and that a later dict at the same address does not bring back.
 pub unsafe fn dict_version(dict: Ptr) -> Option<Word> {
-    // SAFETY: in 3.11 the number follows the count of entries.
-    (minor_version() == 11)
-        .then(|| unsafe { Word::at((&raw const (*dict.cast::<ffi::PyDictObject>()).ma_used).add(1)) })
+    // SAFETY: the module's contract. Up to 3.12, CPython's own number follows the count of entries.
+    unsafe {
+        #[cfg(Py_3_13)]
+        return crate::watch::dict_version(dict);
+        #[cfg(not(Py_3_13))]
+        Some(Word::at((&raw const (*dict.cast::<ffi::PyDictObject>()).ma_used).add(1)))
+    }
 }
 
 /// A count of the changes to an `OrderedDict`'s order, which leave its `dict_version` alone.

@@ -4,17 +4,22 @@
 
 mod code;
 pub mod decode;
+mod frame;
 mod hash;
 pub mod hook;
 pub mod instr;
 pub mod layout;
+mod lazy;
 mod liveness;
 mod native;
 mod resume;
 mod snippet;
 mod tables;
+#[cfg(Py_3_13)]
+mod watch;
 
 pub use code::{code_hash, decode, live_at, minor_version};
+pub use lazy::{finish_lazy_import, is_lazy_import};
 pub use liveness::live_slots;
 pub use native::{is_permanent, native_name, type_name};
 pub use resume::Suspended;

@@ -11,7 +11,7 @@ use pyo3::{ffi, intern};
 use crate::code::{notes, opnames};
 use crate::instr::{Instr, Label};
 use crate::tables::{ExceptionRange, first_line_entries, read_exception_table, write_exception_table};
-use crate::{Obj, decode};
+use crate::{Obj, decode, minor_version};
 
 /// A frame that has been stopped at an instruction.
 pub struct Suspended<'py> {
@@ -42,7 +42,7 @@ impl Assembler {
         self.opnames.iter().position(|own| *own == name).expect("every version has the prologue's opcodes") as u8
     }
 
-    /// Only for opcodes that have no inline cache in any version.
+    /// Leaves any inline cache to the caller.
     fn emit(&mut self, name: &str, arg: usize) {
         for byte in (1..=arg.max(1).ilog2() / 8).rev() {
             self.bytes.extend([self.opcode("EXTENDED_ARG"), (arg >> (8 * byte)) as u8]);
@@ -126,6 +126,12 @@ fn generate(code: &Obj, shape: &Shape) -> PyResult<Resumption> {
             .for_each(|unit| unit.copy_from_slice(&[nop, 0]));
     }
 
+    if minor_version() >= 14 {
+        // With an argument it takes an offset from the stack as a tagged word, where ours is an object.
+        let reraise = assembler.opcode("RERAISE");
+        assembler.bytes[shift..].chunks_exact_mut(2).filter(|unit| unit[0] == reraise).for_each(|unit| unit[1] = 0);
+    }
+
     let ranges = read_exception_table(code.getattr("co_exceptiontable")?.extract()?);
     let moved = |offset: u32| offset + shift as u32;
     let ranges = ranges.into_iter().map(|range| ExceptionRange {
@@ -155,6 +161,9 @@ fn write_prologue(assembler: &mut Assembler, shape: &Shape, free: usize, mut car
         assembler.emit("COPY_FREE_VARS", free);
     }
     assembler.emit("RESUME", 0);
+    if minor_version() >= 15 {
+        assembler.emit("CACHE", 0);
+    }
     if takes_argument {
         assembler.emit("DELETE_FAST", 0);
     }

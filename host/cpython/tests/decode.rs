@@ -4,11 +4,12 @@ use stoker_cpython::decode::{RawCode, decode_raw};
 use stoker_cpython::instr::{BinaryOp, Decoded, Instr};
 use stoker_cpython::live_slots;
 
-const FIXTURES: [&str; 4] = [
+const FIXTURES: [&str; 5] = [
     include_str!("fixtures/3.11.txt"),
     include_str!("fixtures/3.12.txt"),
     include_str!("fixtures/3.13.txt"),
     include_str!("fixtures/3.14.txt"),
+    include_str!("fixtures/3.15.txt"),
 ];
 
 struct Sample {
@@ -58,8 +59,7 @@ fn stack_effects(instr: Instr) -> (Option<i64>, Option<i64>) {
         JumpIfOrPop(..) => return (Some(-1), Some(0)),
         ForIter(_) => return (Some(1), Some(-1)),
         Send(_) => return (Some(0), Some(-1)),
-        // The one opcode with no counterpart here is reached only when a generator's `throw` meets `yield from`.
-        Return | Raise(_) | Reraise | Other("CLEANUP_THROW") => return (None, None),
+        Return | Raise(_) | Reraise => return (None, None),
         Other(name) => panic!("{name} is not decoded"),
         Nop | Swap(_) | DeleteLocal(_) | MakeCell(_) | CopyFreeVars(_) | DeleteCell(_) | DeleteGlobal(_) => 0,
         LoadAttr(_) | Unary(_) | ListToTuple | GetIter | Yield | ExceptionMatches => 0,
@@ -68,7 +68,7 @@ fn stack_effects(instr: Instr) -> (Option<i64>, Option<i64>) {
         ExitWithException | ImportFrom(_) | GetLen | MatchMapping | MatchSequence | MatchKeys => 1,
         Pop | StoreLocal(_) | StoreCell(_) | StoreGlobal(_) | DeleteAttr(_) | GetItem | Binary { .. } => -1,
         Compare(_) | Is { .. } | Contains { .. } | ListAppend(_) | ListExtend(_) | SetAdd(_) | SetUpdate(_) => -1,
-        DictUpdate { .. } | SetFunctionPart(_) | PopHandled | Import(_) => -1,
+        DictUpdate { .. } | PopHandled | Import(_) => -1,
         StoreAttr(_) | DeleteItem | DictAdd(_) | MatchClass(_) => -2,
         SetItem => -3,
         BuildTuple(items) | BuildList(items) | BuildSet(items) | BuildString(items) | BuildSlice(items) => {

@@ -132,9 +132,7 @@ fn the_hook_sees_the_frames_of_its_own_thread_while_it_is_set() {
         };
         let hooked = with_hook(outer.py(), Some(&hook), || outer.call1((5,))).unwrap().to_string();
         assert_eq!(outer.call1((5,)).unwrap().to_string(), "(5, 5, 5)");
-        if minor_version() == 11 {
-            assert_eq!(hooked, "(-5, 5, 5)");
-            assert_eq!(*seen.borrow(), ["outer", "taken", "sealed", "leaf"]);
-        }
+        assert_eq!(hooked, "(-5, 5, 5)");
+        assert_eq!(*seen.borrow(), ["outer", "taken", "sealed", "leaf"]);
     });
 }

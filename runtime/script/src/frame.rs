@@ -6,7 +6,7 @@ use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt};
-use stoker_cpython::instr::{Decoded, Instr, Label, Located, Test};
+use stoker_cpython::instr::{Decoded, Instr, Label, Located, Test, UnaryOp};
 use stoker_cpython::{Obj, Suspended, call_from, decode, live_at, run_snippet};
 use stoker_ir::plan::Entry;
 
@@ -100,12 +100,14 @@ impl<'py> Frame<'py> {
             // No plan can start inside one of CPython's instructions, since CPython could not take its place.
             _ if self.current().offset.is_none() => true,
             // A plan would stop here at once, as its iterator comes from outside.
-            Instr::ForIter(_) => true,
+            _ if self.decoded.starts_turn(self.state.at) => true,
             Instr::Nop | Instr::Pop | Instr::StoreLocal(_) | Instr::Return => true,
-            Instr::LoadLocal(_) | Instr::LoadConst(_) => instr_at(self.state.at + 1) == Some(Instr::Return),
-            Instr::Jump(target) => target > self.state.at || matches!(instr_at(target), Some(Instr::ForIter(_))),
+            Instr::LoadLocal(_) | Instr::LoadConst(_) | Instr::LoadSmallInt(_) | Instr::LoadBuiltin(_) => {
+                instr_at(self.state.at + 1) == Some(Instr::Return)
+            }
+            Instr::Jump(target) => target > self.state.at || self.decoded.starts_turn(target),
             Instr::JumpIf(Test::None | Test::NotNone, _) => true,
-            Instr::JumpIf(..) => is_bool(),
+            Instr::JumpIf(..) | Instr::Unary(UnaryOp::Truth) => is_bool(),
             _ => false,
         }
     }

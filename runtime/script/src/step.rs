@@ -2,10 +2,10 @@
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBool, PyDict, PySlice, PyString, PyTuple};
+use pyo3::types::{PyBool, PyDict, PyInt, PySlice, PyString, PyTuple};
 use pyo3::{ffi, intern};
 use stoker_cpython::instr::{BinaryOp, CompareOp, Conversion, Instr, Label, Test, UnaryOp};
-use stoker_cpython::{Obj, call_from, layout, native_name};
+use stoker_cpython::{Obj, call_from, is_lazy_import, layout, native_name};
 
 use crate::frame::Frame;
 
@@ -49,6 +49,8 @@ impl<'py> Frame<'py> {
                 self.state.stack.swap(other, top);
             }
             Instr::LoadConst(index) => self.push(self.constant(index)?),
+            Instr::LoadSmallInt(value) => self.push(PyInt::new(py, value).into_any()),
+            Instr::LoadBuiltin(name) => self.push(py.import(intern!(py, "builtins"))?.getattr(name)?),
             Instr::LoadLocal(slot) => return Ok(self.push_if_found(self.state.locals[slot as usize].clone())),
             Instr::StoreLocal(slot) => self.state.locals[slot as usize] = self.state.stack.pop().flatten(),
             Instr::LoadGlobal(name) => return Ok(self.push_if_found(self.global(&self.name(name)?)?)),
@@ -134,12 +136,13 @@ impl<'py> Frame<'py> {
         self.state.code.getattr(intern!(self.py(), "co_names"))?.get_item(index)
     }
 
-    /// `None` also where a scope is no plain dict.
+    /// `None` also where a scope is no plain dict, or the name has yet to be imported.
     fn global(&self, name: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
         for scope in [intern!(self.py(), "__globals__"), intern!(self.py(), "__builtins__")] {
             let Ok(scope) = self.state.function.getattr(scope)?.cast_into_exact::<PyDict>() else { break };
             if let Some(found) = scope.get_item(name)? {
-                return Ok(Some(found));
+                // SAFETY: it is live.
+                return Ok(Some(found).filter(|found| !unsafe { is_lazy_import(found.as_ptr()) }));
             }
         }
         Ok(None)
@@ -242,12 +245,14 @@ impl<'py> Frame<'py> {
     fn calls_introspection(&self, operands: u32) -> PyResult<bool> {
         let mut slots = self.state.stack[self.position(operands + 2)?..].iter().flatten();
         let name = slots.next().and_then(native_name);
-        Ok(name.is_some_and(|name| NEED_A_REAL_FRAME.contains(&name.as_str())))
+        let is_told_its_class = name.as_deref() == Some("builtins.super")
+            && matches!(self.current().instr, Instr::Call { .. })
+            && slots.count() == 2;
+        Ok(!is_told_its_class && name.is_some_and(|name| NEED_A_REAL_FRAME.contains(&name.as_str())))
     }
 
     fn call_with(&mut self, args: u32, keywords: Option<u32>) -> PyResult<Flow<'py>> {
-        // Inside one of CPython's instructions, the call is that of `super` with both its arguments.
-        if self.calls_introspection(args)? && self.current().offset.is_some() {
+        if self.calls_introspection(args)? {
             return Ok(Flow::NeedsCPython);
         }
         let names = keywords.map(|names| self.constant(names)?.extract::<Vec<Obj>>()).transpose()?.unwrap_or_default();

@@ -9,8 +9,7 @@ use crate::known::has_type;
 use crate::tracer::{Args, Tracer};
 
 /// The parts that `MakeFunction` pops, by their bit, from the top of the stack down.
-const FUNCTION_PARTS: [u32; 4] = [CLOSURE, 4, 2, 1];
-const CLOSURE: u32 = 8;
+const FUNCTION_PARTS: [u32; 5] = [8, 16, 4, 2, 1];
 
 impl<'py> Tracer<'_, 'py> {
     pub(super) fn unpacked_args(&self, iterable: &Obj<'py>, mapping: Option<&Obj<'py>>) -> PyResult<Args<'py>> {
@@ -51,12 +50,15 @@ impl<'py> Tracer<'_, 'py> {
 
     pub(super) fn make_function(&self, frame: &mut Frame<'py>, parts: u32) -> PyResult<Obj<'py>> {
         let code = frame.pop();
-        let [closure, annotations, keyword_defaults, defaults] =
+        let [closure, annotate, annotations, keyword_defaults, defaults] =
             FUNCTION_PARTS.map(|bit| (parts & bit != 0).then(|| frame.pop()));
         let globals = if frame.model { frame.function.getattr("__globals__")? } else { self.globals(frame)? };
         let function = self.known.function.call1((code, globals, self.none(), defaults, closure))?;
         if let Some(keyword_defaults) = keyword_defaults {
             function.setattr("__kwdefaults__", keyword_defaults)?;
+        }
+        if let Some(annotate) = annotate {
+            function.setattr("__annotate__", annotate)?;
         }
         if let Some(annotations) = annotations {
             let flat = self.collect(&annotations)?;

@@ -1,7 +1,7 @@
 //! What each instruction does.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PySet, PySlice, PyTuple};
+use pyo3::types::{PyDict, PyInt, PyList, PySet, PySlice, PyTuple};
 use stoker_cpython::instr::{Conversion, Instr, Test};
 use stoker_ir::guard::Access;
 
@@ -31,7 +31,7 @@ impl<'py> Tracer<'_, 'py> {
                 None
             }
             Instr::LoadConst(index) => Some(self.constant(frame, index)),
-            Instr::LoadSmallInt(value) => Some(self.int(value as usize)),
+            Instr::LoadSmallInt(value) => Some(PyInt::new(self.py, value).into_any()),
             Instr::LoadBuiltin(name) => Some(self.known.builtin(name)?),
 
             Instr::LoadLocal(slot) => Some(self.local(frame, slot)?),
@@ -204,7 +204,7 @@ impl<'py> Tracer<'_, 'py> {
                 Some(self.call_from(frame, args)?)
             }
             Instr::MakeFunction(parts) => Some(self.make_function(frame, parts)?),
-            Instr::SetFunctionPart(_) => return Err(self.unsupported(breaks::BYTECODE, "a function built in steps")),
+
             Instr::Return => return Ok(Some(Exit::Return(frame.pop()))),
             Instr::ReturnGenerator => return Ok(Some(Exit::Generator)),
             Instr::Yield => return Ok(Some(Exit::Yield(frame.pop()))),

@@ -8,10 +8,6 @@ use super::Frame;
 use crate::tracer::{Args, Checkpoint, Halt, Tracer};
 use crate::{Obj, breaks};
 
-/// What a body needs to define functions and constants.
-const DEFINING: &str = "
-    RESUME NOP EXTENDED_ARG COPY_FREE_VARS MAKE_CELL LOAD_CONST LOAD_CLOSURE BUILD_TUPLE MAKE_FUNCTION PRECALL COPY
-    RETURN_VALUE RETURN_CONST";
 const DECORATORS: [&str; 3] = ["staticmethod", "classmethod", "property"];
 const BASE_TYPE_FLAG: u64 = 1 << 10;
 
@@ -70,7 +66,7 @@ impl<'py> Tracer<'_, 'py> {
                 }
                 "CALL" if decorators > 0 && instr.getattr("arg")?.eq(0)? => decorators -= 1,
                 "STORE_NAME" if decorators == 0 && !is_decorator && name != "__slots__" => {}
-                _ if DEFINING.split_whitespace().any(|known| known == opcode) => {}
+                _ if stoker_cpython::decode::only_defines(&opcode, &name) => {}
                 _ => return Ok(false),
             }
         }

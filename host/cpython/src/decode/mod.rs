@@ -1,6 +1,7 @@
 //! Turns one version's bytecode into the common instruction set. A pure function of bytes and tables.
 //!
-//! Wherever a decoded instruction has an offset, its stack is the one that CPython has there.
+//! Wherever a decoded instruction has an offset, its stack is the one that CPython has there. Generators are the
+//! exception, since CPython never takes one over: `yield from` has the stack of 3.11 in every version.
 
 mod translate;
 
@@ -8,7 +9,7 @@ use crate::instr::{Decoded, Handler, Instr, Label, Located};
 use crate::tables::{ExceptionRange, read_exception_table};
 
 /// The minor versions of CPython 3 that can be decoded.
-pub const VERSIONS: std::ops::RangeInclusive<u8> = 11..=14;
+pub const VERSIONS: std::ops::RangeInclusive<u8> = 11..=15;
 
 /// The parts of a code object that decoding needs.
 #[derive(Clone, Debug, Default)]
@@ -51,6 +52,15 @@ fn units(raw: &RawCode) -> Vec<Unit> {
     units
 }
 
+/// Whether an opcode, with its argument as `dis` shows it, is one that a class body needs for functions and constants.
+pub fn only_defines(opname: &str, argument: &str) -> bool {
+    const DEFINING: &str = "
+        RESUME NOP EXTENDED_ARG COPY_FREE_VARS MAKE_CELL LOAD_CONST LOAD_SMALL_INT LOAD_COMMON_CONSTANT LOAD_CLOSURE
+        LOAD_FAST LOAD_FAST_BORROW LOAD_FAST_LOAD_FAST LOAD_FAST_BORROW_LOAD_FAST_BORROW LOAD_LOCALS BUILD_TUPLE
+        MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE PRECALL COPY RETURN_VALUE RETURN_CONST";
+    DEFINING.split_whitespace().any(|known| known == opname) || (opname, argument) == ("STORE_DEREF", "__classdict__")
+}
+
 /// Decodes, or says what is wrong with the code.
 pub fn decode_raw(raw: &RawCode) -> Result<Decoded, String> {
     if !VERSIONS.contains(&raw.minor_version) {
@@ -65,7 +75,7 @@ pub fn decode_raw(raw: &RawCode) -> Result<Decoded, String> {
         let (start, last) = (units[position].start, units[position + consumed - 1]);
         let line = raw.lines[..raw.lines.partition_point(|(offset, _)| *offset <= last.start)].last();
         let line = line.map_or(raw.first_line, |(_, line)| *line);
-        let handler = handler_at(&ranges, last.start);
+        let handler = handler_at(&units, &ranges, last.start);
         let offsets = std::iter::once(Some(start)).chain(std::iter::repeat(None));
         instrs.extend(translated.into_iter().zip(offsets).map(|(instr, offset)| Located {
             instr,
@@ -81,9 +91,17 @@ pub fn decode_raw(raw: &RawCode) -> Result<Decoded, String> {
 }
 
 /// The handler's target is still a byte offset.
-fn handler_at(ranges: &[ExceptionRange], offset: u32) -> Option<Handler> {
-    let range = ranges.get(ranges.partition_point(|range| range.end <= offset))?;
-    (range.start <= offset).then_some(Handler { target: range.target, depth: range.depth, push_offset: range.lasti })
+fn handler_at(units: &[Unit], ranges: &[ExceptionRange], offset: u32) -> Option<Handler> {
+    let range_at = |offset| {
+        let range = ranges.get(ranges.partition_point(|range| range.end <= offset))?;
+        (range.start <= offset).then_some(range)
+    };
+    let is_written = |range: &&ExceptionRange| {
+        !units.get(units.partition_point(|unit| unit.start < range.target)).is_some_and(translate::tends_generator)
+    };
+    let outwards = std::iter::successors(range_at(offset), |range| range_at(range.target));
+    let range = outwards.take(ranges.len()).find(is_written)?;
+    Some(Handler { target: range.target, depth: range.depth, push_offset: range.lasti })
 }
 
 /// Replaces byte offsets with positions.

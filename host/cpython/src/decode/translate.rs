@@ -3,6 +3,11 @@
 use super::Unit;
 use crate::instr::{BinaryOp, CompareOp, Conversion, Instr, Test, UnaryOp};
 
+/// The arguments of `LOAD_COMMON_CONSTANT` for `tuple`, `all`, `any`, `list` and `set`.
+const INLINED_BUILTINS: std::ops::RangeInclusive<u32> = 2..=6;
+/// An argument of `CALL_INTRINSIC_1`.
+const STOP_ITERATION_ERROR: u32 = 3;
+
 /// The instructions for the unit at `position`, and how many units they stand for.
 pub(super) fn translate(version: u8, units: &[Unit], position: usize) -> (Vec<Instr>, usize) {
     let rest = &units[position..];
@@ -18,10 +23,33 @@ pub(super) fn translate(version: u8, units: &[Unit], position: usize) -> (Vec<In
     } else if starts_with(&["COPY", "LOAD_SPECIAL", "SWAP", "SWAP", "LOAD_SPECIAL", "CALL"]) && rest[1].arg == 1 {
         // From 3.14 on, `__exit__` waits in two call slots.
         (vec![Instr::EnterWith, Instr::PushNull, Instr::Swap(2)], 6)
+    } else if starts_with(&["COPY", "LOAD_COMMON_CONSTANT", "IS_OP", "POP_JUMP_IF_FALSE"])
+        && INLINED_BUILTINS.contains(&rest[1].arg)
+    {
+        // This chooses between a loop that stands for a call such as `all(...)`, and that call.
+        (vec![Instr::Jump(rest[3].end + 2 * rest[3].arg)], 4)
+    } else if unit.name == "MAKE_FUNCTION" && version >= 13 {
+        let parts = rest[1..].iter().take_while(|unit| unit.name == "SET_FUNCTION_ATTRIBUTE");
+        (vec![Instr::MakeFunction(parts.clone().map(|unit| unit.arg).sum())], 1 + parts.count())
     } else if let Some(instr) = jump(version, units, unit).or_else(|| single(version, unit)) {
-        (vec![instr], 1)
+        (if version >= 15 { with_index(unit, instr) } else { vec![instr] }, 1)
     } else {
         (several(version, unit).unwrap_or_else(|| vec![Instr::Other(unit.name)]), 1)
+    }
+}
+
+/// Whether this starts one of the handlers that 3.12 added to generators. What they do is up to whoever runs one.
+pub(super) fn tends_generator(unit: &Unit) -> bool {
+    matches!((unit.name, unit.arg), ("CLEANUP_THROW", _) | ("CALL_INTRINSIC_1", STOP_ITERATION_ERROR))
+}
+
+/// From 3.15 on, an index lies above what a loop walks. It is null for a real iterator, which ours always is.
+fn with_index(unit: Unit, instr: Instr) -> Vec<Instr> {
+    match (unit.name, unit.arg) {
+        ("GET_ITER", 0) => vec![instr, Instr::PushNull],
+        ("FOR_ITER", _) => vec![Instr::Pop, instr, Instr::PushNull, Instr::Swap(2)],
+        ("POP_ITER", _) => vec![Instr::Pop, instr],
+        _ => vec![instr],
     }
 }
 
@@ -61,12 +89,10 @@ fn single(version: u8, Unit { name, arg, .. }: Unit) -> Option<Instr> {
         "COPY" => Instr::Copy(arg),
         "SWAP" => Instr::Swap(arg),
         "LOAD_CONST" => Instr::LoadConst(arg),
-        "LOAD_SMALL_INT" => Instr::LoadSmallInt(arg),
+        "LOAD_SMALL_INT" => Instr::LoadSmallInt(arg as i32),
         "LOAD_ASSERTION_ERROR" => Instr::LoadBuiltin("AssertionError"),
         "LOAD_BUILD_CLASS" => Instr::LoadBuiltin("__build_class__"),
-        "LOAD_COMMON_CONSTANT" => {
-            Instr::LoadBuiltin(["AssertionError", "NotImplementedError", "tuple", "all", "any"].get(arg as usize)?)
-        }
+        "LOAD_COMMON_CONSTANT" => common_constant(arg)?,
         "LOAD_FAST" | "LOAD_FAST_CHECK" | "LOAD_FAST_BORROW" | "LOAD_CLOSURE" => Instr::LoadLocal(arg),
         "LOAD_FAST_AND_CLEAR" => Instr::TakeLocal(arg),
         "STORE_FAST" => Instr::StoreLocal(arg),
@@ -118,14 +144,11 @@ fn single(version: u8, Unit { name, arg, .. }: Unit) -> Option<Instr> {
         "CALL" => Instr::Call { args: arg, keywords: None },
         "CALL_FUNCTION_EX" => Instr::CallUnpacked { has_keywords: version >= 14 || arg & 1 != 0 },
         "CALL_INTRINSIC_1" => match arg {
-            // Turning a generator's `StopIteration` into `RuntimeError` is up to whoever runs it, as in 3.11.
-            3 => Instr::Nop,
             5 => Instr::Unary(UnaryOp::Positive),
             6 => Instr::ListToTuple,
             _ => return None,
         },
-        "MAKE_FUNCTION" => Instr::MakeFunction(if version >= 13 { 0 } else { arg }),
-        "SET_FUNCTION_ATTRIBUTE" => Instr::SetFunctionPart(arg),
+        "MAKE_FUNCTION" => Instr::MakeFunction(arg),
         "RETURN_VALUE" => Instr::Return,
         "RETURN_GENERATOR" => Instr::ReturnGenerator,
         "YIELD_VALUE" => Instr::Yield,
@@ -136,7 +159,8 @@ fn single(version: u8, Unit { name, arg, .. }: Unit) -> Option<Instr> {
         "CHECK_EXC_MATCH" => Instr::ExceptionMatches,
         "BEFORE_WITH" => Instr::EnterWith,
         "WITH_EXCEPT_START" if version < 14 => Instr::ExitWithException,
-        "IMPORT_NAME" => Instr::Import(arg),
+        // From 3.15 on, two bits say whether it is lazy, which in a function it never is.
+        "IMPORT_NAME" => Instr::Import(if version >= 15 { arg >> 2 } else { arg }),
         "IMPORT_FROM" => Instr::ImportFrom(arg),
         "GET_LEN" => Instr::GetLen,
         "MATCH_MAPPING" => Instr::MatchMapping,
@@ -176,6 +200,17 @@ fn several(version: u8, Unit { name, arg, .. }: Unit) -> Option<Vec<Instr>> {
         "WITH_EXCEPT_START" => [&swap_with_deeper(4)[..], &[Instr::ExitWithException], &swap_with_deeper(5)].concat(),
         "COMPARE_OP" => comparison(version, arg)?,
         _ => return None,
+    })
+}
+
+fn common_constant(arg: u32) -> Option<Instr> {
+    const NAMES: [&str; 8] = ["AssertionError", "NotImplementedError", "tuple", "all", "any", "list", "set", "None"];
+    Some(match arg {
+        8 => Instr::BuildString(0),
+        9 => Instr::LoadBuiltin("True"),
+        10 => Instr::LoadBuiltin("False"),
+        11 => Instr::LoadSmallInt(-1),
+        _ => Instr::LoadBuiltin(NAMES.get(arg as usize)?),
     })
 }
 
