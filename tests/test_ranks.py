@@ -81,9 +81,7 @@ def test_two_ranks_train_as_in_eager_and_swap_at_different_steps(processes):
         for report in first[layout], second[layout]:
             assert report["got"] == pytest.approx(report["want"], rel=1e-4), layout
             assert report["failures"] == 0, layout
-        # Only CPython 3.11 has the frame hook, which reaches the modules under a wrapper.
-        if sys.version_info < (3, 12) or "around" not in layout:
-            assert first[layout]["calls_compiled"] == STEPS, layout
-            assert 0 < second[layout]["calls_compiled"] < STEPS, layout
+        assert first[layout]["calls_compiled"] == STEPS, layout
+        assert 0 < second[layout]["calls_compiled"] < STEPS, layout
     inside = first["compiled_inside_ddp"], second["compiled_inside_ddp"]
     assert sum(report["local_builds"] for report in inside) == inside[0]["kernels"] > 0

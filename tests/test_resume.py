@@ -150,7 +150,6 @@ def test_a_local_that_is_never_read_again_lives_until_its_frame_ends() -> None:
     assert alive() is None
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="the frame hook needs 3.11")
 def test_callees_of_a_frame_that_cannot_be_captured_are_compiled(counted: Counted) -> None:
     def callee(x: torch.Tensor) -> torch.Tensor:
         return x.sin() * 2

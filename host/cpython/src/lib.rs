@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code, reason = "this crate is the edge to CPython's C API and object layouts")]
 
+pub mod behaviour;
 mod code;
 pub mod decode;
 mod frame;

@@ -80,7 +80,8 @@ unsafe fn function_name(py: Python<'_>, pointer: *mut ffi::PyObject) -> Option<S
         } else {
             return None;
         };
-        Some(format!("{scope}.{name}"))
+        // 3.15 has moved some of `math` to a submodule.
+        Some(format!("{}.{name}", if scope == "math.integer" { "math" } else { &scope }))
     }
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, groupby
 from typing import Any
 
-from stoker._models.base import ABSENT, model, native, same, special
+from stoker._models.base import ABSENT, is_plain, model, native, same, special
 
 
 def iterate_by_index(sequence: Any) -> Iterator[Any]:
@@ -53,9 +53,24 @@ def all_(items: Any) -> bool:
 
 @model("builtins.sum")
 def sum_(items: Any, /, start: Any = 0) -> Any:
+    """CPython adds a leading run of numbers itself, since from 3.12 on it makes up for their rounding."""
+    items, numbers = iter(items), [start]
+    if is_number(start):
+        for item in items:
+            if not is_number(item):
+                start = native(sum, numbers[1:], start) + item
+                break
+            numbers.append(item)
+        else:
+            return native(sum, numbers[1:], start)
     for item in items:
         start = start + item
     return start
+
+
+def is_number(value: Any) -> Any:
+    kind = type(value)
+    return (kind is int or kind is float or kind is bool or kind is complex) and is_plain(value)
 
 
 @model("math.prod")
@@ -90,7 +105,7 @@ def extreme(name: str, args: Any, key: Any, default: Any) -> Any:
                 best, best_rank = item, rank
         return best
     if default is ABSENT:
-        raise ValueError(f"{name}() arg is an empty sequence")
+        return native(max if name == "max" else min, ())
     return default
 
 

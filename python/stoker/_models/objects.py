@@ -7,7 +7,7 @@ from typing import Any
 from stoker._models.base import model, refuse, special
 
 
-@model("builtins.object.__ne__")
+@model("builtins.object.__ne__", "builtins.NoneType.__ne__")
 def not_equal(left: Any, right: Any) -> Any:
     answer = special(left, "__eq__")(right)
     return answer if answer is NotImplemented else not answer

@@ -77,6 +77,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ge": lambda a, b: a >= b,
     "is_": lambda a, b: a is b,
     "is_not": lambda a, b: a is not b,
+    "is_none": lambda a: a is None,
+    "is_not_none": lambda a: a is not None,
     "not_": lambda a: not a,
     "truth": lambda a: bool(a),
     "neg": lambda a: -a,

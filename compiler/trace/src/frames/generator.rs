@@ -140,10 +140,11 @@ impl<'py> Tracer<'_, 'py> {
         })
     }
 
-    pub fn close_generator(&self, index: usize) -> PyResult<()> {
+    pub fn close_generator(&self, index: usize) -> PyResult<Obj<'py>> {
         match self.unless::<PyGeneratorExit, _>(self.resume_generator(index, Err(PyGeneratorExit::new_err(()))))? {
             Some(Resumed::Yielded(_)) => Err(PyRuntimeError::new_err("generator ignored GeneratorExit")),
-            _ => Ok(()),
+            Some(Resumed::Returned(result)) if stoker_cpython::behaviour::close_gives_result() => Ok(result),
+            _ => Ok(self.none()),
         }
     }
 

@@ -48,8 +48,10 @@ impl<'py> Tracer<'_, 'py> {
                 Some(path) => self.advance_outside_iterator(receiver, path)?,
                 None => return Ok(None),
             },
-            ("builtins.object", "__eq__", [other]) if self.identical(receiver, other) => self.boolean(true),
-            ("builtins.object", "__eq__" | "__lt__" | "__le__" | "__gt__" | "__ge__", [_]) => {
+            ("builtins.object" | "builtins.NoneType", "__eq__", [other]) if self.identical(receiver, other) => {
+                self.boolean(true)
+            }
+            ("builtins.object" | "builtins.NoneType", "__eq__" | "__lt__" | "__le__" | "__gt__" | "__ge__", [_]) => {
                 self.py.NotImplemented().into_bound(self.py)
             }
             ("builtins.object", "__hash__", []) => self.id_of(receiver)?,
@@ -102,7 +104,7 @@ impl<'py> Tracer<'_, 'py> {
     ) -> PyResult<Option<Obj<'py>>> {
         let input = match (method, args) {
             ("__iter__", []) => return Ok(Some(generator.clone())),
-            ("close", []) => return self.close_generator(index).map(|()| Some(self.none())),
+            ("close", []) => return self.close_generator(index).map(Some),
             ("__next__", []) => Ok(self.none()),
             ("send", [value]) => Ok(value.clone()),
             ("throw", [_, exception, ..]) if exception.is_instance_of::<PyBaseException>() => {
@@ -171,7 +173,12 @@ impl<'py> Tracer<'_, 'py> {
         for (name, value) in self.mapping_items(&self.field(partial, "keywords")?)? {
             bound.keywords.push((name.extract()?, value));
         }
-        bound.positional.extend(args.positional);
+        let mut given = args.positional.into_iter();
+        for open in bound.positional.iter_mut().filter(|held| stoker_cpython::behaviour::is_placeholder(held)) {
+            self.type_of(open)?;
+            *open = given.next().ok_or_else(|| self.raises("TypeError: a partial's placeholder is not filled"))?;
+        }
+        bound.positional.extend(given);
         for (name, value) in args.keywords {
             match bound.keywords.iter_mut().find(|(earlier, _)| *earlier == name) {
                 Some(earlier) => earlier.1 = value,

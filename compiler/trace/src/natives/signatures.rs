@@ -84,23 +84,29 @@ pub fn signature(call: &NativeCall<'_, '_>) -> Option<Signature> {
         "builtins.bytearray" if !method.contains("reduce") => &[Fresh, Plain],
         "_functools" if method == "cmp_to_key" => &[PlainCallback],
         "functools.KeyWrapper" | "_heapq" => &[Fresh],
-        "math" if matches!(method, "fsum" | "dist") => &[Keys],
+        "math" if matches!(method, "fsum" | "dist" | "sumprod") => &[Keys],
         "math" | "re.Pattern" | "cmath" | "unicodedata" | "_struct" | "_string" => &[Value],
         "builtins" if matches!(method, "ascii" | "bin" | "chr" | "hex" | "oct" | "ord" | "pow" | "sorted") => &[Plain],
+        "builtins" if matches!(method, "sum" | "min" | "max") => &[Plain],
         "sys" if method == "intern" => &[Plain],
+        "posix" if matches!(method, "_path_normpath" | "_path_splitroot_ex") => &[Plain],
         "torch.dtype" | "torch.device" | "torch.layout" | "torch.memory_format" | "torch.finfo" | "torch.iinfo"
             if method.starts_with("__") && method != "__new__" =>
         {
             &[Scalar]
         }
-        "builtins.type" | "types.UnionType" | "types.GenericAlias" if matches!(method, "__or__" | "__ror__") => &[Held],
+        "builtins.type" | "types.UnionType" | "typing.Union" | "types.GenericAlias"
+            if matches!(method, "__or__" | "__ror__") =>
+        {
+            &[Held]
+        }
         _ if method == "__new__" => constructor(call)?,
         "builtins.object" | "builtins.property" | "builtins.classmethod" | "builtins.staticmethod"
             if method == "__init__" =>
         {
             &[Held]
         }
-        "types.SimpleNamespace" if method == "__init__" => &[Fresh, Held],
+        "types.SimpleNamespace" if method == "__init__" && call.args.positional.len() == 1 => &[Fresh, Held],
         _ if matches!(method, "__iter__" | "__next__" | "__len__" | "__reversed__" | "__length_hint__")
             && is_lazy(owner) =>
         {
@@ -201,6 +207,7 @@ fn constructor(call: &NativeCall<'_, '_>) -> Option<&'static [Use]> {
         "builtins.range" | "itertools.count" => &[Held, Index],
         "builtins.zip" | "itertools.chain" | "itertools.product" | "itertools.zip_longest" => &[Held, Iterable],
         "itertools.cycle" | "itertools.pairwise" => &[Held, Iterable],
+        "itertools.batched" => &[Held, Iterable, Index],
         "builtins.enumerate" | "itertools.islice" | "itertools.permutations" => &[Held, Iterable, Index],
         "itertools.combinations" | "itertools.combinations_with_replacement" => &[Held, Iterable, Index],
         "builtins.map" => &[Held, Callback, Iterable],

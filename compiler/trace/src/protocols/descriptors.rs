@@ -80,6 +80,9 @@ impl<'py> Tracer<'_, 'py> {
                 }
                 descriptor.call_method1("__get__", (instance,))
             }
+            ("functools.partial", Some(instance)) if stoker_cpython::behaviour::partials_bind() => {
+                self.method(descriptor, instance)
+            }
             ("builtins.method", _) => Ok(descriptor.clone()),
             (_, None) if !kind.starts_with("pybind11") => Ok(descriptor.clone()),
             _ => Err(self.unsupported(breaks::OPAQUE_VALUE, format!("a descriptor of type {kind}"))),

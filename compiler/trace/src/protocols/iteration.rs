@@ -92,7 +92,11 @@ impl<'py> Tracer<'_, 'py> {
         }
         match after {
             None if got > wanted => {
-                return Err(PyValueError::new_err(format!("too many values to unpack (expected {wanted})")));
+                let length = match stoker_cpython::behaviour::unpacking_tells_length(value) {
+                    true => format!(", got {}", self.contents(value)?.len()?),
+                    false => String::new(),
+                };
+                return Err(PyValueError::new_err(format!("too many values to unpack (expected {wanted}{length})")));
             }
             None => {}
             Some(after) => {

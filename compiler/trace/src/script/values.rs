@@ -14,9 +14,6 @@ use crate::protocols::attributes::raw_instance_dict;
 use crate::tracer::{DEPTH_LIMIT, Halt, Note, Tracer};
 use crate::{Obj, breaks};
 
-const FUNCTION_ATTRIBUTES: [&str; 6] =
-    ["__name__", "__qualname__", "__module__", "__doc__", "__kwdefaults__", "__annotations__"];
-
 impl<'py> Tracer<'_, 'py> {
     /// Moves the break back to where the value was made, so that eager makes it.
     pub(super) fn cannot_rebuild(&self, value: &Obj<'py>) -> PyErr {
@@ -233,7 +230,7 @@ impl<'py> Tracer<'_, 'py> {
         );
         let parts = names.iter().map(|name| function.getattr(*name)).collect::<PyResult<Vec<_>>>()?;
         let pristine = self.known.function.call1(PyTuple::new(self.py, parts)?)?;
-        for name in FUNCTION_ATTRIBUTES {
+        for name in stoker_cpython::behaviour::function_attributes(function)? {
             let own = function.getattr(name)?;
             let is_empty = own.cast_exact::<PyDict>().is_ok_and(|dict| dict.is_empty());
             if !own.is(pristine.getattr(name)?) && !is_empty {
