@@ -80,6 +80,8 @@ symbols! {
     context = "_ZN2at13globalContextEv": fn() -> *const c_void;
     default_dtype = "_ZN3c1031get_default_dtype_as_scalartypeEv": fn() -> u8;
     autograd_state = "_ZN3c1013AutogradState13get_tls_stateEv": fn() -> *mut u8;
+    grad_enabled = "_ZN3c108GradMode10is_enabledEv": fn() -> bool;
+    set_grad_enabled = "_ZN3c108GradMode11set_enabledEb": fn(bool);
     dispatch_modes = "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv": fn() -> i64;
     function_modes = "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv": fn() -> i64;
     function_state = "_ZN2at4impl22PythonTorchFunctionTLS18get_disabled_stateEv": fn() -> u32;

@@ -77,15 +77,43 @@ pub(crate) struct Autocast {
 pub(crate) struct Tls {
     library: Loaded,
     autograd_state: unsafe extern "C" fn() -> *mut u8,
+    /// Where that state has its bits.
+    autograd_bits: usize,
     function_state: unsafe extern "C" fn() -> u32,
     set_function_state: unsafe extern "C" fn(u32),
+}
+
+fn unknown_layout() -> UnknownTorch {
+    UnknownTorch::new("its thread-local state has an unknown layout")
+}
+
+/// The bits come first, or in older releases after an optional Python object of three words.
+fn find_autograd_bits(symbols: &Symbols) -> Option<usize> {
+    // SAFETY: these touch only this thread's state, which is longer than a byte unless it starts with the bits.
+    unsafe {
+        let before = (symbols.grad_enabled)();
+        let follows = |offset: usize, enabled: bool| {
+            (symbols.set_grad_enabled)(enabled);
+            *(symbols.autograd_state)().add(offset) & GRAD == u8::from(enabled)
+        };
+        let found = [0, 3 * size_of::<usize>()].into_iter().find(|&at| follows(at, true) && follows(at, false));
+        (symbols.set_grad_enabled)(before);
+        found
+    }
 }
 
 impl Tls {
     pub fn find(library: Loaded, symbols: &Symbols) -> Result<Tls, UnknownTorch> {
         library.address(LOCAL_KEYS).ok_or_else(|| UnknownTorch::new("it does not export its local dispatch keys"))?;
         let Symbols { autograd_state, function_state, set_function_state, .. } = *symbols;
-        Ok(Tls { library, autograd_state, function_state, set_function_state })
+        let autograd_bits = find_autograd_bits(symbols).ok_or_else(unknown_layout)?;
+        Ok(Tls { library, autograd_state, autograd_bits, function_state, set_function_state })
+    }
+
+    #[inline]
+    fn autograd(&self) -> *mut u8 {
+        // SAFETY: it only finds this thread's variable, which is known to reach that far.
+        unsafe { (self.autograd_state)().add(self.autograd_bits) }
     }
 
     fn local_keys(&self) -> *mut [u64; 2] {
@@ -101,7 +129,7 @@ impl Tls {
         // SAFETY: both pointers lead to this thread's own variables.
         unsafe {
             let [included, excluded] = *self.local_keys();
-            Switches { included, excluded, autograd: *(self.autograd_state)(), torch_function: (self.function_state)() }
+            Switches { included, excluded, autograd: *self.autograd(), torch_function: (self.function_state)() }
         }
     }
 
@@ -109,7 +137,7 @@ impl Tls {
         // SAFETY: as in `read`.
         unsafe {
             *self.local_keys() = [switches.included, switches.excluded];
-            *(self.autograd_state)() = switches.autograd;
+            *self.autograd() = switches.autograd;
             (self.set_function_state)(switches.torch_function);
         }
     }
@@ -228,7 +256,7 @@ pub(crate) fn cross_check(py: Python<'_>, torch: &Torch) -> Result<(), UnknownTo
             && module.call_method1("is_autocast_enabled", ("cpu",))?.is_truthy()? == on
             && module.getattr("_C")?.call_method0("_is_torch_function_all_disabled")?.is_truthy()?;
         if !agrees {
-            return Err(UnknownTorch::new("its thread-local state has an unknown layout"));
+            return Err(unknown_layout());
         }
     }
     Ok(())
