@@ -81,7 +81,7 @@ retain_grad = torch.Tensor.retain_grad
 
 def as_subclass(tensor: torch.Tensor, subclass: type[torch.Tensor]) -> torch.Tensor:
     with torch.enable_grad(), torch._C.DisableTorchFunction():
-        return tensor.as_subclass(subclass)
+        return tensor if type(tensor) is subclass else tensor.as_subclass(subclass)
 
 
 def as_tensor(number: float) -> torch.Tensor:

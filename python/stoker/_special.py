@@ -34,6 +34,24 @@ _TORCH_FUNCTIONS = {
     "torch._dynamo": {"graph_break": "break", "is_compiling": "true"},
     "torch.random": {"get_rng_state": "generator_state"},
     "torch": {"_check": "check"},
+    "torch.autograd": {"_make_grads": "model seeds_for"},
+    "torch.autograd.graph": {"_engine_run_backward": "model run_backward"},
+    "torch._functorch.vmap": {"vmap_impl": "unbroken", "lazy_load_decompositions": "set_up"},
+    "torch._functorch.eager_transforms": {
+        "_autograd_grad": "model transform_gradients",
+        "_jvp_with_argnums": "model push_forward",
+    },
+    # These look for torch.export before they call the C function of the same name.
+    "torch._functorch.predispatch": dict.fromkeys(
+        [
+            "_add_batch_dim",
+            "_remove_batch_dim",
+            "_vmap_increment_nesting",
+            "_vmap_decrement_nesting",
+            "_unwrap_for_grad",
+        ],
+        "functorch",
+    ),
 }
 _DRAWS = {"draw_int": "randint randrange", "draw_float": "betavariate expovariate gammavariate gauss normalvariate"}
 
@@ -51,6 +69,13 @@ def special_functions() -> Iterator[tuple[Any, str]]:
         members = vars(sys.modules[module]) if module in sys.modules else {}
         yield from ((members[name], treatment) for name, treatment in treatments.items() if name in members)
     yield torch.Tensor.register_hook, "register_hook"
+    yield torch.Tensor.__deepcopy__, "model copied_deeply"
+    yield torch.Tensor.__reduce_ex__, "model reduced"
+    yield torch._ops.HigherOrderOperator.__call__, "model higher_order"
+    for name in ("grad_and_value_impl", "_vjp_with_argnums"):
+        # Its wrapper only forbids saved-tensor hooks.
+        transform = getattr(torch._functorch.eager_transforms, name)
+        yield from ((transform, "unwrap"), (transform.__wrapped__, "unbroken"))
     yield torch.autograd.profiler.record_function.__enter__, "nothing"
     yield torch.autograd.profiler.record_function.__exit__, "nothing"
     # This wrapper hides torch's own functions from its own compiler. All that it makes share one code object.

@@ -1,4 +1,4 @@
-//! Scripts: the straight-line Python side of a plan. One runs the graphs, replays the side effects and
+//! Scripts: the Python side of a plan. One runs the graphs, replays the side effects and
 //! builds the values that the call hands on.
 
 use bincode::{Decode, Encode};
@@ -7,8 +7,13 @@ use crate::guard::{Literal, Path};
 use crate::{Cond, Real, Size};
 
 crate::index_type!(
-    /// A Python object in a running script, assigned once.
+    /// A Python object in a running script.
     Var, "o"
+);
+
+crate::index_type!(
+    /// A place in a script.
+    Label, "l"
 );
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
@@ -57,6 +62,12 @@ pub enum Action {
     },
     /// Later actions cannot be undone, so a failure after this may not be retried eagerly.
     Commit,
+    Label(Label),
+    /// For `torch.cond` and `torch.while_loop`. It is not taken if `unless` is true.
+    Jump {
+        to: Label,
+        unless: Option<Var>,
+    },
 }
 
 /// A frame that goes on after a graph break.

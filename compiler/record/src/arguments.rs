@@ -115,7 +115,9 @@ pub fn parse<'py>(
 fn traced_argument(session: &Session, object: &Obj<'_>) -> Result<Option<Arg<Operand>>, Failure> {
     let known = session.tape().find(object);
     let tensor = match (known, from_python(&session.symbols, object)) {
-        (Some(tensor), _) => tensor,
+        (Some(tensor), _) if session.tape().is_current(tensor) => tensor,
+        // Only a transform's wrapper, or what it saved, can bring one here.
+        (Some(_), _) => return unsupported("a torch.func transform that spans several graphs"),
         (None, Some(number)) => {
             return Ok(Some(match session.symbols.simplify(&number) {
                 Number::Int(size) => Arg::Int(size),

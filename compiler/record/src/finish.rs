@@ -10,9 +10,10 @@ use stoker_ir::graph::{Arg, Backward, Base, Output, Write};
 
 use crate::arguments::{Operand, requires_grad};
 use crate::numbers::eq;
+use crate::reach::Histories;
 use crate::session::Session;
 use crate::tape::{StorageId, pure};
-use crate::{Failure, Obj, Segment, TensorId, layout, reach, unsupported};
+use crate::{Failure, Obj, Segment, TensorId, layout, unsupported};
 
 struct Closer<'a, 'py> {
     this: &'a Bound<'py, Session>,
@@ -43,6 +44,10 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
         outputs.extend(tensors);
     }
     closer.add_writes()?;
+
+    let histories = outputs.iter().map(|&tensor| closer.history(tensor)).collect::<Result<Vec<_>, _>>()?;
+    let spent = outputs.iter().zip(closer.spent(&histories)?).filter_map(|(tensor, spent)| spent.then_some(*tensor));
+    let spent = spent.collect();
     closer.add_backward()?;
 
     let mut draft = std::mem::take(session.tape().draft());
@@ -51,7 +56,7 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
     let restrided = moved.map(|input| (input.handle, Operand::of(&tape, input.stand_in).ty)).collect();
     draft.graph.inputs = draft.inputs.iter().map(|input| input.value).collect();
     let inputs = draft.inputs.iter().map(|input| input.handle).collect();
-    Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided })
+    Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided, spent })
 }
 
 impl<'py> Closer<'_, 'py> {
@@ -66,6 +71,13 @@ impl<'py> Closer<'_, 'py> {
     fn history(&self, tensor: TensorId) -> Result<Obj<'py>, Failure> {
         let object = self.object(tensor);
         Session::record(self.this, || object.getattr(intern!(object.py(), "grad_fn")))
+    }
+
+    fn spent(&self, histories: &[Obj<'py>]) -> Result<Vec<bool>, Failure> {
+        if !self.session.tape().draft().is_differentiated {
+            return Ok(vec![false; histories.len()]);
+        }
+        Session::record(self.this, || Ok(Histories::of(histories)?.spent()))
     }
 
     fn add_result(&mut self, tensor: TensorId) -> usize {
@@ -152,9 +164,14 @@ impl<'py> Closer<'_, 'py> {
         session.tape().flush_assertions();
         let (mut roots, mut seeds, mut tangents) = (Vec::new(), Vec::new(), Vec::new());
         let mut histories = Vec::new();
-        for (position, result) in self.results.iter().enumerate() {
+        for result in &self.results {
             // A view made with autograd off claims to require grad, but leads nowhere.
             histories.push(Session::record(self.this, || result.getattr(intern!(py, "grad_fn")))?);
+        }
+        for (position, (result, is_spent)) in self.results.iter().zip(self.spent(&histories)?).enumerate() {
+            if is_spent {
+                histories[position] = py.None().into_bound(py);
+            }
             if histories[position].is_none() {
                 tangents.push(None);
                 continue;
@@ -180,7 +197,7 @@ impl<'py> Closer<'_, 'py> {
         }
 
         let objects: Vec<_> = leaves.iter().map(|leaf| leaf.map(|leaf| self.object(leaf))).collect();
-        let sources = reach::sources(&histories, &objects)?;
+        let sources = Histories::of(&histories)?.sources(&objects);
 
         let first_node = session.tape().draft().graph.nodes.len();
         let args =

@@ -31,6 +31,7 @@ use pyo3::prelude::*;
 use stoker_ir::graph::Graph;
 use stoker_ir::{Bindings, Cond, Real, Size, TensorType};
 
+pub use numbers::Scope;
 pub use recorder::Recorder;
 
 type Obj<'py> = Bound<'py, PyAny>;
@@ -98,7 +99,7 @@ pub enum Symbolic {
     Bool(Cond),
 }
 
-/// What one of torch's C callables does. All three kinds go through [`Recorder::call`].
+/// What one of torch's C callables does. All kinds go through [`Recorder::call`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// Takes or makes tensors.
@@ -107,6 +108,8 @@ pub enum Role {
     Query,
     /// Changes this thread's state, so a plan must repeat the call.
     Setter,
+    /// Enters or leaves a `torch.func` transform, or wraps or unwraps a tensor for one. A plan repeats none of it.
+    Transform,
 }
 
 pub struct Recording {
@@ -131,4 +134,6 @@ pub struct Segment {
     pub outputs: Vec<TensorId>,
     /// Tensors from outside the graph that must then get these sizes and strides, by `as_strided_`.
     pub restrided: Vec<(TensorId, TensorType)>,
+    /// Outputs whose history a backward in the graph has used up. They must require grad, but refuse to give any.
+    pub spent: Vec<TensorId>,
 }

@@ -32,7 +32,13 @@ const QUERIES: &str = "
     _are_functorch_transforms_active _len_torch_dispatch_stack _is_fwd_grad_enabled _infer_size _log_api_usage_once
     _nn._parse_to device Size finfo iinfo Size.numel dtype.to_real dtype.to_complex
     _functorch.is_batchedtensor _functorch.is_functorch_wrapped_tensor _functorch.is_gradtrackingtensor
-    _functorch.peek_interpreter_stack _functorch.maybe_current_level";
+    _functorch.peek_interpreter_stack _functorch.maybe_current_level _is_fake_tensor";
+
+/// In `torch._C._functorch`. Forward mode is absent: its levels belong to the whole process.
+const TRANSFORMS: &str = "
+    _vmap_increment_nesting _vmap_decrement_nesting _add_batch_dim _remove_batch_dim _grad_increment_nesting
+    _grad_decrement_nesting _wrap_for_grad _unwrap_for_grad get_inplace_requires_grad_allowed
+    set_inplace_requires_grad_allowed";
 
 const SETTERS: &str = "
     _set_grad_enabled set_autocast_enabled set_autocast_cpu_enabled set_autocast_dtype set_autocast_cpu_dtype
@@ -96,6 +102,8 @@ impl Roles {
         CONSTRUCTORS.split_whitespace().for_each(|name| add(torch.module(py), name, Role::Operator));
         QUERIES.split_whitespace().for_each(|name| add(native, name, Role::Query));
         SETTERS.split_whitespace().for_each(|name| add(native, name, Role::Setter));
+        let functorch = native.getattr("_functorch")?;
+        TRANSFORMS.split_whitespace().for_each(|name| add(&functorch, name, Role::Transform));
         let ops = py.import("torch._ops")?;
         Ok(Roles {
             by_address,

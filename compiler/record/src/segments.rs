@@ -70,6 +70,7 @@ pub fn add_input<'py>(
             tape.start_segment();
         }
     }
+    let _outside = session.outside_transforms(py)?;
     let (mut object, first, value) = session.placeholder(py, ty)?;
     if tracking != Tracking::Untracked {
         object.setattr(intern!(py, "requires_grad"), true)?;
@@ -130,17 +131,25 @@ impl Handles {
 
     /// What stands for this handle in the current segment.
     pub fn current(&mut self, this: &Bound<'_, Session>, handle: TensorId) -> Result<TensorId, Failure> {
-        let latest = self.latest.get(&handle).copied().unwrap_or(handle);
-        let tape = this.get().tape();
-        let storage = tape.storage(tape.storage_of(latest));
-        if storage.segment == tape.segment {
-            return Ok(latest);
+        if !this.get().tape().is_current(self.latest(handle)) {
+            let object = this.get().tape().object(this.py(), self.latest(handle));
+            let _outside = this.get().outside_transforms(this.py())?;
+            self.renew(this, handle, Session::record(this, || Tracking::of(&object))?)?;
         }
-        let (family, ty, object) = (storage.family, Operand::of(&tape, latest).ty, tape.object(this.py(), latest));
+        Ok(self.latest(handle))
+    }
+
+    fn latest(&self, handle: TensorId) -> TensorId {
+        self.latest.get(&handle).copied().unwrap_or(handle)
+    }
+
+    /// Makes a tensor of an earlier segment an input of the current one.
+    pub fn renew(&mut self, this: &Bound<'_, Session>, handle: TensorId, tracking: Tracking) -> Result<(), Failure> {
+        let (latest, tape) = (self.latest(handle), this.get().tape());
+        let (family, ty) = (tape.family_of(latest), Operand::of(&tape, latest).ty);
         drop(tape);
-        let tracking = Session::record(this, || Tracking::of(&object))?;
         let (_, stand_in) = add_input(this, ty, tracking, Some(handle), Some(family))?;
         self.latest.insert(handle, stand_in);
-        Ok(stand_in)
+        Ok(())
     }
 }

@@ -124,6 +124,12 @@ impl Session {
         })
     }
 
+    /// Until the result is dropped, operators are not seen by the `torch.func` transforms that are open.
+    pub fn outside_transforms<'py>(&self, py: Python<'py>) -> PyResult<Option<Context<'py>>> {
+        let is_inside = self.tape().transforms > 0;
+        is_inside.then(|| Context::enter(self.torch.native.bind(py).call_method0("_DisableFuncTorch")?)).transpose()
+    }
+
     /// Hides torch function modes, which are the interpreter's to follow. Turns inference mode into `no_grad`, since it
     /// would skip the dispatch keys at which composites expand.
     pub fn prepare_thread<'py>(&self, py: Python<'py>) -> PyResult<[Option<Context<'py>>; 2]> {

@@ -72,6 +72,8 @@ pub struct Draft {
     pub graph: Graph,
     pub inputs: Vec<Input>,
     pub objects: Vec<Py<PyAny>>,
+    /// The traced code has run a backward in it.
+    pub is_differentiated: bool,
 }
 
 pub struct Tape {
@@ -103,6 +105,8 @@ pub struct Tape {
     pub checkpoint: (usize, usize),
     /// Set while an input is given a history, by a `clone` that the graph must not see.
     pub next_clone_aliases: bool,
+    /// How many `torch.func` transforms are open.
+    pub transforms: usize,
 }
 
 pub fn pure(name: &str) -> Op {
@@ -130,6 +134,7 @@ impl Tape {
             is_predicting: false,
             checkpoint: (0, 0),
             next_clone_aliases: false,
+            transforms: 0,
         }
     }
 
@@ -143,6 +148,17 @@ impl Tape {
 
     pub fn object<'py>(&self, py: Python<'py>, tensor: TensorId) -> Obj<'py> {
         self.stand_ins[tensor.index()].0.bind(py).clone()
+    }
+
+    /// The input of this segment that a stand-in is.
+    pub fn input(&self, tensor: TensorId) -> Option<&Input> {
+        let storage = self.storage(self.storage_of(tensor));
+        let position = storage.input.filter(|_| storage.segment == self.segment)?;
+        Some(&self.drafts[self.segment].inputs[position]).filter(|input| input.stand_in == tensor)
+    }
+
+    pub fn is_current(&self, tensor: TensorId) -> bool {
+        self.storage(self.storage_of(tensor)).segment == self.segment
     }
 
     pub fn window_of(&self, tensor: TensorId) -> WindowId {

@@ -20,6 +20,7 @@ use crate::outside::containers::Shadow;
 use crate::outside::journal::Journal;
 use crate::outside::reads::Reads;
 use crate::script::Builder;
+use crate::tensors::gradients::Gradients;
 use crate::tensors::overrides::Overrides;
 use crate::{Obj, Request};
 
@@ -134,6 +135,7 @@ pub struct Tracer<'a, 'py> {
     pub builder: RefCell<Builder<'py>>,
     pub callbacks: RefCell<Callbacks<'py>>,
     pub overrides: RefCell<Overrides<'py>>,
+    pub gradients: RefCell<Gradients<'py>>,
     pub context_writes: RefCell<Vec<ContextWrite<'py>>>,
     /// The attention backends that the traced code has turned on or off, by name.
     pub attention_backends: RefCell<FxHashMap<String, bool>>,
@@ -179,6 +181,7 @@ impl<'a, 'py> Tracer<'a, 'py> {
             builder: RefCell::default(),
             callbacks: RefCell::default(),
             overrides: RefCell::default(),
+            gradients: RefCell::default(),
             context_writes: RefCell::default(),
             attention_backends: RefCell::default(),
             shares_memory_with_numpy: Cell::new(false),

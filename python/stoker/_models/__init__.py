@@ -5,9 +5,24 @@ function and override on the way. Models are only ever interpreted, never run. T
 they may name only builtins, C objects and each other.
 """
 
-from stoker._models import base, dicts, iteration, objects, operators, ordering, patterns, sequences, tensors, text
-from stoker._models.base import MODELS, PRIMITIVES
+from stoker._models import (
+    base,
+    control,
+    dicts,
+    gradients,
+    iteration,
+    objects,
+    operators,
+    ordering,
+    patterns,
+    sequences,
+    tensors,
+    text,
+)
+from stoker._models.base import MODELS
+from stoker._models.control import higher_order
 from stoker._models.dicts import mapping_items
+from stoker._models.gradients import copied_deeply, push_forward, reduced, run_backward, seeds_for, transform_gradients
 from stoker._models.iteration import iterate_by_index
 from stoker._models.operators import apply_attrgetter, apply_itemgetter, apply_methodcaller
 from stoker._models.patterns import match_class, match_keys
@@ -15,9 +30,23 @@ from stoker._models.sequences import search
 from stoker._models.tensors import dispatch, run_forward, switched_attention
 from stoker._models.text import format_part
 
+PRIMITIVES = base.PRIMITIVES + control.PRIMITIVES + gradients.PRIMITIVES
 NAMESPACES = [
     vars(module)
-    for module in (base, dicts, iteration, objects, operators, ordering, patterns, sequences, tensors, text)
+    for module in (
+        base,
+        control,
+        dicts,
+        gradients,
+        iteration,
+        objects,
+        operators,
+        ordering,
+        patterns,
+        sequences,
+        tensors,
+        text,
+    )
 ]
 
 # The interpreter looks these up by name.
@@ -29,6 +58,13 @@ __all__ = [
     "apply_itemgetter",
     "apply_methodcaller",
     "dispatch",
+    "higher_order",
+    "copied_deeply",
+    "push_forward",
+    "reduced",
+    "run_backward",
+    "seeds_for",
+    "transform_gradients",
     "format_part",
     "iterate_by_index",
     "mapping_items",

@@ -9,7 +9,7 @@ use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use stoker_cpython::{Obj, call_from};
 use stoker_guards::to_python;
 use stoker_ir::Bindings;
-use stoker_ir::script::{Action, Make, Var};
+use stoker_ir::script::{Action, Label, Make, Var};
 use stoker_tensors::{Executable, RunError};
 
 /// The object that an action needs on every run: its value, its attribute's name or its keywords.
@@ -59,12 +59,13 @@ impl<'py> Run<'py> {
         vars.iter().map(|var| self.get(*var).cloned()).collect()
     }
 
+    /// Gives the label at which to go on, if not at the next action.
     pub fn act(
         &mut self,
         action: &Action,
         constant: Option<&Obj<'py>>,
         graphs: &[Arc<Executable>],
-    ) -> Result<(), RunError> {
+    ) -> Result<Option<Label>, RunError> {
         match action {
             Action::Let(var, make) => self.vars[var.index()] = Some(self.make(make, constant)?),
             Action::Graph { graph, inputs, objects, outputs } => {
@@ -76,8 +77,18 @@ impl<'py> Run<'py> {
                 }
             }
             Action::Commit => self.committed = true,
+            Action::Label(_) => {}
+            Action::Jump { to, unless: Some(condition) } => {
+                return Ok((!self.get(*condition)?.is_truthy().map_err(RunError::Raise)?).then_some(*to));
+            }
+            Action::Jump { to, unless: None } => {
+                // A loop may be long, or endless.
+                self.py.detach(|| ());
+                self.py.check_signals().map_err(RunError::Raise)?;
+                return Ok(Some(*to));
+            }
         }
-        Ok(())
+        Ok(None)
     }
 
     fn make(&mut self, make: &Make, constant: Option<&Obj<'py>>) -> Result<Obj<'py>, RunError> {

@@ -1,5 +1,6 @@
 //! A plan that is ready to serve calls.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pyo3::exceptions::PyValueError;
@@ -8,7 +9,7 @@ use stoker_cpython::Obj;
 use stoker_guards::{Linked, Match};
 use stoker_ir::guard::Path;
 use stoker_ir::plan::{Plan, StopKind};
-use stoker_ir::script::{Action, Ending, LiveFrame, Make, Var};
+use stoker_ir::script::{Action, Ending, Label, LiveFrame, Make, Var};
 use stoker_tensors::{Executable, RunError};
 use stoker_torch::State;
 
@@ -24,6 +25,8 @@ pub struct Installed {
     graphs: Vec<Arc<Executable>>,
     /// By action.
     constants: Vec<Option<Py<PyAny>>>,
+    /// The position of each label among the actions.
+    labels: BTreeMap<Label, usize>,
 }
 
 impl Installed {
@@ -39,7 +42,11 @@ impl Installed {
         });
         let guards = Linked::wanting(py, &capture.guards, &found.collect::<Vec<Path>>())?;
         let constants = capture.script.actions.iter().map(|action| constant(py, action)).collect::<PyResult<_>>()?;
-        Ok(Installed { plan, guards, graphs, constants })
+        let labels = capture.script.actions.iter().enumerate().filter_map(|(position, action)| match action {
+            Action::Label(label) => Some((*label, position)),
+            _ => None,
+        });
+        Ok(Installed { labels: labels.collect(), plan, guards, graphs, constants })
     }
 
     pub fn plan(&self) -> &Arc<Plan> {
@@ -59,11 +66,7 @@ impl Installed {
     pub fn run<'py>(&self, py: Python<'py>, found: Match<'py>) -> Outcome<'py> {
         let script = &self.plan.capture.script;
         let mut run = Run::new(py, script.vars, found);
-        let mut actions = script.actions.iter().zip(&self.constants);
-        let acted = actions.try_for_each(|(action, constant)| {
-            run.act(action, constant.as_ref().map(|constant| constant.bind(py)), &self.graphs)
-        });
-        match acted.and_then(|()| self.end(&run)) {
+        match self.act(py, &mut run).and_then(|()| self.end(&run)) {
             Ok(outcome) => outcome,
             Err(RunError::Raise(error)) => Outcome::Raise(error),
             Err(RunError::Retry) if !run.committed => Outcome::Eager,
@@ -73,6 +76,15 @@ impl Installed {
             },
             Err(RunError::Fault(message)) => Outcome::Fault { message, committed: run.committed },
         }
+    }
+
+    fn act<'py>(&self, py: Python<'py>, run: &mut Run<'py>) -> Result<(), RunError> {
+        let mut next = 0;
+        while let Some(action) = self.plan.capture.script.actions.get(next) {
+            let constant = self.constants[next].as_ref().map(|constant| constant.bind(py));
+            next = run.act(action, constant, &self.graphs)?.map_or(next + 1, |label| self.labels[&label]);
+        }
+        Ok(())
     }
 
     fn end<'py>(&self, run: &Run<'py>) -> Result<Outcome<'py>, RunError> {

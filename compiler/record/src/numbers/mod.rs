@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod facts;
+mod late;
 mod node;
 mod substitute;
 mod symbols;
@@ -11,6 +12,7 @@ use stoker_ir::{Compare, Cond, Real, Size};
 
 pub use arithmetic::arithmetic;
 pub use facts::solve;
+pub use late::Scope;
 pub use node::{from_python, to_python};
 pub use substitute::{Replacements, Substitute};
 pub use symbols::Symbols;

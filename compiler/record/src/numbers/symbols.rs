@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::{Bindings, Compare, Cond, Real, RealSym, Size, Sym};
 
 use super::facts::{Facts, Range, solve};
+use super::late::{Late, Scope};
 use super::{Number, Replacements, Substitute, eq, ge, not};
 use crate::Failure;
 
@@ -21,8 +22,9 @@ const LATE_HINT: i64 = 64;
 #[derive(Default)]
 struct Table {
     hints: Bindings,
-    late_ints: FxHashSet<Sym>,
-    late_reals: FxHashSet<RealSym>,
+    late: Late,
+    /// Every assertion so far.
+    assumptions: Vec<Cond>,
     /// Sizes that are still allowed to be 1, each with the position of its guard.
     may_be_one: FxHashMap<Sym, usize>,
     facts: Facts,
@@ -43,38 +45,12 @@ impl Table {
         sym
     }
 
-    fn size_is_late(&self, size: &Size) -> bool {
-        let mut late = false;
-        size.visit_symbols(&mut |sym| late |= self.late_ints.contains(&sym));
-        late
-    }
-
-    fn real_is_late(&self, real: &Real) -> bool {
-        match real {
-            Real::Const(_) => false,
-            Real::Sym(sym) => self.late_reals.contains(sym),
-            Real::FromInt(size) => self.size_is_late(size),
-            Real::Unary(_, operand) => self.real_is_late(operand),
-            Real::Binary(_, left, right) => self.real_is_late(left) || self.real_is_late(right),
-        }
-    }
-
-    fn is_late(&self, cond: &Cond) -> bool {
-        match cond {
-            Cond::Const(_) => false,
-            Cond::Ints(_, left, right) => self.size_is_late(left) || self.size_is_late(right),
-            Cond::Reals(_, left, right) => self.real_is_late(left) || self.real_is_late(right),
-            Cond::Not(cond) => self.is_late(cond),
-            Cond::All(conds) | Cond::Any(conds) => conds.iter().any(|cond| self.is_late(cond)),
-        }
-    }
-
     fn decide(&mut self, cond: &Cond) -> Option<bool> {
         let cond = cond.replaced(&self.known);
         if let Some(answer) = self.facts.prove(&cond) {
             return Some(answer);
         }
-        if self.is_late(&cond) {
+        if self.late.has_cond(&cond) {
             return None;
         }
         let answer = cond.eval(&self.hints);
@@ -90,7 +66,7 @@ impl Table {
                 return open.into_iter().for_each(|part| self.require(part.replaced(&self.known)));
             }
         }
-        let late = self.is_late(&cond);
+        let late = self.late.has_cond(&cond);
         if let (false, Cond::Ints(Compare::Ne | Compare::Lt | Compare::Gt, left, right)) = (late, &cond) {
             // Most such questions only ask whether a size is 1, and one guard for each size answers them all.
             for sym in self.facts.difference(left, right).symbols() {
@@ -105,13 +81,14 @@ impl Table {
         }
         if late {
             self.assertions.push(cond.clone());
+            self.assumptions.push(cond.clone());
         } else {
             self.conditions.push(cond.clone());
         }
         self.facts.learn(&cond);
         let Cond::Ints(Compare::Eq, left, right) = &cond else { return };
         let difference = if late { left - right } else { self.facts.difference(left, right) };
-        if let Some((sym, formula)) = solve(&difference, &|sym| !late || self.late_ints.contains(&sym)) {
+        if let Some((sym, formula)) = solve(&difference, &|sym| !late || self.late.ints.contains(&sym)) {
             let range = self.facts.range(&sym.into());
             self.facts.restrict(&formula, range);
             self.known.insert(sym, &formula);
@@ -122,7 +99,7 @@ impl Table {
     }
 
     fn fix_real(&mut self, real: &Real) -> Option<f64> {
-        if self.real_is_late(real) {
+        if self.late.has_real(real) {
             return None;
         }
         let value = real.eval(&self.hints);
@@ -182,7 +159,7 @@ impl Symbols {
     pub fn new_late_int(&self, low: i64, high: i64) -> Sym {
         let mut table = self.table();
         let sym = table.new_int(LATE_HINT.clamp(low, high), Range::new(low.into(), high.into()));
-        table.late_ints.insert(sym);
+        table.late.ints.insert(sym);
         sym
     }
 
@@ -192,7 +169,7 @@ impl Symbols {
 
     pub fn new_late_real(&self) -> RealSym {
         let sym = self.new_real(1.0);
-        self.table().late_reals.insert(sym);
+        self.table().late.reals.insert(sym);
         sym
     }
 
@@ -202,7 +179,7 @@ impl Symbols {
 
     pub fn is_late(&self, number: &Number) -> bool {
         let table = self.table();
-        table.is_late(&number.truth().replaced(&table.known))
+        table.late.has_cond(&number.truth().replaced(&table.known))
     }
 
     pub fn simplify<T: Substitute>(&self, value: &T) -> T {
@@ -270,7 +247,7 @@ impl Symbols {
         }
         let mut table = self.table();
         let size = size.replaced(&table.known);
-        if table.size_is_late(&size) {
+        if table.late.has_size(&size) {
             return None;
         }
         for sym in size.symbols() {
@@ -293,6 +270,16 @@ impl Symbols {
             Number::Bool(cond) => self.decide(&cond).map(|value| Number::Bool(Cond::Const(value))),
         };
         fixed.ok_or_else(Failure::needs_value)
+    }
+
+    pub fn open_scope(&self) -> Scope {
+        let table = self.table();
+        Scope { late: table.late.clone(), assumptions: table.assumptions.len() }
+    }
+
+    /// Whether an assertion since the scope began is about a late symbol from before it.
+    pub fn has_assumed_about(&self, scope: &Scope) -> bool {
+        self.table().assumptions[scope.assumptions..].iter().any(|cond| scope.late.has_cond(cond))
     }
 
     /// The assertions that the graph does not have yet.
@@ -318,6 +305,6 @@ impl Symbols {
     /// The guards, what they prove, the late symbols, and the hints.
     pub fn outcome(&self) -> (Vec<Cond>, Replacements, FxHashSet<Sym>, Bindings) {
         let table = self.table();
-        (table.conditions.clone(), table.guarded.clone(), table.late_ints.clone(), table.hints.clone())
+        (table.conditions.clone(), table.guarded.clone(), table.late.ints.clone(), table.hints.clone())
     }
 }

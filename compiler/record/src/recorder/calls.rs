@@ -6,10 +6,11 @@ use pyo3::types::{PyDict, PyTuple};
 use stoker_torch::TensorRef;
 
 use super::Recorder;
-use crate::arguments::{Operand, requires_grad};
+use crate::arguments::Operand;
 use crate::builtins::{Invocation, set_requires_grad};
 use crate::nested::{Arguments, Swaps, map_arguments, swapped_back};
 use crate::numbers::{Number, to_python};
+use crate::segments::Tracking;
 use crate::session::Session;
 use crate::{Failure, Obj, Role, custom, unsupported};
 
@@ -32,8 +33,10 @@ impl Recorder {
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> Result<Obj<'py>, Failure> {
         let known = self.roles.find(callable);
-        if let Some(known) = known.filter(|known| known.role != Role::Operator) {
-            return self.call_directly(&known.name, callable, args, kwargs);
+        match known.map(|known| (known.role, &known.name)) {
+            Some((Role::Query | Role::Setter, name)) => return self.call_directly(name, callable, args, kwargs),
+            Some((Role::Transform, name)) => return self.call_transform(name, callable, args, kwargs),
+            Some((Role::Operator, _)) | None => {}
         }
         let (py, this) = (callable.py(), self.session.bind(callable.py()));
         let _prepared = this.get().prepare_thread(py)?;
@@ -52,6 +55,9 @@ impl Recorder {
             (current_args, current_kwargs) = self.current_arguments(args, kwargs, &mut swaps)?;
         }
         let invocation = Invocation { this, callable, args: &current_args, kwargs: current_kwargs.as_ref() };
+        if is_custom && self.in_transform() {
+            return unsupported("a custom operator inside a torch.func transform");
+        }
         if is_custom {
             let mut needs_grad = false;
             map_arguments(invocation.args, invocation.kwargs, &mut |object| {
@@ -113,7 +119,7 @@ impl Recorder {
         }
     }
 
-    fn current_arguments<'py>(
+    pub(super) fn current_arguments<'py>(
         &self,
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
@@ -192,8 +198,10 @@ impl Recorder {
         let this = self.session.bind(object.py());
         let Some(handle) = this.get().tape().find(object) else {
             return match TensorRef::of(object) {
-                Some(_) => unsupported("a real tensor among the arguments of a traced call"),
-                None => Ok(object.clone()),
+                Some(_) if self.wrapped(object).is_none() => {
+                    unsupported("a real tensor among the arguments of a traced call")
+                }
+                _ => Ok(object.clone()),
             };
         };
         let current = self.handles.borrow_mut().current(this, handle)?;
@@ -227,13 +235,13 @@ impl Recorder {
         let _prepared = this.get().prepare_thread(py)?;
         let mut swaps = Swaps::new();
         let current = self.current(tensor, &mut swaps)?;
-        let is_input = || {
-            let tape = this.get().tape();
-            tape.find(&current).is_none_or(|id| tape.drafts[tape.segment].inputs.iter().any(|own| own.stand_in == id))
-        };
         let is_known = match name {
-            "is_leaf" | "retains_grad" | "grad" => !is_input(),
-            "grad_fn" => !requires_grad(&current)?,
+            "is_leaf" => true,
+            "retains_grad" | "grad" => {
+                let tape = this.get().tape();
+                tape.find(&current).is_some_and(|id| tape.input(id).is_none())
+            }
+            "grad_fn" => Session::record(this, || Tracking::of(&current))? != Tracking::WithHistory,
             _ => ATTRIBUTES.split_whitespace().any(|known| known == name),
         };
         if !is_known {

@@ -1,6 +1,8 @@
 //! The interpreter's side of the recorder.
 
 mod calls;
+mod gradients;
+mod transforms;
 
 use std::cell::{Cell, RefCell};
 
@@ -11,7 +13,7 @@ use stoker_ir::{Real, RealSym, Sym, TensorType};
 use stoker_torch::{Entered, State, TensorRef};
 
 use crate::arguments::{Operand, type_of};
-use crate::numbers::{self, Number, Symbols, from_python, not, to_python};
+use crate::numbers::{self, Number, Scope, Symbols, from_python, not, to_python};
 use crate::renumber::{Renumberer, drop_unused_inputs};
 use crate::roles::Roles;
 use crate::segments::{Handles, Tracking, add_input};
@@ -27,6 +29,8 @@ pub struct Recorder {
     autocast_depth: Cell<i64>,
     /// Inference modes that the trace has entered. Each restores an earlier state when it is left or freed.
     open_modes: RefCell<Vec<Py<PyAny>>>,
+    /// Until then no tensor is a transform's wrapper.
+    has_transformed: Cell<bool>,
     _state: Entered,
 }
 
@@ -46,6 +50,7 @@ impl Recorder {
             handles: RefCell::default(),
             autocast_depth: Cell::new(0),
             open_modes: RefCell::default(),
+            has_transformed: Cell::new(false),
             _state: entered,
         })
     }
@@ -95,6 +100,9 @@ impl Recorder {
         if session.torch.is_stand_in(object) {
             return session.tape().find(object).map(Symbolic::Tensor);
         }
+        if let Some(inner) = self.wrapped(object) {
+            return Some(Symbolic::Tensor(inner));
+        }
         let number = session.torch.is_symbolic_number(object).then(|| from_python(self.symbols(), object))??;
         Some(match self.symbols().simplify(&number) {
             Number::Int(size) => Symbolic::Int(size),
@@ -130,6 +138,16 @@ impl Recorder {
         Ok(self.symbols().expect(if truth { number.truth() } else { not(number.truth()) }).is_some())
     }
 
+    /// Begins code that not every call will run.
+    pub fn open_scope(&self) -> Scope {
+        self.symbols().open_scope()
+    }
+
+    /// Fails if that code assumed something of an earlier number from a tensor, which later code would count on.
+    pub fn close_scope(&self, scope: &Scope) -> Result<(), Failure> {
+        if self.symbols().has_assumed_about(scope) { Err(Failure::needs_value()) } else { Ok(()) }
+    }
+
     /// Says that the script needs the real tensor.
     ///
     /// # Panics
@@ -148,6 +166,9 @@ impl Recorder {
     /// Ends the current segment, and gives its number. Stand-ins stay usable, as inputs of later segments.
     pub fn cut(&self, py: Python<'_>) -> Result<usize, Failure> {
         let mut tape = self.session.bind(py).get().tape();
+        if tape.transforms > 0 {
+            return unsupported("code that must run on real tensors, inside a torch.func transform");
+        }
         tape.start_segment();
         Ok(tape.segment - 1)
     }
@@ -170,6 +191,7 @@ impl Recorder {
     pub fn finish(self, py: Python<'_>) -> Result<Recording, Failure> {
         let (this, handles) = (self.session.bind(py), self.handles.take());
         let session = this.get();
+        self.leave_transforms(py)?;
         let _prepared = session.prepare_thread(py)?;
         let _plain = session.torch.with_grad(true);
         session.tape().flush_assertions();
@@ -193,6 +215,7 @@ impl Recorder {
     }
 
     fn restore(&self, py: Python<'_>) -> PyResult<()> {
+        self.leave_transforms(py)?;
         for mode in self.open_modes.take().into_iter().rev() {
             mode.call_method1(py, "__exit__", (py.None(), py.None(), py.None()))?;
         }

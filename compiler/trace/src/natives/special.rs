@@ -70,7 +70,7 @@ impl<'py> Tracer<'_, 'py> {
                 let (owner, method) = name.rsplit_once('.').unwrap_or_default();
                 self.run_native(&NativeCall { owner, method, callee: &callee, args: &args })
             }
-            _ => self.inline(function, args, resumable),
+            _ => self.call_treated_by_torch(treatment, function, args, resumable),
         }
     }
 

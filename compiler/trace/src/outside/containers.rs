@@ -21,7 +21,7 @@ pub struct Shadow<'py> {
     pub changed: bool,
     /// Until then, a dict's writes in order. `None` deletes.
     pub writes: Vec<(Obj<'py>, Option<Obj<'py>>)>,
-    latest: FxHashMap<Literal, Option<Obj<'py>>>,
+    pub latest: FxHashMap<Literal, Option<Obj<'py>>>,
     /// Until then, what was appended to a list.
     pub appended: Vec<Obj<'py>>,
     /// How many of the writes and appends are already among the journal's effects.

@@ -148,7 +148,11 @@ impl<'py> Tracer<'_, 'py> {
             }
             for (key, value) in shadow.writes.iter().skip(shadow.replayed) {
                 match value {
-                    Some(value) => call("set_entry", &[key, value]),
+                    // A value that a later write replaces need never be made.
+                    Some(value) => match stoker_guards::literal_of(key).and_then(|key| shadow.latest.get(&key)) {
+                        Some(last) => call("set_entry", &[key, last.as_ref().unwrap_or(&self.none())]),
+                        None => call("set_entry", &[key, value]),
+                    },
                     None => call("delete_entry", &[key]),
                 }
             }

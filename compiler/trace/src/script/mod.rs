@@ -1,5 +1,6 @@
 //! Writes the plan's script: the calls between its graphs, its side effects and its ending.
 
+mod jumps;
 mod values;
 
 use pyo3::prelude::*;
@@ -83,6 +84,12 @@ impl<'py> Builder<'py> {
         self.emit(Make::Call { callee, args, keywords: Vec::new() });
     }
 
+    fn spend(&mut self, id: TensorId) {
+        let callee = self.emit(Make::Global { module: "stoker._gradients".to_owned(), name: "spend".to_owned() });
+        let var = self.tensor(id);
+        self.current.push(Action::Let(var, Make::Call { callee, args: vec![var], keywords: Vec::new() }));
+    }
+
     fn tensor(&mut self, id: TensorId) -> Var {
         if let Some((path, _)) = self.inputs.get(&id) {
             return self.emit(Make::Found(*path));
@@ -132,6 +139,9 @@ impl<'py> Draft<'py> {
                     actions.push(Action::Commit);
                 }
                 graphs.push(segment.graph);
+            }
+            for &id in &segment.spent {
+                builder.spend(id);
             }
             for (id, ty) in &segment.restrided {
                 builder.restride(*id, ty);
@@ -279,6 +289,9 @@ impl<'py> Tracer<'_, 'py> {
     fn emit_effects(&self) -> PyResult<()> {
         if let Some(unfinished) = self.abandoned_generator().or_else(|| self.open_context_token()) {
             return Err(self.cannot_rebuild(&unfinished));
+        }
+        if self.recorder.in_transform() {
+            return Err(self.transform_escapes());
         }
         self.replay_containers()?;
         self.replay_modes();

@@ -132,6 +132,7 @@ impl<'py> Tracer<'_, 'py> {
             Symbolic::Int(size) => self.emit(Make::Int(size)),
             Symbolic::Real(real) => self.emit(Make::Real(real)),
             Symbolic::Bool(cond) => self.emit(Make::Bool(cond)),
+            Symbolic::Tensor(_) if self.recorder.wrapped(value).is_some() => return Err(self.transform_escapes()),
             Symbolic::Tensor(_) => {
                 let id = self.recorder.export(value);
                 let var = self.builder.borrow_mut().tensor(id);

@@ -25,7 +25,7 @@ impl<'py> Tracer<'_, 'py> {
         }
     }
 
-    fn requires_grad(&self, value: &Obj<'py>) -> PyResult<bool> {
+    pub(super) fn requires_grad(&self, value: &Obj<'py>) -> PyResult<bool> {
         Ok(self.is_tensor(value) && self.tensor_field(value, "requires_grad")?.is_truthy()?)
     }
 
@@ -42,6 +42,7 @@ impl<'py> Tracer<'_, 'py> {
         if !self.requires_grad(tensor)? {
             return Err(self.raises("RuntimeError: the tensor does not require grad"));
         }
+        self.gradients.borrow_mut().hooked.push(tensor.clone());
         self.call_between_graphs(
             Callee::Global("stoker._replay", function),
             &Args::of(&[tensor]),

@@ -3,11 +3,14 @@
 mod attention;
 mod autograd;
 mod call_outs;
+mod control;
+pub mod gradients;
 pub mod overrides;
+mod treatments;
 mod wrappers;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyFloat, PyInt, PyList, PyTuple, PyType};
+use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyTuple, PyType};
 use stoker_ir::guard::Access;
 use stoker_record::{Failure, Role, Symbolic};
 use stoker_torch::TensorRef;
@@ -38,7 +41,17 @@ impl<'py> Tracer<'_, 'py> {
         Ok(())
     }
 
-    pub fn call_torch(&self, callee: &Obj<'py>, role: Role, args: Args<'py>) -> PyResult<Obj<'py>> {
+    pub fn call_torch(&self, callee: &Obj<'py>, role: Role, mut args: Args<'py>) -> PyResult<Obj<'py>> {
+        let mut makes_leaf = false;
+        if role == Role::Transform && !self.recorder.in_transform() {
+            self.gradients.borrow_mut().transform_began = self.checkpoint.get();
+        }
+        if role == Role::Setter
+            && args.values().any(|value| value.is(self.boolean(false)))
+            && self.is_named(callee, "._set_grad_enabled")
+        {
+            self.refuse_in_forward_mode()?;
+        }
         if matches!(role, Role::Operator) {
             if let Some(result) = self.call_overrides(|| self.reported_function(callee), &args)? {
                 return Ok(result);
@@ -48,6 +61,11 @@ impl<'py> Tracer<'_, 'py> {
             }
             if self.declines_operand(callee, &args)? {
                 return Ok(self.py.NotImplemented().into_bound(self.py));
+            }
+            if !self.is_named(callee, ".requires_grad_") {
+                let wanted =
+                    |(name, value): &mut (String, Obj<'py>)| name == "requires_grad" && value.is(self.boolean(true));
+                makes_leaf = args.keywords.extract_if(.., wanted).count() > 0;
             }
             self.tensor_calls.set(self.tensor_calls.get() + 1);
             if self.tensor_calls.get() > TENSOR_CALL_LIMIT {
@@ -63,6 +81,9 @@ impl<'py> Tracer<'_, 'py> {
         if matches!(role, Role::Operator) {
             self.after_operator(callee, &args)?;
         }
+        if makes_leaf && !(self.is_tensor(&result) && self.change_tracking(&result, true)?) {
+            return Err(self.unsupported(breaks::TENSOR_OPERATION, "making this tensor require grad"));
+        }
         if matches!(role, Role::Setter) && callee.is_instance_of::<PyType>() {
             // A block such as inference mode's is opened and closed by the script on an object of its own.
             self.add_note(&result, Note::MadeBy(callee.clone(), args));
@@ -70,6 +91,10 @@ impl<'py> Tracer<'_, 'py> {
             self.replay(Callee::Value(callee.clone()), args);
         }
         Ok(result)
+    }
+
+    fn is_named(&self, callee: &Obj<'py>, ending: &str) -> bool {
+        self.native_name(callee).is_some_and(|name| name.ends_with(ending))
     }
 
     /// Whether this is an operator of a tensor, whose other operand is an object that must have its own turn.
@@ -150,9 +175,13 @@ impl<'py> Tracer<'_, 'py> {
                 self.known.shape.call1((self.collect(sizes)?.iter().map(size).collect::<PyResult<Vec<_>>>()?,))?
             }
             _ => {
-                for family in
-                    [Self::override_intrinsic, Self::autograd_intrinsic, Self::attention_intrinsic, Self::numpy_bridge]
-                {
+                for family in [
+                    Self::override_intrinsic,
+                    Self::autograd_intrinsic,
+                    Self::gradient_intrinsic,
+                    Self::attention_intrinsic,
+                    Self::numpy_bridge,
+                ] {
                     if let Some(result) = family(self, call)? {
                         return Ok(Some(result));
                     }
@@ -175,12 +204,23 @@ impl<'py> Tracer<'_, 'py> {
                 };
             }
         }
+        if name == "grad" && self.recorder.wrapped(tensor).is_none() {
+            // A tensor that the traced code made has a gradient only if that gave it one.
+            return Ok(self.written_field(tensor, name).flatten().unwrap_or_else(|| self.none()));
+        }
         self.recorded(self.recorder.get(tensor, name))
     }
 
     pub fn set_tensor_field(&self, tensor: &Obj<'py>, name: &str, value: Option<&Obj<'py>>) -> PyResult<()> {
         let value = value.cloned().unwrap_or_else(|| self.none());
-        if name == "grad" && self.origin(tensor).is_some() {
+        if name == "requires_grad"
+            && value.is_exact_instance_of::<PyBool>()
+            && self.change_tracking(tensor, value.is_truthy()?)?
+        {
+            return Ok(());
+        }
+        if name == "grad" && self.recorder.wrapped(tensor).is_none() {
+            self.forget_gradient(tensor);
             let args = Args::of(&[tensor, &self.text(name), &value]);
             self.write_field(
                 tensor,
