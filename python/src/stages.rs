@@ -43,11 +43,14 @@ fn kernels(plan: &Plan) -> Vec<&Kernel> {
     plan.lowered.iter().flat_map(|lowered| &lowered.kernels).collect()
 }
 
-fn lower(capture: &Capture, kernels: bool) -> Result<Vec<Lowered>, Fault> {
+fn lower(capture: &Capture, kernels: bool, freezing: bool) -> Result<Vec<Lowered>, Fault> {
     let options = stoker_passes::Options { kernels, ..Default::default() };
-    let lower = |graph| stoker_passes::lower(graph, &capture.hints, &options).map_err(fault);
+    let lower = |(position, graph)| {
+        let weights = if freezing { stoker_passes::weights_of(capture, position) } else { Vec::new() };
+        stoker_passes::lower_frozen(graph, &weights, &capture.hints, &options).map_err(fault)
+    };
     // Passes are pure functions, and can take seconds.
-    forks::resting(|| capture.graphs.iter().map(lower).collect())
+    forks::resting(|| capture.graphs.iter().enumerate().map(lower).collect())
 }
 
 fn load(built: &stoker_workers::Built) -> Result<Code, Fault> {
@@ -217,7 +220,14 @@ impl Stages for Compiler {
     }
 
     fn codegen(&self, job: &Arc<Job>, capture: Capture) -> Result<Arc<Plan>, Fault> {
-        let plan = Plan { lowered: lower(&capture, job.site.kernels)?, capture };
+        let mut plan = Plan { lowered: lower(&capture, job.site.kernels, job.site.freezing)?, capture };
+        if job.site.autotune {
+            let threads = attach(self.process, |py| Ok(stoker_torch::Torch::get(py).map_err(fault)?.threads()))?;
+            let keep_going = || !job.cancel.load(Ordering::Relaxed);
+            forks::resting(|| {
+                plan.lowered.iter_mut().for_each(|lowered| stoker_tensors::tune(lowered, threads, &keep_going))
+            });
+        }
         tracing::info!(graphs = plan.lowered.len(), kernels = kernels(&plan).len(), "lowered");
         report::log_kernels(&self.process.settings.log, &job.site, &plan);
         Ok(Arc::new(plan))
@@ -243,7 +253,7 @@ impl Stages for Compiler {
     fn install(&self, job: &Arc<Job>, plan: &Arc<Plan>, code: Code) -> Result<bool, Fault> {
         let variant = job.variant.get().expect("guards are published before a plan is built");
         let contents = variant::contents(&job.site, plan);
-        let references = if job.site.verify > 0 { lower(&plan.capture, false)? } else { Vec::new() };
+        let references = if job.site.verify > 0 { lower(&plan.capture, false, false)? } else { Vec::new() };
         attach(self.process, |py| {
             let (mut code, mut executables) = (code.into_iter(), Vec::new());
             for (graph, lowered) in plan.capture.graphs.iter().zip(&plan.lowered) {

@@ -144,7 +144,8 @@ impl Display for Step {
         match self {
             Step::Kernel(launch) => {
                 let buffers = listed(launch.buffers.iter().map(|(buffer, _)| buffer));
-                write!(f, "kernel {}({buffers}): {}", launch.kernel, launch.label)
+                let kind = if launch.epilogue.is_some() { "epilogue" } else { "kernel" };
+                write!(f, "{kind} {}({buffers}): {}", launch.kernel, launch.label)
             }
             Step::MatMul(product) => {
                 write!(f, "{} = {} @ {}", product.out, product.left, product.right)?;

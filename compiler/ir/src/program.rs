@@ -149,6 +149,30 @@ pub enum Step {
     Release(BufferId),
 }
 
+impl Step {
+    /// Each buffer that it reads or writes, once.
+    pub fn buffers(&self) -> Vec<BufferId> {
+        let mut buffers = Vec::new();
+        match self {
+            Step::Kernel(launch) => buffers.extend(launch.buffers.iter().map(|(buffer, _)| *buffer)),
+            Step::MatMul(product) => {
+                let windows = [&product.left, &product.right, &product.out].into_iter().chain(&product.addend);
+                buffers.extend(windows.map(|window| window.buffer));
+            }
+            Step::Convolution(convolution) => buffers.extend(convolution.windows().map(|window| window.buffer)),
+            Step::Attention(attention) => buffers.extend(attention.tensors().map(|window| window.buffer)),
+            Step::Aten { args, results, .. } => {
+                args.iter().for_each(|arg| arg.visit_tensors(&mut |window| buffers.push(window.buffer)));
+                buffers.extend(results.iter().flatten().map(|window| window.buffer));
+            }
+            Step::Assert(_) | Step::Commit | Step::Release(_) => {}
+        }
+        buffers.sort_unstable();
+        buffers.dedup();
+        buffers
+    }
+}
+
 /// One stretch of the arena, shared by temporaries that are never live together.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct Slot {
@@ -163,6 +187,24 @@ pub struct Program {
     pub arena: Vec<Slot>,
     pub steps: Vec<Step>,
     pub outputs: Vec<Option<Window>>,
+    /// The positions of inputs whose contents are the same at each run, so that they can be packed once.
+    pub constant_inputs: Vec<usize>,
+}
+
+impl Program {
+    /// By step, the buffers that must exist while it runs. An epilogue and its producer run as one.
+    pub fn buffers_in_use(&self) -> Vec<Vec<BufferId>> {
+        let mut used: Vec<Vec<BufferId>> = self.steps.iter().map(Step::buffers).collect();
+        for (position, step) in self.steps.iter().enumerate().skip(1) {
+            if matches!(step, Step::Kernel(Launch { epilogue: Some(_), .. })) {
+                let mut both = used[position - 1..=position].concat();
+                both.sort_unstable();
+                both.dedup();
+                (used[position - 1], used[position]) = (both.clone(), both);
+            }
+        }
+        used
+    }
 }
 
 /// The backward for one pattern of gradients.

@@ -8,6 +8,7 @@ mod decompose;
 mod device;
 mod emit;
 mod facts;
+mod freeze;
 mod fuse;
 mod index;
 mod prim;
@@ -21,6 +22,7 @@ use stoker_ir::{Bindings, DType, Device, Size, TensorType};
 
 pub use crate::device::kernel_device;
 use crate::facts::Facts;
+pub use crate::freeze::{lower_frozen, weights_of};
 use crate::schedule::Kernels;
 use crate::translate::Returns;
 

@@ -34,7 +34,7 @@ impl Convolution {
         Ok(Convolution { wanted, sliding: *sliding, input, weight, output, bias })
     }
 
-    pub fn run(&self, memory: &Memory<'_>) {
+    pub fn operands(&self, memory: &Memory<'_>) -> stoker_matmul::Convolution {
         let size = |window, dim: usize| memory.sizes(window)[dim] as usize;
         let Sliding { stride, padding, dilation, groups } = self.sliding;
         let axis = |axis: usize| Axis {
@@ -45,7 +45,7 @@ impl Convolution {
             padding: padding[axis],
             dilation: dilation[axis],
         };
-        let convolution = stoker_matmul::Convolution {
+        stoker_matmul::Convolution {
             images: size(&self.input, 0),
             groups,
             inputs: size(&self.input, 1) / groups,
@@ -56,9 +56,12 @@ impl Convolution {
             weight: memory.address(&self.weight).cast(),
             weight_strides: std::array::from_fn(|dim| memory.strides(&self.weight)[dim] as isize),
             bias: self.bias.as_ref().map(|bias| memory.address(bias).cast_const().cast()),
-        };
+        }
+    }
+
+    pub fn run(&self, memory: &Memory<'_>) {
         let pool = Pool { threads: memory.threads, run: &|tasks, task| memory.torch.parallel(tasks, task) };
         // SAFETY: this is what `program::Convolution` promises.
-        unsafe { Kernels::best().convolve(&convolution, self.wanted, pool) };
+        unsafe { Kernels::best().convolve(&self.operands(memory), self.wanted, pool) };
     }
 }

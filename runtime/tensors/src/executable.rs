@@ -12,6 +12,7 @@ use stoker_torch::{Obj, Torch};
 
 use crate::failure::Failure;
 use crate::frame::Inputs;
+use crate::frozen::Frozen;
 use crate::generators::Snapshot;
 use crate::gradients::Gradients;
 use crate::interpret::Interpreter;
@@ -27,6 +28,7 @@ pub struct Executable {
     pub(crate) graph: Graph,
     pub(crate) forward: Schedule,
     pub(crate) gradients: Option<Gradients>,
+    frozen: Option<Frozen>,
     /// The devices whose generators the forward may draw from.
     random_devices: Vec<Device>,
     /// Whether the forward calls an operator that may not be run twice.
@@ -56,10 +58,13 @@ impl Executable {
                 random_devices.push(graph.ty(*value).device);
             }
         }
+        let forward = Schedule::link(py, &lowered.forward, kernels)?;
+        let frozen = lowered.frozen.as_ref().map(|frozen| Frozen::link(py, frozen, kernels, forward.packed_weights));
         Ok(Arc::new(Executable {
             torch: Torch::get(py)?,
             graph: graph.clone(),
-            forward: Schedule::link(py, &lowered.forward, kernels)?,
+            forward,
+            frozen: frozen.transpose()?,
             gradients: Gradients::link(py, graph, lowered, kernels)?,
             random_devices,
             has_effects: with_effect(Effect::Opaque).next().is_some(),
@@ -139,7 +144,14 @@ impl Executable {
         for write in &self.graph.writes {
             tensor(&inputs[written_input(write)])?.data_ptr_mut().ok_or(Failure::OutOfMemory)?;
         }
-        let outputs = self.forward.run(py, Inputs::Borrowed(inputs), objects, bindings, committed)?;
+        let outputs = match &self.frozen {
+            None => self.forward.run(py, Inputs::Borrowed(inputs), objects, bindings, committed)?,
+            Some(frozen) => {
+                let derived = frozen.derive(py, inputs, bindings)?;
+                let all: Vec<_> = inputs.iter().chain(derived.folded.iter().map(|it| it.bind(py))).cloned().collect();
+                self.forward.run(py, Inputs::Frozen(&all, &derived.packed), objects, bindings, committed)?
+            }
+        };
         outputs.into_iter().collect::<Option<_>>().ok_or_else(|| Failure::Fault("a forward output is absent".into()))
     }
 

@@ -9,6 +9,7 @@ use stoker_torch::{Block, Obj, Tensor, TensorRef, Torch};
 
 use crate::failure::Failure;
 use crate::launch::Arguments;
+use crate::layer::Slots;
 use crate::schedule::{Native, Schedule, Stretch, Window};
 
 /// Taking the GIL back can cost a whole switch interval, so shorter stretches keep it.
@@ -18,6 +19,8 @@ const SLOT_GAP: usize = 192;
 
 pub(crate) enum Inputs<'a, 'py> {
     Borrowed(&'a [Obj<'py>]),
+    /// With the packed forms of those that are frozen.
+    Frozen(&'a [Obj<'py>], &'a Slots),
     /// Each is let go after its last use.
     Owned(Vec<Option<Tensor>>),
 }
@@ -34,6 +37,8 @@ pub(crate) struct Memory<'a> {
     /// By buffer: the tensor that owns it, unless that is a borrowed input or there is none.
     pub tensors: Vec<Option<Tensor>>,
     pub arguments: Arguments,
+    /// Empty unless weights are frozen.
+    pub packed: &'a Slots,
 }
 
 // SAFETY: releasing the GIL keeps the work on this thread, and the addresses outlive it.
@@ -66,8 +71,7 @@ impl Memory<'_> {
         for step in steps {
             match step {
                 Native::Kernel(launch) => launch.run(self)?,
-                Native::Convolution(convolution) => convolution.run(self),
-                Native::Product(product) => product.run(self)?,
+                Native::Layer(layer) => layer.run(self)?,
                 Native::Attention(attention) => crate::attention::run(attention, self),
                 Native::Mask(mask) => mask.run(self)?,
                 Native::Allocate(whole) => self.hold(whole.buffer, self.empty_like(whole)?),
@@ -150,7 +154,7 @@ impl<'a, 'py> Frame<'a, 'py> {
     fn place_inputs(&mut self, inputs: Inputs<'a, 'py>) -> Result<(), Failure> {
         let torch = self.memory.torch;
         match inputs {
-            Inputs::Borrowed(objects) => {
+            Inputs::Borrowed(objects) | Inputs::Frozen(objects, _) => {
                 self.borrowed = objects;
                 for &(buffer, position) in &self.schedule.inputs {
                     let tensor = objects.get(position).and_then(|object| TensorRef::with(torch, object));
@@ -202,7 +206,8 @@ impl Schedule {
         self.constants.iter().for_each(|(buffer, block)| data[*buffer] = block.data());
         let tensors = std::iter::repeat_with(|| None).take(data.len()).collect();
         let (threads, arguments) = (torch.threads(), Arguments::default());
-        let memory = Memory { torch, threads, numbers, bindings, committed, data, tensors, arguments };
+        let packed = if let Inputs::Frozen(_, packed) = inputs { packed } else { &[] };
+        let memory = Memory { torch, threads, numbers, bindings, committed, data, tensors, arguments, packed };
         let mut frame = Frame { py, schedule: self, memory, objects, borrowed: &[], _arena: arena };
         frame.place_inputs(inputs)?;
 

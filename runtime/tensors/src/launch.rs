@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -86,41 +87,105 @@ impl Launch {
         })
     }
 
+    fn addresses(&self, data: &[*mut u8], numbers: &[i64]) -> impl Iterator<Item = *mut c_void> {
+        self.buffers.iter().map(|&(buffer, offset)| data[buffer].wrapping_offset(numbers[offset] as isize).cast())
+    }
+
+    fn running<'a>(&'a self, numbers: &'a [i64]) -> Running<'a> {
+        let (ints, scratch_bytes) = (&numbers[self.ints.clone()], numbers[self.scratch_bytes] as usize);
+        Running { launch: self, ints, scratch_bytes, failed: AtomicBool::new(false), starved: AtomicBool::new(false) }
+    }
+
     /// Grid points are independent, so the result is the same however they are shared out.
     #[inline]
     pub fn run(&self, memory: &mut Memory<'_>) -> Result<(), Failure> {
         let Memory { numbers, data, bindings, arguments, threads, torch, .. } = memory;
-        let (points, scratch_bytes) = (numbers[self.points], numbers[self.scratch_bytes] as usize);
+        let points = numbers[self.points];
         if points == 0 {
             return Ok(());
         }
-        let address =
-            |&(buffer, offset): &(usize, Number)| data[buffer].wrapping_offset(numbers[offset] as isize).cast();
         arguments.buffers.clear();
-        arguments.buffers.extend(self.buffers.iter().map(address));
+        arguments.buffers.extend(self.addresses(data, numbers));
         arguments.reals.clear();
         arguments.reals.extend(self.reals.iter().map(|real| real.eval(bindings)));
 
-        let (arguments, ints) = (&*arguments, &numbers[self.ints.clone()]);
-        let run = |range| {
-            // SAFETY: the passes sized every buffer for these parameters, and the scratch is as the kernel asks.
-            with_scratch(scratch_bytes, |scratch| unsafe {
-                self.code.run(&arguments.buffers, ints, &arguments.reals, range, scratch)
-            })
-        };
+        let (arguments, running) = (&*arguments, self.running(numbers));
+        let run = |range| running.run(arguments, range);
         let tasks = (numbers[self.work] / WORK_PER_THREAD).min(points).min(*threads as i64);
-        let passed = if tasks <= 1 {
-            run((0, points))
+        if tasks <= 1 {
+            run((0, points));
         } else {
-            let (failed, starved) = (AtomicBool::new(false), AtomicBool::new(false));
             let boundary = |task: usize| (i128::from(points) * task as i128 / i128::from(tasks)) as i64;
-            torch.parallel(tasks as usize, &|task| match run((boundary(task), boundary(task + 1))) {
-                Some(true) => {}
-                Some(false) => failed.store(true, Ordering::Relaxed),
-                None => starved.store(true, Ordering::Relaxed),
-            });
-            (!starved.into_inner()).then_some(!failed.into_inner())
-        };
-        if passed.ok_or(Failure::OutOfMemory)? { Ok(()) } else { Err(Failure::Check(self.label.clone())) }
+            torch.parallel(tasks as usize, &|task| run((boundary(task), boundary(task + 1))));
+        }
+        running.finish()
+    }
+
+    /// For an epilogue, which finds the buffer at position `moving` in another place for each part.
+    pub fn in_parts<'a>(&'a self, memory: &'a Memory<'_>, moving: usize) -> Parts<'a> {
+        let Memory { numbers, data, bindings, .. } = memory;
+        let reals = self.reals.iter().map(|real| real.eval(bindings)).collect();
+        Parts {
+            points: numbers[self.points] as usize,
+            running: self.running(numbers),
+            arguments: Arguments { buffers: self.addresses(data, numbers).collect(), reals },
+            moving: (moving, numbers[self.buffers[moving].1] as isize),
+        }
+    }
+}
+
+/// One launch under way, on any number of threads.
+struct Running<'a> {
+    launch: &'a Launch,
+    ints: &'a [i64],
+    scratch_bytes: usize,
+    failed: AtomicBool,
+    starved: AtomicBool,
+}
+
+impl Running<'_> {
+    #[inline]
+    fn run(&self, arguments: &Arguments, points: (i64, i64)) {
+        // SAFETY: the passes sized every buffer for these parameters, and the scratch is as the kernel asks.
+        let passed = with_scratch(self.scratch_bytes, |scratch| unsafe {
+            self.launch.code.run(&arguments.buffers, self.ints, &arguments.reals, points, scratch)
+        });
+        match passed {
+            Some(true) => {}
+            Some(false) => self.failed.store(true, Ordering::Relaxed),
+            None => self.starved.store(true, Ordering::Relaxed),
+        }
+    }
+
+    fn finish(&self) -> Result<(), Failure> {
+        match (self.starved.load(Ordering::Relaxed), self.failed.load(Ordering::Relaxed)) {
+            (true, _) => Err(Failure::OutOfMemory),
+            (_, true) => Err(Failure::Check(self.launch.label.clone())),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) struct Parts<'a> {
+    pub points: usize,
+    running: Running<'a>,
+    arguments: Arguments,
+    /// A position among the buffers, and the launch's offset into that one.
+    moving: (usize, isize),
+}
+
+impl Parts<'_> {
+    pub fn run(&self, points: Range<usize>, start: *const u8) {
+        thread_local!(static OWN: RefCell<Arguments> = RefCell::default());
+        OWN.with_borrow_mut(|own| {
+            own.buffers.clone_from(&self.arguments.buffers);
+            own.reals.clone_from(&self.arguments.reals);
+            own.buffers[self.moving.0] = start.wrapping_offset(self.moving.1).cast_mut().cast();
+            self.running.run(own, (points.start as i64, points.end as i64));
+        });
+    }
+
+    pub fn finish(&self) -> Result<(), Failure> {
+        self.running.finish()
     }
 }

@@ -23,6 +23,7 @@ pub(crate) struct Product {
     right: Window,
     addend: Option<Window>,
     out: Window,
+    tuning: Option<u8>,
 }
 
 /// Strides count elements.
@@ -184,11 +185,11 @@ impl Operands {
 
     /// # Safety
     /// Each matrix must lie in live memory, and `out` may overlap only an `addend` that equals it.
-    unsafe fn multiply(&self, torch: &'static Torch, threads: usize) -> Option<()> {
+    unsafe fn multiply(&self, torch: &'static Torch, threads: usize, tuning: Option<u8>) -> Option<()> {
         if self.dtype == DType::F32 {
             let pool = Pool { threads, run: &|tasks, task| torch.parallel(tasks, task) };
             // SAFETY: the caller promises the same.
-            unsafe { Kernels::best().multiply(&self.as_float32(), pool, None) };
+            unsafe { Kernels::best().multiply(&self.as_float32(), pool, tuning) };
             return Some(());
         }
         let work = self.batches * self.rows * self.columns * self.depth;
@@ -210,24 +211,26 @@ impl Operands {
 
 impl Product {
     pub fn link(product: &program::MatMul, linker: &mut Linker<'_>) -> PyResult<Product> {
-        let program::MatMul { left, right, addend, out, .. } = product;
+        let program::MatMul { left, right, addend, out, tuning } = product;
         let fits = |window: &program::Window| window.sizes.len() == out.sizes.len() && window.dtype == out.dtype;
         let supported = matches!((out.dtype, out.sizes.len()), (DType::F32 | DType::F64, 2 | 3));
         if !supported || ![left, right].into_iter().chain(addend).all(fits) {
             return Err(malformed("a matrix product has operands of the wrong rank or dtype"));
         }
         let addend = addend.as_ref().map(|addend| linker.window(addend));
-        Ok(Product { left: linker.window(left), right: linker.window(right), addend, out: linker.window(out) })
+        let [left, right, out] = [left, right, out].map(|window| linker.window(window));
+        Ok(Product { left, right, addend, out, tuning: tuning.map(|tuning| tuning.0) })
     }
 
+    /// `None` if its result is empty.
     #[inline]
-    pub fn run(&self, memory: &Memory<'_>) -> Result<(), Failure> {
+    fn operands(&self, memory: &Memory<'_>) -> Option<Operands> {
         let (sizes, matrix) = (memory.sizes(&self.out), |window| Matrix::of(memory, window));
         if sizes.contains(&0) {
-            return Ok(());
+            return None;
         }
         let last = sizes.len() - 1;
-        let operands = Operands {
+        Some(Operands {
             dtype: self.out.dtype,
             batches: if last == 2 { sizes[0] } else { 1 },
             rows: sizes[last - 1],
@@ -237,8 +240,20 @@ impl Product {
             right: matrix(&self.right),
             addend: self.addend.as_ref().map(matrix),
             out: matrix(&self.out),
-        };
+        })
+    }
+
+    /// `None` also if it has been tuned to another method than a layer's.
+    pub fn in_float32(&self, memory: &Memory<'_>) -> Option<stoker_matmul::Product> {
+        let operands =
+            self.operands(memory).filter(|operands| operands.dtype == DType::F32 && self.tuning.is_none())?;
+        Some(operands.as_float32())
+    }
+
+    #[inline]
+    pub fn run(&self, memory: &Memory<'_>) -> Result<(), Failure> {
+        let Some(operands) = self.operands(memory) else { return Ok(()) };
         // SAFETY: this is what `program::MatMul` promises.
-        unsafe { operands.multiply(memory.torch, memory.threads) }.ok_or(Failure::OutOfMemory)
+        unsafe { operands.multiply(memory.torch, memory.threads, self.tuning) }.ok_or(Failure::OutOfMemory)
     }
 }

@@ -15,6 +15,7 @@ use crate::KernelCode;
 use crate::aten::{Call, Operator};
 use crate::convolution::Convolution;
 use crate::launch::Launch;
+use crate::layer::{self, Epilogue, Layer, Producer, Weights};
 use crate::masks::Mask;
 use crate::matmul::Product;
 use crate::numbers::{Number, Numbers, Span};
@@ -32,8 +33,7 @@ pub(crate) struct Window {
 /// A step that needs no Python.
 pub(crate) enum Native {
     Kernel(Launch),
-    Product(Product),
-    Convolution(Box<Convolution>),
+    Layer(Box<Layer>),
     Attention(Box<Attention<Window>>),
     Mask(Mask),
     Allocate(Window),
@@ -65,28 +65,13 @@ pub(crate) struct Schedule {
     /// The bytes of each slot of the arena, and the buffers that lie there.
     pub slots: Vec<(Number, Vec<usize>)>,
     pub stretches: Vec<Stretch>,
+    /// How many frozen weights its layers pack.
+    pub packed_weights: usize,
     pub outputs: Vec<Option<Window>>,
 }
 
 pub(crate) fn malformed(what: &str) -> PyErr {
     PyRuntimeError::new_err(format!("cannot link a program: {what}"))
-}
-
-fn buffers_of(step: &Step) -> Vec<BufferId> {
-    match step {
-        Step::Kernel(launch) => launch.buffers.iter().map(|(buffer, _)| *buffer).collect(),
-        Step::MatMul(product) => {
-            [&product.left, &product.right, &product.out].into_iter().chain(&product.addend).map(|w| w.buffer).collect()
-        }
-        Step::Convolution(convolution) => convolution.windows().map(|window| window.buffer).collect(),
-        Step::Attention(attention) => attention.tensors().map(|window| window.buffer).collect(),
-        Step::Aten { args, results, .. } => {
-            let mut buffers: Vec<_> = results.iter().flatten().map(|window| window.buffer).collect();
-            args.iter().for_each(|arg| arg.visit_tensors(&mut |window| buffers.push(window.buffer)));
-            buffers
-        }
-        Step::Assert(_) | Step::Commit | Step::Release(_) => Vec::new(),
-    }
 }
 
 /// The state of linking one program.
@@ -97,6 +82,7 @@ pub(crate) struct Linker<'a> {
     stretches: Vec<Stretch>,
     allocated: Vec<bool>,
     operators: FxHashMap<String, Arc<Operator>>,
+    packed_weights: FxHashMap<Weights, usize>,
 }
 
 impl Linker<'_> {
@@ -132,6 +118,22 @@ impl Linker<'_> {
         }
     }
 
+    fn push_layer(&mut self, step: &Step, producer: Producer, work: Number) {
+        let next = self.packed_weights.len();
+        let slot = layer::frozen_weights(step, self.program).map(|it| *self.packed_weights.entry(it).or_insert(next));
+        self.push(Native::Layer(Box::new(Layer { producer, slot, epilogue: None })), Some(work));
+    }
+
+    fn push_epilogue(&mut self, launch: Launch, epilogue: &program::Epilogue) -> PyResult<()> {
+        let alone = || malformed("an epilogue follows no product or convolution");
+        let Some(Stretch::Native { steps, work }) = self.stretches.last_mut() else { return Err(alone()) };
+        let Some(Native::Layer(layer)) = steps.last_mut() else { return Err(alone()) };
+        work.push(launch.work);
+        let elements_per_point = self.numbers.add(&epilogue.elements_per_point);
+        layer.epilogue = Some(Epilogue { launch, buffer: epilogue.buffer, elements_per_point, kept: epilogue.kept });
+        Ok(())
+    }
+
     fn in_arena(&self, buffer: BufferId) -> bool {
         let buffer = &self.program.buffers[buffer.index()];
         matches!(buffer.place, Place::Arena(_)) && buffer.device == Device::Cpu
@@ -157,26 +159,29 @@ impl Linker<'_> {
     }
 
     fn step(&mut self, py: Python<'_>, step: &Step, kernels: Kernels<'_>) -> PyResult<()> {
-        let on_cpu = || buffers_of(step).iter().all(|id| self.device(*id) == Device::Cpu);
+        let on_cpu = || step.buffers().iter().all(|id| self.device(*id) == Device::Cpu);
         match step {
             Step::Kernel(_) | Step::MatMul(_) | Step::Convolution(_) | Step::Attention(_) if !on_cpu() => {
                 return Err(malformed("kernels run only on the CPU"));
             }
             Step::Kernel(launch) => {
-                let launch = Launch::link(launch, kernels, &mut self.numbers)?;
-                let work = launch.work;
-                self.push(Native::Kernel(launch), Some(work));
+                let linked = Launch::link(launch, kernels, &mut self.numbers)?;
+                let work = linked.work;
+                match &launch.epilogue {
+                    Some(epilogue) => self.push_epilogue(linked, epilogue)?,
+                    None => self.push(Native::Kernel(linked), Some(work)),
+                }
             }
             Step::MatMul(product) => {
                 let work = Size::product(product.out.sizes.iter().chain(product.left.sizes.last()));
                 let (product, work) = (Product::link(product, self)?, self.numbers.add(&work));
-                self.push(Native::Product(product), Some(work));
+                self.push_layer(step, Producer::Product(product), work);
             }
             Step::Convolution(convolution) => {
                 let work =
                     Size::product(convolution.output.sizes.iter().chain(convolution.weight.sizes.iter().skip(1)));
                 let (convolution, work) = (Convolution::link(convolution, self)?, self.numbers.add(&work));
-                self.push(Native::Convolution(Box::new(convolution)), Some(work));
+                self.push_layer(step, Producer::Convolution(convolution), work);
             }
             Step::Attention(attention) => {
                 let (attention, work) = crate::attention::link(attention, self)?;
@@ -205,7 +210,7 @@ impl Linker<'_> {
 impl Schedule {
     pub fn link(py: Python<'_>, program: &Program, kernels: Kernels<'_>) -> PyResult<Schedule> {
         let (torch, count) = (Torch::get(py)?, program.buffers.len());
-        let uses: Vec<Vec<BufferId>> = program.steps.iter().map(buffers_of).collect();
+        let uses = program.buffers_in_use();
         let mut last_use = vec![None; count];
         for (position, buffers) in uses.iter().enumerate() {
             buffers.iter().for_each(|buffer| last_use[buffer.index()] = Some(position));
@@ -219,6 +224,7 @@ impl Schedule {
             stretches: Vec::new(),
             allocated: vec![false; count],
             operators: FxHashMap::default(),
+            packed_weights: FxHashMap::default(),
         };
         for (position, (step, buffers)) in program.steps.iter().zip(&uses).enumerate() {
             buffers.iter().for_each(|buffer| linker.allocate(*buffer));
@@ -233,6 +239,7 @@ impl Schedule {
         let outputs =
             program.outputs.iter().map(|output| output.as_ref().map(|window| linker.window(window))).collect();
 
+        let packed_weights = linker.packed_weights.len();
         let Linker { mut numbers, mut stretches, .. } = linker;
         let mut slots: Vec<_> = program.arena.iter().map(|slot| (numbers.add(&slot.bytes), Vec::new())).collect();
         let (mut input_of, mut inputs, mut constants) = (vec![None; count], Vec::new(), Vec::new());
@@ -254,7 +261,7 @@ impl Schedule {
                 call.find_stale_numbers(&numbers);
             }
         }
-        Ok(Schedule { torch, numbers, input_of, inputs, constants, slots, stretches, outputs })
+        Ok(Schedule { torch, numbers, input_of, inputs, constants, slots, stretches, packed_weights, outputs })
     }
 }
 

@@ -11,6 +11,7 @@ use stoker_ir::{DType, Real, Size, Sym};
 use self::blocks::Blocks;
 use self::passes::Pass;
 use crate::facts::Facts;
+use crate::fuse::epilogue::elements_per_point;
 use crate::fuse::rows::{Grid, row_length};
 use crate::fuse::stage::{Op, ROW, Sink, Stage};
 use crate::index::{axis, axis_number, axis_sym};
@@ -27,6 +28,10 @@ pub struct Fused {
     pub kernel: Kernel,
     /// Nodes, each with an offset into its memory.
     pub buffers: Vec<(Id, Size)>,
+    /// Positions in `buffers`.
+    pub written: Vec<usize>,
+    /// For each of `buffers` that it could read as an epilogue, the elements that each grid point reads.
+    pub runs: Vec<Option<Size>>,
     pub ints: Vec<Size>,
     pub reals: Vec<Real>,
     pub work: Size,
@@ -64,7 +69,10 @@ pub fn emit(members: &[&Stage], grid: &Grid, stored: &FxHashSet<Id>, prims: &Pri
     let mut origins: Vec<usize> = members.iter().flat_map(|stage| stage.origins.iter().copied()).collect();
     origins.sort_unstable();
     let (kernel, offsets, ints) = canonical::canonical(emitter.kernel, facts);
+    let is_written = |position: &usize| members.iter().any(|stage| stage.node == emitter.buffers[*position]);
     Fused {
+        written: (0..emitter.buffers.len()).filter(is_written).collect(),
+        runs: emitter.buffers.iter().map(|node| elements_per_point(*node, members, grid, prims, facts)).collect(),
         kernel: Kernel { reals: emitter.reals.len() as u32, ..kernel },
         buffers: emitter.buffers.into_iter().zip(offsets).collect(),
         ints,

@@ -1,6 +1,7 @@
 //! Decides which primitives share a kernel, and in what order the steps run.
 
 mod anchors;
+pub mod epilogue;
 mod groups;
 mod loops;
 pub mod rows;

@@ -1,6 +1,6 @@
 //! Shares arena slots between temporaries, and releases other buffers after their last use.
 
-use stoker_ir::program::{BufferId, Place, Program, Slot, Step};
+use stoker_ir::program::{Place, Program, Slot, Step};
 use stoker_ir::{Device, Size};
 
 use crate::facts::Facts;
@@ -8,30 +8,9 @@ use crate::facts::Facts;
 /// How many of the slots that fell free last are considered. They are the ones still in the cache.
 const RECENT_SLOTS: usize = 32;
 
-fn buffers_of(step: &Step) -> Vec<BufferId> {
-    let mut buffers = Vec::new();
-    match step {
-        Step::Kernel(launch) => buffers.extend(launch.buffers.iter().map(|(buffer, _)| *buffer)),
-        Step::MatMul(product) => {
-            let windows = [&product.left, &product.right, &product.out].into_iter().chain(&product.addend);
-            buffers.extend(windows.map(|window| window.buffer));
-        }
-        Step::Convolution(convolution) => buffers.extend(convolution.windows().map(|window| window.buffer)),
-        Step::Attention(attention) => buffers.extend(attention.tensors().map(|window| window.buffer)),
-        Step::Aten { args, results, .. } => {
-            args.iter().for_each(|arg| arg.visit_tensors(&mut |window| buffers.push(window.buffer)));
-            buffers.extend(results.iter().flatten().map(|window| window.buffer));
-        }
-        Step::Assert(_) | Step::Commit | Step::Release(_) => {}
-    }
-    buffers.sort_unstable();
-    buffers.dedup();
-    buffers
-}
-
 /// `temporaries` has, by buffer, the bytes of those that belong in the arena.
 pub fn plan(program: &mut Program, mut temporaries: Vec<Option<Size>>, facts: &Facts) {
-    let used: Vec<Vec<BufferId>> = program.steps.iter().map(buffers_of).collect();
+    let used = program.buffers_in_use();
     let mut last_use = vec![None; program.buffers.len()];
     for (position, buffers) in used.iter().enumerate() {
         buffers.iter().for_each(|buffer| last_use[buffer.index()] = Some(position));

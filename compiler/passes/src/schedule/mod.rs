@@ -1,5 +1,6 @@
 //! Makes a program of primitives: its steps in order, and the memory that they work on.
 
+mod epilogues;
 mod lifetimes;
 mod reuse;
 
@@ -55,6 +56,7 @@ pub fn schedule(mut prims: Prims, graph: &Graph, facts: &Facts, options: &Option
     let outputs = prims.outputs.iter().map(|output| output.map(|id| scheduler.window(id))).collect();
     let mut program = Program { outputs, ..scheduler.program };
     lifetimes::plan(&mut program, scheduler.temporaries, facts);
+    epilogues::drop_unread_results(&mut program);
     program
 }
 
@@ -194,6 +196,8 @@ impl Scheduler<'_> {
             label: if names.is_empty() { "copy".into() } else { names.join(" ") },
             epilogue: None,
         };
-        self.program.steps.push(Step::Kernel(launch));
+        let written: Vec<BufferId> = fused.written.iter().map(|position| launch.buffers[*position].0).collect();
+        let epilogue = epilogues::pair(&mut self.program.steps, &launch, &fused.runs, &written);
+        self.program.steps.push(Step::Kernel(Launch { epilogue, ..launch }));
     }
 }

@@ -7,11 +7,11 @@ use crate::Options;
 use crate::prim::is_dense;
 
 /// A graph whose nodes are being replaced one by one.
-struct Rewriter {
-    graph: Graph,
+pub struct Rewriter {
+    pub graph: Graph,
 }
 
-fn name(node: &Node) -> &str {
+pub fn name(node: &Node) -> &str {
     if let Op::Aten(aten) = &node.op { &aten.name } else { "" }
 }
 
@@ -74,17 +74,17 @@ pub fn for_accumulating(graph: Graph, options: &Options) -> Graph {
 }
 
 impl Rewriter {
-    fn push(&mut self, op: Op, args: Vec<Arg<Value>>, ty: TensorType) -> Value {
+    pub fn push(&mut self, op: Op, args: Vec<Arg<Value>>, ty: TensorType) -> Value {
         let value = self.graph.add_value(ty);
         self.graph.nodes.push(Node { op, args, results: vec![Some(value)] });
         value
     }
 
-    fn call(&mut self, name: &str, args: Vec<Arg<Value>>, ty: &TensorType) -> Arg<Value> {
+    pub fn call(&mut self, name: &str, args: Vec<Arg<Value>>, ty: &TensorType) -> Arg<Value> {
         Arg::Tensor(self.push(Op::Aten(pure(name)), args, ty.clone()))
     }
 
-    fn define(&mut self, result: Value, op: Aten, args: Vec<Arg<Value>>) -> Option<()> {
+    pub fn define(&mut self, result: Value, op: Aten, args: Vec<Arg<Value>>) -> Option<()> {
         self.graph.nodes.push(Node { op: Op::Aten(op), args, results: vec![Some(result)] });
         Some(())
     }
