@@ -213,6 +213,8 @@ pub struct Graph {
     pub has_untracked_write: bool,
     /// The results that were made in another inference mode than the caller's, each with that mode.
     pub inference: Vec<(usize, bool)>,
+    /// By value: the source line that made it. Empty in a plan, which outlives edits that only move lines.
+    pub lines: Vec<Option<crate::plan::Location>>,
 }
 
 impl Graph {

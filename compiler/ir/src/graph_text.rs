@@ -139,6 +139,20 @@ impl Display for Window {
     }
 }
 
+impl Step {
+    /// What profilers and reports call it. `None` if it does no work on tensors.
+    pub fn title(&self) -> Option<&str> {
+        match self {
+            Step::Kernel(launch) => Some(&launch.label),
+            Step::MatMul(_) => Some("matmul"),
+            Step::Convolution(_) => Some("convolution"),
+            Step::Attention(_) => Some("attention"),
+            Step::Aten { op, .. } => Some(&op.name),
+            Step::Assert(_) | Step::Commit | Step::Release(_) => None,
+        }
+    }
+}
+
 impl Display for Step {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {

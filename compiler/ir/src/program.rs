@@ -3,7 +3,7 @@
 use bincode::{Decode, Encode};
 
 use crate::attention::Attention;
-use crate::graph::{Arg, Aten, Graph};
+use crate::graph::{Arg, Aten, Graph, Value};
 use crate::loops::Kernel;
 use crate::{Cond, DType, Device, Real, Size};
 
@@ -56,6 +56,8 @@ pub struct Launch {
     pub work: Size,
     /// The operators fused here, for people to read.
     pub label: String,
+    /// The values of the graph that it computes, by which `explain` finds its source lines.
+    pub values: Vec<Value>,
     /// Set if the kernel may run on each part of the previous step's result as soon as that part is done.
     pub epilogue: Option<Epilogue>,
 }
@@ -187,6 +189,8 @@ pub struct Program {
     pub arena: Vec<Slot>,
     pub steps: Vec<Step>,
     pub outputs: Vec<Option<Window>>,
+    /// By buffer: the value of the graph for which it was made, for `explain`. It may stop short.
+    pub made_for: Vec<Option<Value>>,
     /// The positions of inputs whose contents are the same at each run, so that they can be packed once.
     pub constant_inputs: Vec<usize>,
 }

@@ -11,6 +11,7 @@ mod dispatch;
 mod finish;
 mod infer;
 mod layout;
+mod lines;
 mod mutation;
 mod nested;
 mod numbers;

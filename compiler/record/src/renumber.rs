@@ -99,6 +99,9 @@ impl Copy<'_> {
     fn define(&mut self, old: Value) -> Value {
         let new = self.new.add_value(self.old.ty(old).replaced(&self.state.known));
         self.values[old.index()] = Some(new);
+        if !self.old.lines.is_empty() {
+            self.new.lines.push(self.old.lines.get(old.index()).cloned().flatten());
+        }
         new
     }
 

@@ -105,6 +105,7 @@ pub struct Tape {
     pub checkpoint: (usize, usize),
     /// Set while an input is given a history, by a `clone` that the graph must not see.
     pub next_clone_aliases: bool,
+    pub lines: crate::lines::Lines,
     /// How many `torch.func` transforms are open.
     pub transforms: usize,
 }
@@ -134,6 +135,7 @@ impl Tape {
             is_predicting: false,
             checkpoint: (0, 0),
             next_clone_aliases: false,
+            lines: Default::default(),
             transforms: 0,
         }
     }
@@ -241,8 +243,12 @@ impl Tape {
     pub fn emit(&mut self, op: Op, args: Vec<Arg<Value>>, types: Vec<Option<TensorType>>) -> Vec<Option<Value>> {
         self.flush_assertions();
         self.call_has_effects |= matches!(&op, Op::Aten(Aten { effect: Effect::Random | Effect::Opaque, .. }));
+        let line = self.lines.now(self.in_backward);
         let graph = &mut self.draft().graph;
         let results: Vec<Option<Value>> = types.into_iter().map(|ty| ty.map(|ty| graph.add_value(ty))).collect();
+        if line.is_some() {
+            graph.lines.resize(graph.types.len(), line);
+        }
         graph.nodes.push(Node { op, args, results: results.clone() });
         results
     }

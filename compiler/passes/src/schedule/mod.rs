@@ -54,10 +54,20 @@ pub fn schedule(mut prims: Prims, graph: &Graph, facts: &Facts, options: &Option
         }
     }
     let outputs = prims.outputs.iter().map(|output| output.map(|id| scheduler.window(id))).collect();
-    let mut program = Program { outputs, ..scheduler.program };
+    let mut made_for = vec![None; scheduler.program.buffers.len()];
+    for (id, buffer) in &scheduler.buffers {
+        made_for[buffer.index()] = prims[*id].origin.and_then(|origin| computed_by(graph, origin));
+    }
+    let mut program = Program { outputs, made_for, ..scheduler.program };
     lifetimes::plan(&mut program, scheduler.temporaries, facts);
     epilogues::drop_unread_results(&mut program);
     program
+}
+
+/// A view computes nothing, and is recorded where it is first read rather than where it was taken.
+fn computed_by(graph: &Graph, node: usize) -> Option<stoker_ir::graph::Value> {
+    let node = &graph.nodes[node];
+    node.results.iter().flatten().next().copied().filter(|_| !matches!(node.op, Op::View(_)))
 }
 
 /// The memory that others get to see, each with the window through which they see it.
@@ -194,6 +204,7 @@ impl Scheduler<'_> {
             reals: fused.reals,
             work: fused.work,
             label: if names.is_empty() { "copy".into() } else { names.join(" ") },
+            values: fused.origins.iter().filter_map(|origin| computed_by(graph, *origin)).collect(),
             epilogue: None,
         };
         let written: Vec<BufferId> = fused.written.iter().map(|position| launch.buffers[*position].0).collect();

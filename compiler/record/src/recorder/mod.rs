@@ -22,7 +22,7 @@ use crate::torch::Context;
 use crate::{Failure, Obj, Recording, Symbolic, TensorId, finish, layout, unsupported};
 
 pub struct Recorder {
-    session: Py<Session>,
+    pub(crate) session: Py<Session>,
     roles: &'static Roles,
     handles: RefCell<Handles>,
     /// How often the trace has entered autocast without leaving it.

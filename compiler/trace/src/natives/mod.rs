@@ -16,6 +16,7 @@ pub mod numpy;
 mod objects;
 mod signatures;
 mod special;
+mod switches;
 
 use pyo3::prelude::*;
 use pyo3::types::PyType;

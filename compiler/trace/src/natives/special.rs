@@ -42,6 +42,8 @@ impl<'py> Tracer<'_, 'py> {
             ("false", _) => Ok(self.boolean(false)),
             ("break", _) => Err(self.unsupported(breaks::DISABLED, function.getattr("__qualname__")?.to_string())),
             ("nothing", _) => Ok(self.none()),
+            ("first_argument", [first, ..]) => Ok(first.clone()),
+            ("handed_over", _) => self.call_handed_over(function, args, resumable),
             ("unwrap", _) => self.tail_call(&self.get_attr(function, "__wrapped__")?, args, resumable),
             ("annotation", _) => self.make_annotation(function, args),
             ("draw_int" | "draw_float", [source, ..]) if self.is_ordinary_random(source)? => {

@@ -191,11 +191,13 @@ impl<'py> Tracer<'_, 'py> {
         let marks = [
             ("_dynamo_dynamic_indices", true),
             ("_dynamo_weak_dynamic_indices", true),
+            ("_dynamo_unbacked_indices", true),
             ("_dynamo_static_indices", false),
         ];
         for (name, symbolic) in marks {
-            let dims = attributes.get_item(name).and_then(|dims| dims.extract::<std::collections::HashSet<usize>>());
+            let dims = attributes.get_item(name).and_then(|dims| dims.extract::<std::collections::HashSet<isize>>());
             for dim in dims.unwrap_or_default() {
+                let dim = if dim < 0 { changing.len().wrapping_add_signed(dim) } else { dim as usize };
                 if let Some(flag) = changing.get_mut(dim) {
                     *flag = symbolic;
                 }

@@ -49,8 +49,14 @@ impl<'py> Tracer<'_, 'py> {
         {
             return Ok(result);
         }
+        let is_marked = |mark: &str| raw_instance_dict(function).is_some_and(|all| all.contains(mark).unwrap_or(false));
+        if is_marked("_dynamo_marked_constant")
+            && let Some(result) = self.constant_result(function, &args)?
+        {
+            return Ok(result);
+        }
         // The wrapper that torch marks this way has code of its own, so the mark needs no guard.
-        if raw_instance_dict(function).is_some_and(|marks| marks.contains("_torchdynamo_disable").unwrap_or(false)) {
+        if is_marked("_torchdynamo_disable") {
             return Err(self.unsupported(breaks::DISABLED, function.getattr("__qualname__")?.to_string()));
         }
         self.inline(function, args, resumable)
