@@ -2,6 +2,9 @@
 
 #![allow(unsafe_code, reason = "this crate is the edge to CPython's C API and object layouts")]
 
+#[cfg(any(not(Py_3_11), Py_3_16, Py_GIL_DISABLED, PyPy, GraalPy))]
+compile_error!("The extension needs CPython 3.11 to 3.15 with the GIL. `pip install .` makes do without it.");
+
 pub mod behaviour;
 mod code;
 pub mod decode;
