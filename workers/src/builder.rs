@@ -47,15 +47,16 @@ impl Builder {
     /// Never builds, and runs no program.
     pub fn cached(&self, kernels: &[&Kernel], target: Target) -> Option<Built> {
         let mut found = Found::nothing(kernels, target);
-        found.look_in(&self.workshop.cache, self.workshop.identity());
+        found.look_in(&self.workshop.cache, self.workshop.identity(target));
         found.finish()
     }
 
-    /// Blocks until every kernel has code. The user has been warned of any error but `Rejected` and `Stopped`.
+    /// Blocks until every kernel has code. For a CPU, the user has been warned of any error but `Rejected` and
+    /// `Stopped`.
     pub fn build(&self, kernels: &[&Kernel], target: Target) -> Result<Built, BuildError> {
         let cache = &self.workshop.cache;
         let mut found = Found::nothing(kernels, target);
-        found.look_in(cache, self.workshop.identity());
+        found.look_in(cache, self.workshop.identity(target));
         if !found.is_complete() {
             let keep_going = || self.workshop.check_running().is_ok();
             let request = Request { cache, target, patience: self.workshop.compiler.limit(), keep_going: &keep_going };
@@ -68,7 +69,9 @@ impl Builder {
                 found.look_in(cache, None);
                 found.finish().ok_or_else(|| {
                     let advice = "Kernels will run in the slower interpreter. Install gcc or clang, or set CC";
-                    cache.warnings().once("compiler", &format!("{error}. {advice}"));
+                    if !matches!(target, Target::Cuda(_)) {
+                        cache.warnings().once("compiler", &format!("{error}. {advice}"));
+                    }
                     error
                 })
             }
@@ -93,7 +96,7 @@ impl Builder {
             }
             self.run_batches(found, target, round < PATIENT_ROUNDS)?;
             self.wait_for_holders(found)?;
-            found.look_in(&self.workshop.cache, self.workshop.identity());
+            found.look_in(&self.workshop.cache, self.workshop.identity(target));
         }
         Ok(())
     }
@@ -146,7 +149,10 @@ impl Builder {
 }
 
 impl Workshop {
-    fn identity(&self) -> Option<&Digest> {
+    fn identity(&self, target: Target) -> Option<&Digest> {
+        if let Target::Cuda(_) = target {
+            return crate::nvrtc::identity();
+        }
         self.identity.get_or_init(|| self.compiler.identity()).as_ref()
     }
 
@@ -167,7 +173,7 @@ impl Workshop {
         if patient {
             batch.retain(|(key, _)| {
                 let Some(lease) = self.cache.lease(key) else { return false };
-                if self.cache.locate(key, self.identity()).is_some_and(|id| self.cache.library(&id).is_some()) {
+                if self.cache.locate(key, self.identity(target)).is_some_and(|id| self.cache.library(&id).is_some()) {
                     return false;
                 }
                 leases.push(lease);
@@ -188,7 +194,7 @@ impl Workshop {
             self.check_running().is_ok()
         };
         let library = build_library(&self.compiler, &batch, target, &span, &mut keep_going)?;
-        self.cache.store_library(&library, self.identity().copied());
+        self.cache.store_library(&library, self.identity(target).copied());
         drop(leases);
         self.cache.with_server(|server| server.store_library(&library));
         Ok(Some(library))

@@ -1,4 +1,4 @@
-//! Runs the C compiler.
+//! Runs the C compiler, or NVRTC for a GPU.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -59,8 +59,11 @@ impl Compiler {
         Some(stoker_ir::digest(&(contents(program)?, arguments)))
     }
 
-    /// Builds one shared object that holds all of these kernels.
+    /// Builds one shared object or cubin that holds all of these kernels.
     pub fn build(&self, kernels: &[&Kernel], target: Target, keep_going: KeepGoing) -> Result<Vec<u8>, BuildError> {
+        if let Target::Cuda(gpu) = target {
+            return crate::nvrtc::build(kernels, gpu, keep_going);
+        }
         let built = self.run(&stoker_codegen::render(kernels, target), target, keep_going);
         if let Err(BuildError::Rejected { .. }) = built {
             self.probe(target, keep_going)?;
@@ -70,6 +73,9 @@ impl Compiler {
 
     /// Whether the compiler can build anything at all for a target.
     pub fn probe(&self, target: Target, keep_going: KeepGoing) -> Result<(), BuildError> {
+        if let Target::Cuda(gpu) = target {
+            return crate::nvrtc::probe(gpu).map(drop);
+        }
         match self.run(TRIVIAL_SOURCE, target, keep_going) {
             Err(BuildError::Rejected { compiler, output }) => Err(BuildError::NoCompiler { compiler, cause: output }),
             other => other.map(drop),
@@ -119,6 +125,7 @@ fn is_object_for(target: Target, bytes: &[u8]) -> bool {
     let machine = match target {
         Target::Sse2 | Target::Avx2 | Target::Avx512 => libc::EM_X86_64,
         Target::Neon => libc::EM_AARCH64,
+        Target::Cuda(_) => return false,
     };
     bytes.starts_with(b"\x7fELF") && bytes.get(18..20) == Some(&machine.to_le_bytes())
 }

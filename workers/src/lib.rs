@@ -1,9 +1,10 @@
-//! Turns kernels into machine code: from the cache, from a fleet of workers, or on a local pool of C compilers.
+//! Turns kernels into machine code: from the cache, from a fleet of workers, or on a local pool of compilers.
 
 mod builder;
 mod compiler;
 pub mod fleet;
 mod found;
+mod nvrtc;
 mod pool;
 mod process;
 
@@ -13,12 +14,12 @@ use std::time::Duration;
 pub use builder::Builder;
 pub use compiler::Compiler;
 use stoker_ir::Digest;
-use stoker_ir::loops::{Kernel, Target};
+use stoker_ir::loops::{Gpu, Kernel, Target};
 
 /// Machine code for a list of kernels.
 #[derive(Clone, Debug, Default)]
 pub struct Built {
-    /// Shared objects.
+    /// Shared objects, or cubins.
     pub libraries: Vec<Arc<[u8]>>,
     /// One for each kernel that was asked for, in order.
     pub kernels: Vec<KernelLocation>,
@@ -42,12 +43,14 @@ pub enum BuildError {
     #[error("the C compiler `{compiler}` was stopped after {limit:?}, which is the build_timeout")]
     TimedOut { compiler: String, limit: Duration },
     /// Our own fault: the compiler builds other code.
-    #[error("the C compiler `{compiler}` refused a kernel: {output}")]
+    #[error("the compiler `{compiler}` refused a kernel: {output}")]
     Rejected { compiler: String, output: String },
     #[error("cannot build kernels: {0}")]
     Io(String),
     #[error("the process is exiting")]
     Stopped,
+    #[error("cannot build for {gpu:?}: {cause}")]
+    NoNvrtc { gpu: Gpu, cause: String },
 }
 
 /// All that decides a kernel's machine code, except for the compiler.

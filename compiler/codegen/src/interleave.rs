@@ -37,6 +37,7 @@ impl Function<'_> {
     pub fn write_interleaved(&mut self, the_loop: &Loop, trips: i64, stop: &str) -> bool {
         let Loop { var, body, .. } = the_loop;
         let copies = match self.target {
+            Target::Cuda(_) => unreachable!("a GPU gets no vector C"),
             Target::Avx512 | Target::Neon => 4,
             Target::Avx2 | Target::Sse2 => 2,
         };

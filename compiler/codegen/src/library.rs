@@ -65,6 +65,7 @@ impl Template {
             Target::Avx2 => "avx2",
             Target::Avx512 => "avx512",
             Target::Neon => "neon",
+            Target::Cuda(_) => unreachable!("a GPU gets no vector C"),
         };
         let allows = |list: &[&str], item| list.is_empty() || list.contains(&item);
         let has_type = allows(&self.elems, helper.elem) || self.elems.contains(&helper.kind);

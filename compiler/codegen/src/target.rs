@@ -21,7 +21,8 @@ pub fn host_target() -> Target {
     Target::Neon
 }
 
-/// All that `cc` needs to make a shared library of a rendered file, except the file names.
+/// All that `cc` needs to make a shared library of a rendered file, except the file names. NVRTC has
+/// [`crate::cuda::options`] instead.
 pub fn flags(target: Target) -> Vec<&'static str> {
     // Eager rounds after each operator and wraps integers. The code is vectorised already.
     let semantics = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing"];
@@ -35,6 +36,7 @@ pub fn flags(target: Target) -> Vec<&'static str> {
     ];
     let linking = ["-ffreestanding", "-fPIC", "-shared", "-nostdlib", "-Wl,--no-as-needed", "-lm"];
     let machine: &[&str] = match target {
+        Target::Cuda(_) => return Vec::new(),
         Target::Sse2 | Target::Neon => &[],
         // The generic tuning of older compilers splits unaligned loads.
         Target::Avx2 => &["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mtune=skylake"],
@@ -50,5 +52,6 @@ pub fn register_bits(target: Target) -> usize {
         Target::Sse2 | Target::Neon => 128,
         Target::Avx2 => 256,
         Target::Avx512 => 512,
+        Target::Cuda(_) => unreachable!("a GPU gets no vector C"),
     }
 }

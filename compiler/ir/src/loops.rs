@@ -272,4 +272,20 @@ pub enum Target {
     /// F, BW, DQ and VL.
     Avx512,
     Neon,
+    Cuda(Gpu),
+}
+
+/// What a cubin is built for.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Gpu {
+    /// As the 90 of `sm_90`.
+    pub architecture: u16,
+    /// CUDA's major version. An older driver cannot load the code.
+    pub toolkit: u8,
+}
+
+impl std::fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "sm_{}/cu{}", self.architecture, self.toolkit)
+    }
 }

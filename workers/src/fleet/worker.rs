@@ -74,6 +74,7 @@ impl Worker {
         if let Some(error) = refusal.filter(|_| lanes.is_empty()) {
             return Err(error.into());
         }
+        lanes.extend(crate::nvrtc::targets().into_iter().map(|target| Lane::new(&server, target)));
         sweep_scratch(&std::env::temp_dir());
         let name = format!("{}-{:x}", std::process::id(), UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos());
         let worker = Self { server, compiler, lanes, threads: settings.build_jobs, name, backlog: Arc::default() };

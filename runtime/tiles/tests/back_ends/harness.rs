@@ -63,7 +63,7 @@ impl Case {
         message
     }
 
-    fn read_outcome(&self, reply: &mut &[u8]) -> Outcome {
+    pub fn read_outcome(&self, reply: &mut &[u8]) -> Outcome {
         let failed = *reply.split_off_first().unwrap() != 0;
         let buffers = self.buffers.iter().map(|buffer| reply.split_off(..buffer.len()).unwrap().to_vec()).collect();
         (!failed).then_some(buffers)
@@ -97,6 +97,7 @@ pub fn floats(dtype: DType, bytes: &[u8]) -> Vec<f64> {
 pub fn targets() -> Vec<Target> {
     let mut targets = match stoker_codegen::host_target() {
         Target::Neon => return vec![Target::Neon],
+        Target::Cuda(_) => unreachable!("the host is a CPU"),
         Target::Sse2 => vec![Target::Sse2],
         Target::Avx2 => vec![Target::Avx2, Target::Sse2],
         Target::Avx512 => vec![Target::Avx512, Target::Avx2, Target::Sse2],

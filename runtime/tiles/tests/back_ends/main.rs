@@ -7,3 +7,4 @@ mod accuracy;
 mod generated;
 mod harness;
 mod meaning;
+mod programs;

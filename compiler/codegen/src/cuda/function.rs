@@ -1,0 +1,247 @@
+//! One kernel as one CUDA function: its arguments, its grid and its simple statements.
+
+use std::collections::HashMap;
+
+use stoker_ir::loops::{Expr, Kernel, Memory, Reduce, Reg, Stmt, wrap_int};
+use stoker_ir::{DType, Size};
+
+use super::accesses::Accesses;
+use super::geometry::{Geometry, MOST_BLOCKS};
+use super::indices::{Indices, literal};
+use crate::index::Lanes;
+
+/// A reduction whose loop is open.
+#[derive(Clone, Copy)]
+pub struct Open {
+    pub op: Reduce,
+    /// Whether each thread of the team holds only a part of it.
+    pub is_spread: bool,
+}
+
+pub struct Function<'a> {
+    pub kernel: &'a Kernel,
+    pub geometry: Geometry,
+    pub indices: Indices,
+    /// The vector loop being written. It is `None` where the whole team does the same.
+    pub vector: Option<Lanes>,
+    pub reductions: HashMap<Reg, Open>,
+    /// What some thread may have done since the team last waited.
+    pub pending: Accesses,
+    text: String,
+    indent: usize,
+}
+
+pub fn c_type(dtype: DType) -> &'static str {
+    match dtype {
+        DType::Bool => "bool",
+        DType::U8 => "u8",
+        DType::I8 => "i8",
+        DType::I16 => "i16",
+        DType::I32 => "i32",
+        DType::I64 => "i64",
+        DType::F16 => "f16",
+        DType::BF16 => "bf16",
+        DType::F32 => "f32",
+        DType::F64 => "f64",
+        other => unreachable!("kernels cannot hold {}", other.name()),
+    }
+}
+
+pub fn element_type(dtype: DType) -> &'static str {
+    c_type(if dtype == DType::Bool { DType::U8 } else { dtype })
+}
+
+pub fn write(kernel: &Kernel, name: &str) -> String {
+    let mut function = Function {
+        kernel,
+        geometry: Geometry::of(kernel),
+        indices: Indices::of(kernel),
+        vector: None,
+        reductions: HashMap::new(),
+        pending: Accesses::default(),
+        text: String::new(),
+        indent: 0,
+    };
+    let (threads, parameters) = (function.geometry.threads, parameters(kernel));
+    function.open(format!("\nextern \"C\" __global__ void __launch_bounds__({threads}, 1) {name}({parameters})"));
+    function.form_teams();
+    function.walk_grid();
+    function.close();
+    function.text
+}
+
+fn parameters(kernel: &Kernel) -> String {
+    let accesses = Accesses::of(&kernel.body);
+    // Threads see each other's stores, so only what nobody writes may be promised to the compiler as theirs alone.
+    let buffer = |(position, dtype): (u32, &DType)| match accesses.stores(Memory::Buffer(position)) {
+        true => format!("{} *b{position}, ", element_type(*dtype)),
+        false => format!("const {} *__restrict__ b{position}, ", element_type(*dtype)),
+    };
+    let buffers = (0..).zip(&kernel.buffers).map(buffer);
+    let ints = (0..kernel.ints).map(|position| format!("i64 s{position}, "));
+    let reals = (0..kernel.reals).map(|position| format!("f64 r{position}, "));
+    buffers.chain(ints).chain(reals).collect::<String>() + "u8 *workspace"
+}
+
+impl Function<'_> {
+    pub fn line(&mut self, code: impl AsRef<str>) {
+        self.text += &format!("{:indent$}{}\n", "", code.as_ref(), indent = 2 * self.indent);
+    }
+
+    pub fn open(&mut self, head: impl AsRef<str>) {
+        self.line(format!("{} {{", head.as_ref()).trim_start_matches(' '));
+        self.indent += 1;
+    }
+
+    pub fn close(&mut self) {
+        self.indent -= 1;
+        self.line("}");
+    }
+
+    fn form_teams(&mut self) {
+        let (kernel, team, teams) = (self.kernel, self.geometry.team, self.geometry.teams());
+        self.line(format!("typedef Team<{team}> team;"));
+        self.line(format!("const i32 rank = threadIdx.x % {team}, seat = threadIdx.x / {team};"));
+        self.line(format!("const i64 first = (i64)blockIdx.x * {teams} + seat;"));
+        let padded = |(dtype, length): &(DType, Size)| {
+            (length.maximum(&Size::ZERO) * dtype.bytes() as i64).ceil_div(&64.into()) * 64
+        };
+        let all = kernel.scratch.iter().map(padded).fold(Size::ZERO, |total, bytes| total + bytes);
+        let mut before = Size::ZERO;
+        for (position, array) in kernel.scratch.iter().enumerate() {
+            let element = element_type(array.0);
+            let start = if self.geometry.uses_workspace {
+                format!("workspace + first * {} + {}", self.indices.code(&all), self.indices.code(&before))
+            } else {
+                let length = array.1.as_const().expect("shared memory has a fixed size");
+                let packets = (length.max(1) as usize).div_ceil(4);
+                self.line(format!("__shared__ Packet<{element}> shared{position}[{teams}][{packets}];"));
+                format!("shared{position}[seat]")
+            };
+            self.line(format!("{element} *const t{position} = ({element} *)({start});"));
+            before = before + padded(array);
+        }
+    }
+
+    fn walk_grid(&mut self) {
+        let (kernel, teams) = (self.kernel, self.geometry.teams());
+        let extents: Vec<Size> = kernel.grid.iter().map(|(_, extent)| extent.maximum(&Size::ZERO)).collect();
+        let points = Size::product(&extents);
+        let few = self.indices.upper_bound(&points).is_some_and(|points| points <= MOST_BLOCKS);
+        let (count, unsigned) = (self.indices.code(&points), if few { "u32" } else { "u64" });
+        let has_one_point = few && !self.geometry.uses_workspace;
+        if has_one_point {
+            self.open(format!("if (const i64 point = first; point < {count})"));
+        } else {
+            self.line("#pragma unroll 1");
+            self.open(format!("for (i64 point = first; point < {count}; point += (i64)gridDim.x * {teams})"));
+        }
+        self.line(format!("{unsigned} rest = point;"));
+        for (axis, (var, extent)) in kernel.grid.iter().enumerate().rev() {
+            let kind = self.indices.c_type(&Size::from(*var));
+            if axis == 0 {
+                self.line(format!("const {kind} {var} = rest;"));
+            } else {
+                let extent = self.indices.code(&extent.maximum(&Size::ONE));
+                self.line(format!("const {kind} {var} = rest % ({unsigned}){extent};"));
+                self.line(format!("rest /= ({unsigned}){extent};"));
+            }
+        }
+        self.block(&kernel.body);
+        if !has_one_point && !kernel.scratch.is_empty() {
+            self.wait();
+        }
+        self.close();
+    }
+
+    fn wait(&mut self) {
+        self.pending = Accesses::default();
+        if self.geometry.team > 1 {
+            self.line("team::sync();");
+        }
+    }
+
+    pub fn block(&mut self, body: &[Stmt]) {
+        for stmt in body {
+            if self.vector.is_none() && !matches!(stmt, Stmt::Loop(inner) if !inner.vector) {
+                let accesses = Accesses::of(std::slice::from_ref(stmt));
+                if accesses.conflict_with(&self.pending) {
+                    self.wait();
+                }
+                self.pending.extend(accesses);
+            }
+            self.stmt(stmt);
+        }
+    }
+
+    pub fn stmt(&mut self, stmt: &Stmt) {
+        match stmt {
+            Stmt::Let(reg, expr) => self.define(*reg, &self.expr(expr, self.kernel.regs[reg.index()])),
+            Stmt::Index { var, value, bound, mask } => {
+                let (kind, bound) = (self.indices.c_type(&Size::from(*var)), self.indices.code(bound));
+                let on = mask.map_or("true".to_owned(), |mask| mask.to_string());
+                self.line(format!("require(!{on} || ({value} >= 0 && {value} < {bound}));"));
+                self.line(format!("const {kind} {var} = {on} ? {value} : 0;"));
+            }
+            Stmt::Check(reg) => self.line(format!("require({reg});")),
+            Stmt::Store { memory, index, value, add } => {
+                let place = format!("{memory}[{}]", self.indices.code(index));
+                let dtype = self.kernel.dtype_of(*memory);
+                let is_contended = self.vector.as_ref().is_some_and(|lanes| lanes_may_share(lanes, index));
+                let store = match *add && is_contended && has_atomic_add(dtype) {
+                    true => format!("add_atomically(&{place}, {value});"),
+                    false => self.assignment(&place, *value, *add),
+                };
+                self.line(if self.vector.is_some() { store } else { format!("if (rank == 0) {store}") });
+            }
+            Stmt::Accumulate { target, value } => {
+                let Open { op, is_spread } = self.reductions[target];
+                let once = if is_spread && self.vector.is_none() { "if (rank == 0) " } else { "" };
+                self.line(format!("{once}{target} = op_{}({target}, {value});", op.combine().name()));
+            }
+            Stmt::Loop(inner) => self.write_loop(inner),
+        }
+    }
+
+    pub fn define(&mut self, reg: Reg, code: &str) {
+        self.line(format!("const {} {reg} = {code};", c_type(self.kernel.regs[reg.index()])));
+    }
+
+    pub fn assignment(&self, place: &str, value: Reg, add: bool) -> String {
+        let kind = c_type(self.kernel.regs[value.index()]);
+        if add { format!("{place} = op_add(({kind}){place}, {value});") } else { format!("{place} = {value};") }
+    }
+
+    pub fn expr(&self, expr: &Expr, dtype: DType) -> String {
+        let kind = c_type(dtype);
+        match expr {
+            Expr::Int(value) => format!("({kind}){}", literal(wrap_int(dtype, *value))),
+            Expr::Float(value) => match value.get() {
+                value if value.is_finite() => format!("cast<{kind}>({value:e})"),
+                value => format!("cast<{kind}>(__uint_as_float({:#x}u))", (value as f32).to_bits()),
+            },
+            Expr::Param(position) => format!("cast<{kind}>(r{position})"),
+            Expr::Index(index) => self.indices.code(index),
+            Expr::Load { memory, index, mask: None } => format!("{memory}[{}]", self.indices.code(index)),
+            Expr::Load { memory, index, mask: Some(mask) } => {
+                format!("{mask} ? {memory}[{}] : {}{{}}", self.indices.code(index), element_type(dtype))
+            }
+            Expr::Cast(a) => format!("cast<{kind}>({a})"),
+            Expr::Unary(op, a) => format!("op_{}({a})", op.name()),
+            Expr::Binary(op, a, b) => format!("op_{}({a}, {b})", op.name()),
+            Expr::Compare(op, a, b) => format!("{a} {} {b}", op.symbol()),
+            Expr::Select { cond, then, otherwise } => format!("{cond} ? {then} : {otherwise}"),
+        }
+    }
+}
+
+/// Whether two iterations of the vector loop may have this index in common.
+pub fn lanes_may_share(lanes: &Lanes, index: &Size) -> bool {
+    let (step, rest) = index.split_multiples(&lanes.var.into());
+    let is_steady = !rest.mentions(lanes.var) && !lanes.gathered.iter().any(|symbol| rest.mentions(*symbol));
+    !is_steady || step.as_const().is_none_or(|step| step == 0)
+}
+
+pub fn has_atomic_add(dtype: DType) -> bool {
+    dtype.bytes() >= 4
+}
