@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use stoker_cli::Check;
+use stoker_cuda::{Driver, Nvrtc};
 use stoker_torch::Torch;
 
 /// Loads this extension from its path, so the helper depends on neither `sys.path` nor the rest of the package.
@@ -32,8 +33,35 @@ pub fn indexer(py: Python<'_>) -> PyResult<Vec<OsString>> {
 }
 
 #[pyfunction]
-fn command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| stoker_cli::run(&arguments, &|| Python::attach(|py| vec![check_torch(py)])))
+fn command(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<u8> {
+    // A worker has no other use for torch, which is slow to import.
+    if arguments.iter().any(|argument| argument == "worker") {
+        Nvrtc::preload(&py.import("sys")?.getattr("path")?.extract::<Vec<PathBuf>>()?);
+    }
+    Ok(py.detach(|| stoker_cli::run(&arguments, &|| Python::attach(|py| vec![check_torch(py), check_cuda(py)]))))
+}
+
+fn check_cuda(py: Python<'_>) -> Check {
+    let toolkit = py.import("torch.version").and_then(|version| version.getattr("cuda"));
+    if toolkit.map_or(true, |toolkit| toolkit.is_none()) {
+        return Check::off("cuda", "this torch was built without CUDA, so only the CPU is used");
+    }
+    let nvrtc = Nvrtc::get();
+    let builder =
+        nvrtc.as_ref().map_or_else(ToString::to_string, |it| format!("NVRTC {}.{}", it.version().0, it.version().1));
+    let gpus = Driver::get().and_then(|driver| driver.initialise().and_then(|()| driver.architectures()));
+    let architectures = match gpus {
+        Ok(architectures) => architectures,
+        Err(error) => return Check::off("cuda", format!("no GPU can be used: {error} ({builder})")),
+    };
+    let names: Vec<_> = architectures.iter().map(|architecture| format!("sm_{architecture}")).collect();
+    let (names, supported) = (names.join(", "), nvrtc.and_then(Nvrtc::architectures).unwrap_or_default());
+    if architectures.iter().all(|architecture| supported.contains(architecture)) {
+        Check::good("cuda", format!("{builder} builds for {names}"))
+    } else {
+        let fix = "Install a build of torch whose CUDA supports these GPUs. Until then their calls run eagerly.";
+        Check::bad("cuda", format!("nothing builds for {names} ({builder})"), fix)
+    }
 }
 
 fn check_torch(py: Python<'_>) -> Check {

@@ -8,6 +8,7 @@ mod callable;
 mod checkpoint;
 mod commands;
 mod counters;
+mod devices;
 mod gil;
 mod job;
 mod miss;
@@ -97,5 +98,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(reset, module)?)?;
     module.add_function(wrap_pyfunction!(counters::counters, module)?)?;
     module.add_function(wrap_pyfunction!(options::set_stance, module)?)?;
+    devices::register(module)?;
     commands::register(module)
 }

@@ -19,8 +19,10 @@ use crate::miss::Eager;
 use crate::options::Options;
 use crate::variant::Variant;
 
-/// By key and the number of calls to verify, which changes how a plan is linked but not the plan.
-static SITES: GilCell<BTreeMap<(Digest, u32), Arc<Site>>> = GilCell::new(BTreeMap::new());
+/// The calls to verify, and whether to use CUDA graphs. They change how a plan is linked, but not the plan.
+type Linking = (Option<u32>, bool);
+
+static SITES: GilCell<BTreeMap<(Digest, Linking), Arc<Site>>> = GilCell::new(BTreeMap::new());
 
 /// Counts the calls of `stoker.reset`, so that callables can tell when their sites are gone.
 static EPOCH: AtomicU64 = AtomicU64::new(0);
@@ -33,7 +35,8 @@ pub struct Site {
     pub kernels: bool,
     pub freezing: bool,
     pub autotune: bool,
-    pub verify: u32,
+    pub cuda_graphs: bool,
+    pub verify: Option<u32>,
     pub place: Place,
     /// An immutable snapshot, in the order in which calls try them.
     variants: GilCell<Arc<[Arc<Variant>]>>,
@@ -79,7 +82,7 @@ impl Site {
         entry: &Entry,
         options: &Options,
     ) -> PyResult<Arc<Self>> {
-        let Options { dynamic, kernels, freezing, autotune, verify, .. } = *options;
+        let Options { dynamic, kernels, freezing, autotune, cuda_graphs, verify, .. } = *options;
         let lowering = (kernels, freezing, autotune);
         let key = stoker_ir::digest(&(code.map(stoker_cpython::code_hash), classes, entry, dynamic, lowering));
         let site = Arc::new(Self {
@@ -89,12 +92,13 @@ impl Site {
             kernels,
             freezing,
             autotune,
+            cuda_graphs,
             verify,
             place: Place::of(code, classes, entry, options)?,
             variants: GilCell::default(),
             state: GilCell::default(),
         });
-        Ok(SITES.with(py, |sites| sites.entry((key, verify)).or_insert_with(|| site.clone()).clone()))
+        Ok(SITES.with(py, |sites| sites.entry((key, (verify, cuda_graphs))).or_insert_with(|| site.clone()).clone()))
     }
 
     pub fn variants(&self, py: Python<'_>) -> Arc<[Arc<Variant>]> {
@@ -169,6 +173,10 @@ impl std::fmt::Display for Place {
 
 pub fn epoch() -> u64 {
     EPOCH.load(Ordering::Relaxed)
+}
+
+pub fn all(py: Python<'_>) -> Vec<Arc<Site>> {
+    SITES.with(py, |sites| sites.values().cloned().collect())
 }
 
 pub fn forget_all(py: Python<'_>) {

@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering;
 use pyo3::prelude::*;
 use stoker_actors::{Fault, Lookup, Stages};
 use stoker_guards::Linked;
-use stoker_ir::Digest;
 use stoker_ir::loops::{Kernel, Target};
 use stoker_ir::plan::{Capture, Plan, StopKind};
 use stoker_ir::program::Lowered;
+use stoker_ir::{Device, Digest};
 use stoker_process::{forks, pace};
 use stoker_script::Installed;
 use stoker_storage::{Cache, StoredPlan};
@@ -21,7 +21,7 @@ use crate::job::{Job, Tracing};
 use crate::process::Process;
 use crate::site::{Site, StoredGuards};
 use crate::variant::{self, Built, Origin, Variant};
-use crate::{counters, notices, report};
+use crate::{counters, devices, notices, report};
 
 pub struct Compiler {
     process: &'static Process,
@@ -44,8 +44,8 @@ fn kernels(plan: &Plan) -> Vec<&Kernel> {
 }
 
 fn lower(capture: &Capture, kernels: bool, freezing: bool) -> Result<Vec<Lowered>, Fault> {
-    let options = stoker_passes::Options { kernels, ..Default::default() };
     let lower = |(position, graph)| {
+        let options = stoker_passes::Options { kernels, device: stoker_passes::kernel_device(graph) };
         let weights = if freezing { stoker_passes::weights_of(capture, position) } else { Vec::new() };
         stoker_passes::lower_frozen(graph, &weights, &capture.hints, &options).map_err(fault)
     };
@@ -53,7 +53,10 @@ fn lower(capture: &Capture, kernels: bool, freezing: bool) -> Result<Vec<Lowered
     forks::resting(|| capture.graphs.iter().enumerate().map(lower).collect())
 }
 
-fn load(built: &stoker_workers::Built) -> Result<Code, Fault> {
+fn load(built: &stoker_workers::Built, kernels: &[&Kernel], device: Device) -> Result<Code, Fault> {
+    if let Device::Cuda(device) = device {
+        return Ok(devices::load_cubins(built, kernels, device));
+    }
     let libraries = built.libraries.iter().map(|bytes| Library::load(bytes).map_err(fault));
     let libraries = libraries.collect::<Result<Vec<_>, _>>()?;
     built.kernels.iter().map(|at| KernelCode::native(&libraries[at.library], &at.symbol).map_err(fault)).collect()
@@ -72,7 +75,25 @@ impl Compiler {
     }
 
     fn key(&self, site: &Site) -> Digest {
-        stoker_ir::digest(&(self.versions, site.key))
+        stoker_ir::digest(&(self.versions, devices::architectures(), site.key))
+    }
+
+    fn target(&self, device: Device) -> Result<Target, Fault> {
+        if let Device::Cuda(device) = device { devices::gpu(device).map(Target::Cuda) } else { Ok(self.target) }
+    }
+
+    fn build_for(&self, device: Device, kernels: Vec<&Kernel>) -> Result<Code, Fault> {
+        match self.builder.build(&kernels, self.target(device)?) {
+            Ok(built) => {
+                counters::LOCAL_BUILDS.add(built.local_builds);
+                counters::REMOTE_BUILDS.add(built.remote_builds);
+                load(&built, &kernels, device)
+            }
+            Err(error @ (BuildError::Rejected { .. } | BuildError::Stopped)) => Err(fault(error)),
+            Err(error) if device != Device::Cpu => Err(fault(error)),
+            // The builder has said why there is no machine code.
+            Err(_) => Ok(kernels.into_iter().map(KernelCode::interpreted).collect()),
+        }
     }
 
     /// The stored plan that serves the job's call, which also becomes a variant of its site.
@@ -145,6 +166,7 @@ fn trace(py: Python<'_>, job: &Job) -> Result<Capture, Fault> {
         cancel: job.cancel.clone(),
     };
     counters::TRACES.add(1);
+    let _relaxed = devices::spare_captures();
     pace::start_slice();
     // The caller's thread may have saved-tensor hooks, which must not be shown stand-ins.
     let autograd = py.import("torch._C._autograd").map_err(fault)?;
@@ -179,16 +201,14 @@ impl Stages for Compiler {
             });
         };
         counters::CACHE_HITS.add(1);
-        let kernels = kernels(&plan);
-        let code = if kernels.is_empty() {
-            Some(Code::new())
-        } else {
-            self.builder.cached(&kernels, self.target).map(|built| load(&built)).transpose()?
-        };
-        Ok(match code {
-            Some(code) => Lookup::Hit(plan, code),
-            None => Lookup::Unbuilt(plan),
-        })
+        let mut code = Code::new();
+        for (device, kernels) in devices::kernels_by_device(&plan) {
+            let Some(built) = self.builder.cached(&kernels, self.target(device)?) else {
+                return Ok(Lookup::Unbuilt(plan.clone()));
+            };
+            code.extend(load(&built, &kernels, device)?);
+        }
+        Ok(Lookup::Hit(plan, code))
     }
 
     fn trace(&self, job: &Arc<Job>) -> Result<Option<Capture>, Fault> {
@@ -234,26 +254,17 @@ impl Stages for Compiler {
     }
 
     fn build(&self, _: &Arc<Job>, plan: &Arc<Plan>) -> Result<Code, Fault> {
-        let kernels = kernels(plan);
-        if kernels.is_empty() {
-            return Ok(Code::new());
-        }
-        match self.builder.build(&kernels, self.target) {
-            Ok(built) => {
-                counters::LOCAL_BUILDS.add(built.local_builds);
-                counters::REMOTE_BUILDS.add(built.remote_builds);
-                load(&built)
-            }
-            Err(error @ (BuildError::Rejected { .. } | BuildError::Stopped)) => Err(fault(error)),
-            // The builder has said why there is no machine code.
-            Err(_) => Ok(kernels.into_iter().map(KernelCode::interpreted).collect()),
-        }
+        let built =
+            devices::kernels_by_device(plan).into_iter().map(|(device, kernels)| self.build_for(device, kernels));
+        Ok(built.collect::<Result<Vec<_>, _>>()?.concat())
     }
 
     fn install(&self, job: &Arc<Job>, plan: &Arc<Plan>, code: Code) -> Result<bool, Fault> {
         let variant = job.variant.get().expect("guards are published before a plan is built");
         let contents = variant::contents(&job.site, plan);
-        let references = if job.site.verify > 0 { lower(&plan.capture, false, false)? } else { Vec::new() };
+        let verify =
+            job.site.verify.unwrap_or(if devices::has_gpu_kernels(plan) { devices::VERIFIED_CALLS } else { 0 });
+        let references = if verify > 0 { lower(&plan.capture, false, false)? } else { Vec::new() };
         attach(self.process, |py| {
             let (mut code, mut executables) = (code.into_iter(), Vec::new());
             for (graph, lowered) in plan.capture.graphs.iter().zip(&plan.lowered) {
@@ -262,7 +273,10 @@ impl Stages for Compiler {
             }
             for ((executable, graph), lowered) in executables.iter().zip(&plan.capture.graphs).zip(&references) {
                 let reference = Executable::link(py, graph, lowered, Code::new()).map_err(fault)?;
-                executable.verify_against(reference, job.site.verify);
+                executable.verify_against(reference, verify);
+            }
+            if job.site.cuda_graphs {
+                executables.iter().for_each(|executable| executable.use_cuda_graphs());
             }
             let installed = Installed::link(py, plan.clone(), executables).map_err(fault)?;
             if job.cancel.load(Ordering::Relaxed) {

@@ -45,7 +45,7 @@ def compile(  # type: ignore[misc]
         fullgraph: Raise `Unsupported` at a graph break. Each miss then waits for its trace.
         dynamic: `True` makes sizes symbolic at once, `False` never, and `None` once they change.
         backend: `"eager"` and `"aot_eager"` run the captured graph without kernels.
-        options: `{"verify": N}` checks each plan's first N calls against ATen.
+        options: `{"verify": N}` checks each plan's first N calls against ATen: 2 on a GPU, unless given.
         disable: Return `model` as it is.
         background: (`True`) Run eagerly until the plan is ready. `False` waits for it, and is the
             default under `torch.use_deterministic_algorithms(True)`.

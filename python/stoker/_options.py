@@ -22,7 +22,8 @@ class Options(NamedTuple):
     kernels: bool = True
     freezing: bool = False
     autotune: bool = False
-    verify: int = 0
+    cuda_graphs: bool = False
+    verify: int | None = None
     background: bool | None = None
     swap_after: int | None = None
     stall_ms: float | None = None
@@ -58,10 +59,11 @@ def check_options(
     kernels, verify = BACKEND_USES_KERNELS[backend], _verified_calls({} if options is None else options)
     rest["freezing"] = bool(options and options.get("freezing"))
     rest["autotune"] = mode in ("max-autotune", "max-autotune-no-cudagraphs")
+    rest["cuda_graphs"] = mode in ("reduce-overhead", "max-autotune")
     return Options(kernels=kernels, verify=verify, background=background, swap_after=swap_after, **rest)
 
 
-def _verified_calls(options: Any) -> int:
+def _verified_calls(options: Any) -> int | None:
     if not isinstance(options, Mapping):
         raise TypeError(f"options must be a dict, not {type(options).__name__}")
     _one_of('options["freezing"]', options.get("freezing", False), (False, True))
@@ -69,7 +71,7 @@ def _verified_calls(options: Any) -> int:
     if ignored := sorted(map(str, options.keys() - {"freezing", "verify"})):
         notice = f"stoker ignores the options {', '.join(ignored)}; its own are freezing and verify"
         warnings.warn(notice, StokerWarning, stacklevel=4)
-    return options.get("verify") or 0
+    return options.get("verify")
 
 
 def _one_of(keyword: str, value: object, choices: Collection[object]) -> None:

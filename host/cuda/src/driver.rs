@@ -33,8 +33,7 @@ impl Driver {
     pub fn get() -> Result<Driver, Error> {
         static PRESENT: OnceLock<bool> = OnceLock::new();
         // SAFETY: loading the driver's library has no effect on the program.
-        let present =
-            PRESENT.get_or_init(|| unsafe { sys::is_culib_present() });
+        let present = PRESENT.get_or_init(|| unsafe { sys::is_culib_present() });
         present.then_some(Driver(())).ok_or(Error::NoDriver)
     }
 

@@ -11,6 +11,7 @@ mod layout;
 mod random;
 mod recycle;
 mod state;
+mod streams;
 mod symbols;
 mod tensor;
 mod threads;

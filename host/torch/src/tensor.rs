@@ -196,9 +196,14 @@ impl<'a> TensorRef<'a> {
         self.storage().map_or(0, |storage| storage.bytes.max(0) as usize)
     }
 
+    /// How many tensors and storage objects refer to its storage.
+    pub fn storage_references(self) -> usize {
+        self.storage().map_or(0, |storage| storage.references as u32 as usize)
+    }
+
     /// Whether no other tensor or storage object refers to its storage.
     pub fn owns_storage_alone(self) -> bool {
-        self.storage().is_some_and(|storage| storage.references as u32 == 1)
+        self.storage_references() == 1
     }
 
     /// Tells autograd that the contents changed. Does nothing for an inference tensor.

@@ -1,4 +1,4 @@
-//! The code behind a kernel: machine code from a shared library, or the tile interpreter.
+//! The code behind a kernel: machine code from a shared library, a cubin, or the tile interpreter.
 
 use std::ffi::{CStr, CString, c_void};
 use std::fs::File;
@@ -8,8 +8,12 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use stoker_codegen::cuda::Geometry;
+use stoker_cuda::{Function, Module};
 use stoker_ir::loops::Kernel;
 use stoker_tiles::Prepared;
+
+use crate::cuda;
 
 type Entry = unsafe extern "C" fn(*const *mut c_void, *const i64, *const f64, i64, i64, *mut c_void) -> i32;
 
@@ -70,6 +74,7 @@ impl Drop for Library {
 enum Code {
     Native { entry: Entry, _library: Arc<Library> },
     Interpreted(Arc<Prepared>),
+    Cuda(Arc<cuda::Code>),
 }
 
 #[derive(Clone)]
@@ -90,6 +95,15 @@ impl KernelCode {
         KernelCode(Code::Interpreted(Arc::new(Prepared::new(kernel))))
     }
 
+    pub fn cuda(module: &Arc<Module>, symbol: &str, kernel: &Kernel, device: u8) -> KernelCode {
+        let (function, geometry) = (Function::new(module.clone(), symbol, device), Geometry::of(kernel));
+        KernelCode(Code::Cuda(Arc::new(cuda::Code { function, geometry })))
+    }
+
+    pub(crate) fn on_gpu(&self) -> Option<&Arc<cuda::Code>> {
+        if let Code::Cuda(code) = &self.0 { Some(code) } else { None }
+    }
+
     /// Returns whether the kernel's checks passed.
     ///
     /// # Safety
@@ -108,6 +122,7 @@ impl KernelCode {
         0 == unsafe {
             match &self.0 {
                 Code::Native { entry, .. } => entry(buffers, ints, reals, begin, end, scratch),
+                Code::Cuda(_) => unreachable!("it is linked as a launch on its GPU"),
                 Code::Interpreted(prepared) => prepared.run(buffers, ints, reals, begin, end, scratch),
             }
         }

@@ -1,5 +1,6 @@
 //! A graph linked for this process, and the order of things in one call.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use pyo3::exceptions::PyException;
@@ -34,6 +35,10 @@ pub struct Executable {
     /// Whether the forward calls an operator that may not be run twice.
     pub(crate) has_effects: bool,
     verifier: OnceLock<Verifier>,
+    /// Where most of its tensors are.
+    device: Device,
+    /// Set until CUDA graphs are turned on, which waits for the verified calls.
+    wants_cuda_graphs: AtomicBool,
 }
 
 pub(crate) fn forward_nodes(graph: &Graph) -> &[stoker_ir::graph::Node] {
@@ -69,6 +74,8 @@ impl Executable {
             random_devices,
             has_effects: with_effect(Effect::Opaque).next().is_some(),
             verifier: OnceLock::new(),
+            device: stoker_passes::kernel_device(graph),
+            wants_cuda_graphs: AtomicBool::new(false),
         }))
     }
 
@@ -76,6 +83,18 @@ impl Executable {
     /// [`RunError::Fault`], found before the run has done anything.
     pub fn verify_against(&self, reference: Arc<Executable>, calls: u32) {
         self.verifier.get_or_init(|| Verifier::new(reference, calls));
+    }
+
+    /// Lets the programs that suit it be recorded as CUDA graphs, once they have run a few times.
+    pub fn use_cuda_graphs(&self) {
+        self.wants_cuda_graphs.store(true, Ordering::Relaxed);
+    }
+
+    #[cold]
+    fn turn_on_cuda_graphs(&self) {
+        self.wants_cuda_graphs.store(false, Ordering::Relaxed);
+        self.forward.graphs.iter().for_each(|graphs| graphs.turn_on(self.graph.results.len()));
+        self.gradients.iter().for_each(Gradients::turn_on_cuda_graphs);
     }
 
     /// Returns the graph's outputs, with the autograd node attached and the writes done.
@@ -90,13 +109,19 @@ impl Executable {
         bindings: &mut Bindings,
         committed: &mut bool,
     ) -> Result<Vec<Obj<'py>>, RunError> {
-        let random = if self.random_devices.is_empty() {
+        // Inside the user's own CUDA graph, neither a generator nor a result can be read.
+        let verifier = self.verifier.get().filter(|verifier| verifier.is_due());
+        let captured = (verifier.is_some() || !self.random_devices.is_empty())
+            && matches!(self.device, Device::Cuda(device) if crate::cuda::is_capturing(self.torch, device));
+        let random = if self.random_devices.is_empty() || captured {
             Snapshot::default()
         } else {
             Snapshot::take(py, self.torch, &self.random_devices, objects)?
         };
-        if let Some(verifier) = self.verifier.get() {
-            verifier.check(py, self, inputs, objects, bindings, &random)?;
+        match verifier {
+            Some(verifier) if !captured => verifier.check(py, self, inputs, objects, bindings, &random)?,
+            None if self.wants_cuda_graphs.load(Ordering::Relaxed) => self.turn_on_cuda_graphs(),
+            _ => {}
         }
         let originals =
             self.gradients.as_ref().map(|gradients| Originals::keep(self, gradients, inputs)).transpose()?;

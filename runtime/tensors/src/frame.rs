@@ -73,6 +73,7 @@ impl Memory<'_> {
                 Native::Kernel(launch) => launch.run(self)?,
                 Native::Layer(layer) => layer.run(self)?,
                 Native::Attention(attention) => crate::attention::run(attention, self),
+                Native::Cuda(launch) => launch.run(self)?,
                 Native::Mask(mask) => mask.run(self)?,
                 Native::Allocate(whole) => self.hold(whole.buffer, self.empty_like(whole)?),
                 Native::Release(buffer) => self.tensors[*buffer] = None,
@@ -198,12 +199,32 @@ impl Schedule {
         bindings: &mut Bindings,
         committed: &mut bool,
     ) -> Result<Vec<Option<Obj<'py>>>, Failure> {
+        if let Some(graphs) = &self.graphs
+            && let Some(outputs) = graphs.run(py, self, &inputs, bindings, committed)?
+        {
+            return Ok(outputs);
+        }
+        self.run_steps(py, inputs, objects, bindings, committed)
+    }
+
+    /// As [`Schedule::run`], but never by replaying a CUDA graph.
+    pub fn run_steps<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Inputs<'_, 'py>,
+        objects: &[Obj<'py>],
+        bindings: &mut Bindings,
+        committed: &mut bool,
+    ) -> Result<Vec<Option<Obj<'py>>>, Failure> {
         let torch = self.torch;
         let (_below, _recycling) = (torch.below_autograd(), torch.recycling());
         let numbers = self.numbers.evaluate(&bindings.ints);
         let mut data = vec![null_mut(); self.input_of.len()];
         let arena = self.lease_arena(&numbers, &mut data)?;
         self.constants.iter().for_each(|(buffer, block)| data[*buffer] = block.data());
+        for (buffer, constant) in &self.gpu_constants {
+            data[*buffer] = constant.address(py, torch)?;
+        }
         let tensors = std::iter::repeat_with(|| None).take(data.len()).collect();
         let (threads, arguments) = (torch.threads(), Arguments::default());
         let packed = if let Inputs::Frozen(_, packed) = inputs { packed } else { &[] };

@@ -129,6 +129,15 @@ impl Gradients {
         &self.lowered.saved
     }
 
+    pub fn graph(&self) -> &Graph {
+        &self.lowered.graph
+    }
+
+    pub fn turn_on_cuda_graphs(&self) {
+        let variants = self.variants.lock().unwrap_or_else(PoisonError::into_inner);
+        variants.iter().flat_map(|variant| &variant.schedule.graphs).for_each(|graphs| graphs.turn_on(usize::MAX));
+    }
+
     /// Whether the backward calls an operator that may not be run twice.
     pub fn has_effects(&self) -> bool {
         self.lowered.graph.nodes.iter().any(|node| matches!(&node.op, Op::Aten(op) if op.effect == Effect::Opaque))

@@ -7,6 +7,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
+use stoker_ir::loops::Kernel;
 use stoker_ir::{Real, Size, program};
 use stoker_torch::Block;
 
@@ -60,6 +61,16 @@ fn with_scratch(bytes: usize, run: impl FnOnce(*mut c_void) -> bool) -> Option<b
     })
 }
 
+/// The points of the grid, and the bytes of each one's scratch, over the plan's symbols.
+pub(crate) fn extents(kernel: &Kernel, ints: &[Size]) -> (Size, Size) {
+    let length = |size: &Size| size.substitute(&mut |sym| ints[sym.index()].clone()).maximum(&Size::ZERO);
+    let points = kernel.grid.iter().fold(Size::ONE, |points, (_, extent)| points * length(extent));
+    let scratch_bytes = kernel.scratch.iter().fold(Size::ZERO, |total, (dtype, elements)| {
+        total + (length(elements) * dtype.bytes() as i64).ceil_div(&64.into()) * 64
+    });
+    (points, scratch_bytes)
+}
+
 impl Launch {
     pub fn link(launch: &program::Launch, kernels: Kernels<'_>, numbers: &mut Numbers) -> PyResult<Launch> {
         let (Some(kernel), Some(code)) = (kernels.kernels.get(launch.kernel), kernels.code.get(launch.kernel)) else {
@@ -69,11 +80,7 @@ impl Launch {
         if given != (kernel.buffers.len(), kernel.ints as usize, kernel.reals as usize) {
             return Err(malformed("a launch has the wrong number of arguments"));
         }
-        let length = |size: &Size| size.substitute(&mut |sym| launch.ints[sym.index()].clone()).maximum(&Size::ZERO);
-        let points = kernel.grid.iter().fold(Size::ONE, |points, (_, extent)| points * length(extent));
-        let scratch_bytes = kernel.scratch.iter().fold(Size::ZERO, |total, (dtype, elements)| {
-            total + (length(elements) * dtype.bytes() as i64).ceil_div(&64.into()) * 64
-        });
+        let (points, scratch_bytes) = extents(kernel, &launch.ints);
         let buffers = launch.buffers.iter().zip(&kernel.buffers);
         Ok(Launch {
             code: code.clone(),

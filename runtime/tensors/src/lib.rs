@@ -9,6 +9,7 @@ mod aten;
 mod attention;
 mod code;
 mod convolution;
+mod cuda;
 mod executable;
 mod failure;
 mod frame;

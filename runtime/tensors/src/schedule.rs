@@ -14,6 +14,7 @@ use stoker_torch::{Block, Torch};
 use crate::KernelCode;
 use crate::aten::{Call, Operator};
 use crate::convolution::Convolution;
+use crate::cuda;
 use crate::launch::Launch;
 use crate::layer::{self, Epilogue, Layer, Producer, Weights};
 use crate::masks::Mask;
@@ -33,6 +34,7 @@ pub(crate) struct Window {
 /// A step that needs no Python.
 pub(crate) enum Native {
     Kernel(Launch),
+    Cuda(cuda::Launch),
     Layer(Box<Layer>),
     Attention(Box<Attention<Window>>),
     Mask(Mask),
@@ -62,6 +64,9 @@ pub(crate) struct Schedule {
     /// The buffers that are inputs and are used, with their positions.
     pub inputs: Vec<(usize, usize)>,
     pub constants: Vec<(usize, Block)>,
+    pub gpu_constants: Vec<(usize, cuda::Constant)>,
+    /// Set if the program may be recorded as a CUDA graph.
+    pub graphs: Option<cuda::Graphs>,
     /// The bytes of each slot of the arena, and the buffers that lie there.
     pub slots: Vec<(Number, Vec<usize>)>,
     pub stretches: Vec<Stretch>,
@@ -159,10 +164,17 @@ impl Linker<'_> {
     }
 
     fn step(&mut self, py: Python<'_>, step: &Step, kernels: Kernels<'_>) -> PyResult<()> {
+        if let Step::Kernel(launch) = step
+            && let Some(linked) = cuda::Launch::link(launch, kernels, self)?
+        {
+            let work = self.numbers.add(&launch.work);
+            self.push(Native::Cuda(linked), Some(work));
+            return Ok(());
+        }
         let on_cpu = || step.buffers().iter().all(|id| self.device(*id) == Device::Cpu);
         match step {
             Step::Kernel(_) | Step::MatMul(_) | Step::Convolution(_) | Step::Attention(_) if !on_cpu() => {
-                return Err(malformed("kernels run only on the CPU"));
+                return Err(malformed("a step for the CPU has tensors elsewhere"));
             }
             Step::Kernel(launch) => {
                 let linked = Launch::link(launch, kernels, &mut self.numbers)?;
@@ -243,6 +255,7 @@ impl Schedule {
         let Linker { mut numbers, mut stretches, .. } = linker;
         let mut slots: Vec<_> = program.arena.iter().map(|slot| (numbers.add(&slot.bytes), Vec::new())).collect();
         let (mut input_of, mut inputs, mut constants) = (vec![None; count], Vec::new(), Vec::new());
+        let (mut gpu_constants, graphs) = (Vec::new(), cuda::Graphs::of(program, kernels.kernels));
         for (index, buffer) in program.buffers.iter().enumerate().filter(|(index, _)| last_use[*index].is_some()) {
             match (&buffer.place, buffer.device) {
                 (Place::Input(position), _) => {
@@ -251,7 +264,7 @@ impl Schedule {
                 }
                 (Place::Arena(slot), Device::Cpu) => slots[*slot].1.push(index),
                 (Place::Constant(bytes), Device::Cpu) => constants.push((index, aligned_copy(bytes)?)),
-                (Place::Constant(_), _) => return Err(malformed("a constant lies outside the CPU's memory")),
+                (Place::Constant(bytes), device) => gpu_constants.push((index, cuda::Constant::new(bytes, device))),
                 (Place::Arena(_) | Place::Fresh { .. } | Place::Returned, _) => {}
             }
         }
@@ -261,7 +274,19 @@ impl Schedule {
                 call.find_stale_numbers(&numbers);
             }
         }
-        Ok(Schedule { torch, numbers, input_of, inputs, constants, slots, stretches, packed_weights, outputs })
+        Ok(Schedule {
+            torch,
+            numbers,
+            input_of,
+            inputs,
+            constants,
+            gpu_constants,
+            graphs,
+            slots,
+            stretches,
+            packed_weights,
+            outputs,
+        })
     }
 }
 

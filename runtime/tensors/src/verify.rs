@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
+use stoker_ir::graph::{Graph, Op};
 use stoker_ir::program::Saved;
 use stoker_ir::{Bindings, DType, Device};
 use stoker_torch::{Obj, Torch};
@@ -32,7 +33,27 @@ impl Verifier {
         Verifier { reference, calls_left: AtomicU32::new(calls) }
     }
 
+    pub fn is_due(&self) -> bool {
+        self.calls_left.load(Ordering::Relaxed) > 0
+    }
+
     pub fn check<'py>(
+        &self,
+        py: Python<'py>,
+        executable: &Executable,
+        inputs: &[Obj<'py>],
+        objects: &[Obj<'py>],
+        bindings: &Bindings,
+        random: &Snapshot,
+    ) -> Result<(), RunError> {
+        match self.compare(py, executable, inputs, objects, bindings, random) {
+            // A check holds more than the step does, and must not end a run that would have fitted.
+            Err(RunError::Raise(error)) if is_out_of_memory(py, &error) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    fn compare<'py>(
         &self,
         py: Python<'py>,
         executable: &Executable,
@@ -52,22 +73,47 @@ impl Verifier {
         let differs = |what: String| Err(RunError::Fault(format!("the compiled graph differs from ATen: {what}")));
         let (found, wanted) = match (attempt(executable)?, attempt(&self.reference)?) {
             (Ok(found), Ok(wanted)) => (found, wanted),
-            (Err(_), Err(_)) => return Ok(()),
+            (Err(_), Err(_)) | (Err(Failure::OutOfMemory), _) | (_, Err(Failure::OutOfMemory)) => return Ok(()),
+            (Err(Failure::Python(error)), _) | (_, Err(Failure::Python(error))) if is_out_of_memory(py, &error) => {
+                return Ok(());
+            }
             (Err(failure), Ok(_)) => return differs(format!("only it failed: {}", failure.into_exception())),
             (Ok(_), Err(failure)) => return differs(format!("only ATen failed: {}", failure.into_exception())),
         };
+        let noise = noise(py, &executable.graph)?;
         for (what, found, wanted) in
             [("result", &found.results, &wanted.results), ("write", &found.written, &wanted.written)]
         {
             for position in 0..wanted.len() {
-                if first_mismatch(&found[position..=position], &wanted[position..=position])?.is_some() {
+                if first_mismatch(&found[position..=position], &wanted[position..=position], noise)?.is_some() {
                     return differs(format!("in {what} {position}"));
                 }
             }
         }
-        first_mismatch(&found.gradients, &wanted.gradients)?
+        first_mismatch(&found.gradients, &wanted.gradients, noise)?
             .map_or(Ok(()), |input| differs(format!("in the gradient of input {input}")))
     }
+}
+
+fn is_out_of_memory(py: Python<'_>, error: &PyErr) -> bool {
+    let class = py.import("torch").and_then(|torch| torch.getattr("OutOfMemoryError"));
+    class.is_ok_and(|class| error.is_instance(py, &class))
+}
+
+/// The least tolerance for any float that a graph makes. On a GPU, float32 results often come from narrower
+/// arithmetic: under autocast, and wherever cuDNN or cuBLAS may round their operands to TF32.
+pub(crate) fn noise(py: Python<'_>, graph: &Graph) -> PyResult<f64> {
+    if stoker_passes::kernel_device(graph) == Device::Cpu {
+        return Ok(0.0);
+    }
+    let matmul = py.import("torch.backends.cuda")?.getattr("matmul")?;
+    let is_narrow = graph.types.iter().any(|ty| ty.dtype.is_float() && ty.dtype.bytes() < 4)
+        || graph
+            .nodes
+            .iter()
+            .any(|node| matches!(&node.op, Op::Aten(op) if op.name.contains("conv") || op.name.contains("cudnn")))
+        || matmul.getattr("fp32_precision")?.eq("tf32")?;
+    Ok(if is_narrow { tolerance(Some(DType::BF16)) } else { 0.0 })
 }
 
 /// Runs on copies of the inputs that the graph writes, with the same made-up tangents each time.
@@ -120,7 +166,11 @@ fn tolerance(dtype: Option<DType>) -> f64 {
 /// The first position at which the tensors differ. An absent one counts as zero.
 ///
 /// Errors are measured against the largest of all the values, since a gradient that cancels to zero is only noise.
-pub(crate) fn first_mismatch(found: &[Option<Obj<'_>>], wanted: &[Option<Obj<'_>>]) -> PyResult<Option<usize>> {
+pub(crate) fn first_mismatch(
+    found: &[Option<Obj<'_>>],
+    wanted: &[Option<Obj<'_>>],
+    noise: f64,
+) -> PyResult<Option<usize>> {
     /// Sums of values near one that cancel leave about this much, in units of the tolerance.
     const SMALLEST_SCALE: f64 = 1e-2;
     let Some(any) = found.iter().chain(wanted).flatten().next() else { return Ok(None) };
@@ -144,7 +194,8 @@ pub(crate) fn first_mismatch(found: &[Option<Obj<'_>>], wanted: &[Option<Obj<'_>
             Some(object) => widen(object),
             None => widen(&torch.module(py).call_method1("zeros_like", (present,))?),
         };
-        let bound = tolerance(tensor(present)?.dtype());
+        let own = tolerance(tensor(present)?.dtype());
+        let bound = if own > 0.0 { own.max(noise) } else { own };
         let same_sizes = found
             .iter()
             .chain(wanted)

@@ -1,0 +1,69 @@
+//! Which programs may be recorded as a CUDA graph.
+
+use stoker_ir::Device;
+use stoker_ir::graph::{Arg, Aten};
+use stoker_ir::loops::{Kernel, Memory, Stmt, visit_stmts};
+use stoker_ir::program::{BufferId, Place, Program, Step};
+
+/// Operators that neither wait for the GPU nor read a tensor on the host. A capture that meets any other may fail,
+/// and a failed capture can leave torch's generators unusable, so none is tried.
+const SAFE: &str = "
+    mm addmm bmm baddbmm mv addmv dot _scaled_mm _int_mm convolution convolution_backward
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+    _fused_rms_norm _fused_rms_norm_backward native_dropout embedding_dense_backward
+    max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
+    copy_ cat cumsum empty_strided rand rand_like randn randn_like uniform_ normal_";
+
+/// A program that keeps to one GPU, and whose sizes are all known at its start.
+pub struct Capturable {
+    pub device: u8,
+    /// The positions of the inputs that it writes.
+    pub written: Vec<usize>,
+    /// For each output, the position of the input that it lies in, if any.
+    pub output_inputs: Vec<Option<usize>>,
+    pub commits: bool,
+}
+
+fn is_safe<T>(op: &Aten, args: &[Arg<T>]) -> bool {
+    let base = op.name.strip_prefix("aten.").and_then(|name| name.split('.').next());
+    let takes_generator = args.iter().any(|arg| matches!(arg, Arg::Object(_)));
+    SAFE.split_whitespace().any(|safe| base == Some(safe)) && op.binds.is_empty() && !takes_generator
+}
+
+impl Capturable {
+    pub fn of(program: &Program, kernels: &[Kernel]) -> Option<Capturable> {
+        let Device::Cuda(device) = program.buffers.first()?.device else { return None };
+        if program.buffers.iter().any(|buffer| buffer.device != Device::Cuda(device)) {
+            return None;
+        }
+        let (mut written, mut launches) = (Vec::new(), 0);
+        for step in &program.steps {
+            match step {
+                Step::Kernel(launch) => visit_stmts(&kernels.get(launch.kernel)?.body, &mut |stmt| {
+                    if let Stmt::Store { memory: Memory::Buffer(position), .. } = stmt {
+                        written.push(launch.buffers[*position as usize].0);
+                    }
+                }),
+                Step::Aten { op, args, .. } if is_safe(op, args) => {
+                    op.mutated.iter().for_each(|at| args[*at].visit_tensors(&mut |window| written.push(window.buffer)));
+                }
+                Step::Assert(_) | Step::Commit | Step::Release(_) => continue,
+                _ => return None,
+            }
+            launches += 1;
+        }
+        let input = |buffer: BufferId| match program.buffers[buffer.index()].place {
+            Place::Input(position) => Some(position),
+            _ => None,
+        };
+        // A replay, with its copies in and out, is three launches itself.
+        (launches > 3).then(|| Capturable {
+            device,
+            written: written.into_iter().filter_map(input).collect(),
+            output_inputs: program.outputs.iter().map(|output| input(output.as_ref()?.buffer)).collect(),
+            commits: program.steps.contains(&Step::Commit),
+        })
+    }
+}
