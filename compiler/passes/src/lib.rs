@@ -4,6 +4,7 @@
 //! (`translate`, `decompose`), whose loops are grouped (`fuse`) and written out as kernels (`emit`). Then the
 //! steps get their memory (`schedule`). Nothing here knows about Python or does I/O.
 
+mod attention;
 mod decompose;
 mod device;
 mod emit;
@@ -67,7 +68,7 @@ pub enum Error {
 /// `hints` has the values that symbols had during the trace. They steer choices, and bind nothing.
 pub fn lower(graph: &Graph, hints: &Bindings, options: &Options) -> Result<Lowered, Error> {
     graph.verify().map_err(Error::Malformed)?;
-    let graph = &split::rewrite::for_saving(graph, options);
+    let graph = &attention::recognise(split::rewrite::for_saving(graph, options), hints, options);
     let facts = Facts::of(graph, hints).on(options.device);
     let mut kernels = Kernels::default();
     let Some(backward) = &graph.backward else {

@@ -1,10 +1,13 @@
-//! One core's speed on the products and convolutions of real models, as a share of its peak.
+//! One core's speed on the products, convolutions and attention of real models, as a share of its peak.
 //!
 //! `cargo run --release -p stoker-matmul --example peak [AVX2]`
 //!
 //! "Cold" takes `right` from main memory, as a model takes its weights. Time is the thread's own, and the best
 //! of several runs.
 #![allow(unsafe_code, reason = "products take raw pointers")]
+
+#[path = "peak/attention.rs"]
+mod attention;
 
 use std::hint::black_box;
 
@@ -115,6 +118,7 @@ fn main() {
     let weights: Vec<f32> = (0..COLD_FLOATS).map(|position| (position % 251) as f32 / 251.0 - 0.5).collect();
     time_products(kernels, peak, &weights);
     time_convolutions(kernels, peak, &weights);
+    attention::time(kernels, peak, &weights);
 }
 
 fn time_convolutions(kernels: &Kernels, peak: f64, values: &[f32]) {

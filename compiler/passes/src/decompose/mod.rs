@@ -37,6 +37,9 @@ pub fn decompose<'b>(
     operands: &dyn Operands<'b>,
     options: &Options,
 ) -> Option<Results<'b>> {
+    if let Some(results) = crate::attention::step::decompose(builder, graph, node, operands) {
+        return Some(results);
+    }
     let Op::Aten(aten) = &node.op else { return None };
     let name = aten.name.strip_prefix("aten.")?;
     let first = graph.ty(*node.results.iter().flatten().next()?);
@@ -117,7 +120,7 @@ pub fn classify(graph: &Graph, node: &Node, facts: &Facts, options: &Options) ->
     }
     (0..builder.node_count()).fold(Class::Elementwise(0), |class, number| {
         match (class, &builder.tensor(Id::new(number)).node().kind) {
-            (_, Kind::MatMul { .. } | Kind::Convolution { .. }) => Class::Library,
+            (_, Kind::MatMul { .. } | Kind::Convolution { .. } | Kind::Attention(_)) => Class::Library,
             (Class::Elementwise(cost), Kind::Map(op, _)) => Class::Elementwise(cost + op.cost()),
             (
                 Class::Elementwise(_),

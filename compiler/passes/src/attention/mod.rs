@@ -1,0 +1,162 @@
+//! Finds attention in the joint graph, and puts one node in its place in the forward and one in the backward.
+//!
+//! It is found as torch's flash operator (`flash`) or as products around a softmax (`spelt`). `emit` writes the new
+//! nodes, and `step` turns them into primitives.
+
+mod emit;
+mod flash;
+mod places;
+mod spelt;
+pub mod step;
+mod survey;
+mod writer;
+
+use rustc_hash::FxHashMap;
+use stoker_ir::attention::Softmax;
+use stoker_ir::graph::{Graph, Node, Value};
+use stoker_ir::{Bindings, Real, Size, TensorType};
+
+use self::places::Place;
+use self::survey::{Oriented, Survey};
+use crate::Options;
+use crate::facts::Facts;
+use crate::prim::Builder;
+
+/// Past this, a thread's copies of the keys and values outgrow the scores that they save.
+const WIDEST_HEAD: i64 = 256;
+/// Threads share out heads and blocks of queries. With fewer of both than this, and more elements than
+/// [`LARGE_KEYS`] in a head's keys, a matrix product uses them better.
+const FEW_HEADS: i64 = 4;
+const FEW_QUERIES: i64 = 256;
+const LARGE_KEYS: i64 = 1 << 20;
+
+/// Whether our kernel is expected to beat the operators as they were traced.
+fn is_worthwhile(found: &Found<'_>, survey: &Survey<'_>, facts: &Facts) -> bool {
+    let [heads, queries, keys] = found.extents().map(|size| facts.hint(&size));
+    let width = facts.hint(&survey.width(found.key)).max(facts.hint(&survey.width(found.value)));
+    let is_serial = heads < FEW_HEADS && queries < FEW_QUERIES && keys.saturating_mul(width) > LARGE_KEYS;
+    width <= WIDEST_HEAD && (found.softmax == Softmax::Flash || !is_serial)
+}
+
+/// What one node does to the scores.
+#[derive(Clone)]
+enum Change {
+    Scale(Real),
+    /// Adds this tensor of floats.
+    Add(Value),
+    /// Any other addition or subtraction.
+    Shift,
+    /// Keeps the scores only where the mask is this.
+    Keep(Value, bool),
+}
+
+#[derive(Clone)]
+struct Changed<'b> {
+    change: Change,
+    /// The node that makes it, and its operand that holds the scores. `None` if it is part of a larger operator.
+    by: Option<(usize, Value)>,
+    place: Place<'b>,
+}
+
+struct Dropout<'b> {
+    kept: Value,
+    divisor: Real,
+    place: Place<'b>,
+}
+
+struct Found<'b> {
+    /// The scores by head, query and key. The heads may take any number of dims.
+    scores: Place<'b>,
+    query: Oriented,
+    key: Oriented,
+    value: Oriented,
+    /// How many heads in a row share their keys and values.
+    group: Size,
+    changes: Vec<Changed<'b>>,
+    causal: bool,
+    softmax: Softmax,
+    dropout: Option<Dropout<'b>>,
+    output: Oriented,
+    /// The node that makes the output.
+    node: usize,
+    backward: Option<FoundBackward>,
+}
+
+struct FoundBackward {
+    upstream: Oriented,
+    /// For the query, the key and the value: each with what the scores' gradient is multiplied by on its way there.
+    gradients: [Option<(Oriented, Real)>; 3],
+    /// The first node that reads `upstream`.
+    node: usize,
+}
+
+impl Found<'_> {
+    /// Heads, queries and keys.
+    fn extents(&self) -> [Size; 3] {
+        let sizes = self.scores.sizes();
+        let (heads, [queries, keys]) = sizes.split_last_chunk().expect("scores are matrices");
+        [Size::product(heads), queries.clone(), keys.clone()]
+    }
+}
+
+/// Dropout's masks must be bools already.
+pub fn recognise(mut graph: Graph, hints: &Bindings, options: &Options) -> Graph {
+    let has_softmax = |node: &Node| flash::is_forward(node) || spelt::softmax_of(node).is_some();
+    if !options.kernels || !graph.nodes.iter().any(has_softmax) {
+        return graph;
+    }
+    let Edits { types, mut added, removed } = edits(&Survey::of(&graph, options), &Facts::of(&graph, hints));
+    if added.is_empty() {
+        return graph;
+    }
+    graph.types = types;
+    splice(&mut graph, |position, node| {
+        added.remove(&position).into_iter().flatten().chain((!removed[position]).then_some(node)).collect()
+    });
+    // What is saved for the backward goes by what its nodes read, needed or not.
+    let is_live = survey::live(&graph);
+    splice(&mut graph, |position, node| is_live[position].then_some(node).into_iter().collect());
+    debug_assert_eq!(graph.verify(), Ok(()));
+    graph
+}
+
+struct Edits {
+    types: Vec<TensorType>,
+    /// By the node that they go before.
+    added: FxHashMap<usize, Vec<Node>>,
+    /// By node: whether added nodes make its results.
+    removed: Vec<bool>,
+}
+
+fn edits(survey: &Survey<'_>, facts: &Facts) -> Edits {
+    let (graph, builder) = (survey.graph, Builder::new(facts));
+    let (mut types, mut added) = (graph.types.clone(), FxHashMap::default());
+    let mut removed = vec![false; graph.nodes.len()];
+    for node in (0..survey.first_backward).filter(|node| survey.is_live[*node]) {
+        let found = flash::find(survey, &builder, node).or_else(|| spelt::find(survey, &builder, node));
+        let Some(found) = found.filter(|found| is_worthwhile(found, survey, facts)) else { continue };
+        let gradients = found.backward.iter().flat_map(|backward| backward.gradients.iter().flatten());
+        let made = gradients.map(|(gradient, _)| gradient).chain([&found.output]);
+        let makers: Vec<usize> = made.filter_map(|made| survey.position_of_maker(made.value)).collect();
+        // One product may belong to two attentions, and only the first gets it.
+        if removed[node] || makers.iter().any(|maker| removed[*maker]) {
+            continue;
+        }
+        let Some(halves) = emit::emit(survey, &found, &mut types) else { continue };
+        makers.into_iter().for_each(|maker| removed[maker] = true);
+        let positions = [found.node].into_iter().chain(found.backward.iter().map(|backward| backward.node));
+        added.extend(positions.zip(halves));
+    }
+    Edits { types, added, removed }
+}
+
+/// Replaces each node by any number of others.
+fn splice(graph: &mut Graph, mut replace: impl FnMut(usize, Node) -> Vec<Node>) {
+    let mut moved_to = vec![0];
+    for (position, node) in std::mem::take(&mut graph.nodes).into_iter().enumerate() {
+        graph.nodes.extend(replace(position, node));
+        moved_to.push(graph.nodes.len());
+    }
+    graph.backward.iter_mut().for_each(|backward| backward.first_node = moved_to[backward.first_node]);
+    graph.recompute.iter_mut().for_each(|(start, end)| (*start, *end) = (moved_to[*start], moved_to[*end]));
+}
