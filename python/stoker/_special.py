@@ -34,6 +34,8 @@ _TORCH_FUNCTIONS = {
     "torch._dynamo": {"graph_break": "break", "is_compiling": "true"},
     "torch.random": {"get_rng_state": "generator_state"},
     "torch": {"_check": "check"},
+    "torch.optim.optimizer": {"_get_value": "model step_count", "_stack_if_compiling": "model unstacked"},
+    **{f"torch.optim.{name}": {f"_fused_{name}": "around unfused"} for name in ("adam", "sgd", "adagrad")},
     "torch.autograd": {"_make_grads": "model seeds_for"},
     "torch.autograd.graph": {"_engine_run_backward": "model run_backward"},
     "torch._functorch.vmap": {"vmap_impl": "unbroken", "lazy_load_decompositions": "set_up"},

@@ -7,6 +7,7 @@ pub mod attention;
 pub mod graph;
 mod graph_text;
 mod graph_verify;
+mod graph_writes;
 pub mod guard;
 pub mod loops;
 pub mod plan;

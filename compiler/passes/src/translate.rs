@@ -1,12 +1,14 @@
 //! From an ATen graph to primitives: decomposes what it can, and wraps the rest in calls.
 
+mod writes;
+
 use rustc_hash::FxHashSet;
-use stoker_ir::graph::{Arg, Aten, Binds, Effect, Graph, Node, Op, Value, View, Write};
+use stoker_ir::graph::{Arg, Aten, Binds, Effect, Graph, Node, Op, Value, View};
 use stoker_ir::{Size, TensorType};
 
 use crate::decompose::decompose;
 use crate::facts::Facts;
-use crate::prim::{Builder, Call, Id, Kind, Piece, Prims, Strided, Tensor, is_dense, same_layout, span};
+use crate::prim::{Builder, Call, Id, Kind, Prims, Strided, Tensor, is_dense, same_layout, span};
 use crate::{Error, Options};
 
 /// What a program returns.
@@ -29,17 +31,27 @@ pub fn translate(graph: &Graph, returns: Returns<'_>, facts: &Facts, options: &O
         views: vec![None; count],
         returned: FxHashSet::default(),
         committed: false,
+        written_early: FxHashSet::default(),
     };
     for (position, input) in graph.inputs.iter().enumerate() {
         translator.tensors[input.index()] = Some(builder.memory(Kind::Input(position), graph.ty(*input)));
     }
+    let early = match returns {
+        Returns::Results(results) => writes::early_writes(graph, results, facts),
+        Returns::Gradients(_) => FxHashSet::default(),
+    };
     for (position, node) in graph.nodes.iter().enumerate() {
         builder.set_origin(Some(position));
-        translator.node(node)?;
+        if early.contains(&position) {
+            translator.define(node.results[0], translator.write_early(node));
+            translator.written_early.insert(node.operands()[0]);
+        } else {
+            translator.node(node)?;
+        }
     }
     builder.set_origin(None);
     let outputs = translator.outputs(returns);
-    translator.writes();
+    translator.write_late();
     Ok(builder.finish(outputs))
 }
 
@@ -52,6 +64,8 @@ pub struct Translator<'b> {
     /// Memory that an output has taken.
     returned: FxHashSet<Id>,
     committed: bool,
+    /// The inputs that already have their final contents.
+    written_early: FxHashSet<Value>,
 }
 
 /// Where a decomposition gets its operands.
@@ -209,12 +223,16 @@ impl<'b> Translator<'b> {
     fn owned(&mut self, value: Value) -> Id {
         let (ty, window) = (self.graph.ty(value), self.as_traced(value));
         let memory = self.builder.tensor(root(window));
+        let is_input = |id: Id| matches!(self.builder.tensor(id).node().kind, Kind::Input(_));
         let fits = {
             let node = memory.node();
             let strides = node.strides.as_ref().expect("a window's root is laid out");
             let same = node.sizes == ty.sizes && same_layout(&ty.sizes, strides, &ty.strides);
             let fills = same || (is_dense(&ty.sizes, &ty.strides) && span(&node.sizes, strides) == ty.numel());
-            fills && node.dtype == ty.dtype && !matches!(node.kind, Kind::Input(_) | Kind::Constant(_))
+            fills
+                && node.dtype == ty.dtype
+                && !matches!(node.kind, Kind::Reuse { memory, .. } if is_input(memory))
+                && !matches!(node.kind, Kind::Input(_) | Kind::Constant(_))
         };
         let at_start = window.position().is_some_and(|at| at.offset == Size::ZERO);
         if fits && at_start && self.returned.insert(memory.id) {
@@ -234,52 +252,10 @@ impl<'b> Translator<'b> {
         let mut output = |value: Value| *made[value.index()].get_or_insert_with(|| self.owned(value));
         gradients.iter().map(|gradient| gradient.map(&mut output)).collect()
     }
-
-    fn writes(&mut self) {
-        let direct = |write: &Write| match write {
-            Write::Direct { input, value } => Some((self.tensor(self.graph.inputs[*input]), *value)),
-            Write::Tracked { .. } => None,
-        };
-        let writes: Vec<(Tensor<'b>, Value)> = self.graph.writes.iter().filter_map(direct).collect();
-        let written: FxHashSet<Id> = writes.iter().map(|(input, _)| root(*input)).collect();
-        // Every new value is complete before the first is written, so none sees another's input change.
-        let settled = |piece: Piece| {
-            let source = self.builder.tensor(piece.source).stored_anyhow();
-            let strides = stoker_ir::types::contiguous_strides(&source.sizes());
-            Piece { source: if written.contains(&root(source)) { source.copied(&strides) } else { source }.id, ..piece }
-        };
-        let changes = |(input, value): &(Tensor<'b>, Value)| {
-            let pieces = changed_pieces(*input, self.tensor(*value)).into_iter().map(settled).collect();
-            Kind::Write { input: root(*input), pieces }
-        };
-        let writes: Vec<Kind> = writes.iter().map(changes).collect();
-        if !writes.is_empty() {
-            // A second barrier after an opaque operator still keeps the writes behind all the reads.
-            self.builder.keep(self.builder.action(Kind::Commit));
-        }
-        writes.into_iter().for_each(|write| self.builder.keep(self.builder.action(write)));
-    }
 }
 
 fn root(window: Tensor<'_>) -> Id {
     window.position().expect("a window is in memory").root
-}
-
-/// What must be stored to turn `input` into `value`. If that only updates parts of it, just those.
-fn changed_pieces(input: Tensor<'_>, value: Tensor<'_>) -> Vec<Piece> {
-    let strides = input.position().expect("an input is in memory").strides;
-    let (mut layers, mut below) = (Vec::new(), value);
-    while below.id != input.id {
-        let whole = below.already_stored(&strides).map(|window| input.builder.tensor(root(window)));
-        match whole.filter(|whole| whole.whole().id == below.id).map(Tensor::kind) {
-            Some(Kind::Assemble { pieces, layered: true }) if pieces.len() == 2 => {
-                below = input.builder.tensor(pieces[0].source);
-                layers.push(pieces[1].clone());
-            }
-            _ => return vec![value.without_repeats(&strides).piece(strides, Size::ZERO)],
-        }
-    }
-    layers.into_iter().rev().collect()
 }
 
 /// Where views lead in memory that is laid out as traced, going by their traced strides.

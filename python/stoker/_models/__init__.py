@@ -13,6 +13,7 @@ from stoker._models import (
     iteration,
     objects,
     operators,
+    optimizers,
     ordering,
     patterns,
     sequences,
@@ -25,12 +26,13 @@ from stoker._models.dicts import mapping_items
 from stoker._models.gradients import copied_deeply, push_forward, reduced, run_backward, seeds_for, transform_gradients
 from stoker._models.iteration import iterate_by_index
 from stoker._models.operators import apply_attrgetter, apply_itemgetter, apply_methodcaller
+from stoker._models.optimizers import step_count, unfused, unstacked
 from stoker._models.patterns import match_class, match_keys
 from stoker._models.sequences import search
 from stoker._models.tensors import dispatch, run_forward, switched_attention
 from stoker._models.text import format_part
 
-PRIMITIVES = base.PRIMITIVES + control.PRIMITIVES + gradients.PRIMITIVES
+PRIMITIVES = base.PRIMITIVES + control.PRIMITIVES + gradients.PRIMITIVES + optimizers.PRIMITIVES
 NAMESPACES = [
     vars(module)
     for module in (
@@ -41,6 +43,7 @@ NAMESPACES = [
         iteration,
         objects,
         operators,
+        optimizers,
         ordering,
         patterns,
         sequences,
@@ -58,6 +61,9 @@ __all__ = [
     "apply_itemgetter",
     "apply_methodcaller",
     "dispatch",
+    "step_count",
+    "unfused",
+    "unstacked",
     "higher_order",
     "copied_deeply",
     "push_forward",

@@ -15,8 +15,8 @@ def differentiate(outputs: Any, seeds: Any, retain: Any, create: Any, inputs: An
     """The gradients of the inputs."""
 
 
-def in_forward_mode(function: Any, /, *args: Any) -> Any:
-    """Calls the function of a `jvp`."""
+def in_forward_mode(grad_mode: bool, function: Any, args: Any) -> Any:
+    """Calls the function of a `jvp` that was entered in this grad mode."""
 
 
 def memory_of(tensor: Any) -> Any:
@@ -100,12 +100,12 @@ def push_forward(
     directions, other_structure = pytree.tree_flatten(tangents)
     if structure != other_structure or not are_inexact(torch, points) or not are_inexact(torch, directions):
         refuse("the tangents of jvp do not fit its primals")
-    structures = []
+    structures, grad_mode = [], torch.is_grad_enabled()
 
     def flat(*leaves: Any) -> Any:
         args = pytree.tree_unflatten(leaves, structure)
         args = args if argnums is None else transforms._replace_args(primals, args, argnums)
-        result = in_forward_mode(function, *args)
+        result = in_forward_mode(grad_mode, function, args)
         if has_aux and not (isinstance(result, tuple) and len(result) == 2):
             refuse("the function of jvp gives no pair")
         outputs, output_structure = pytree.tree_flatten(result[0] if has_aux else result)

@@ -133,6 +133,8 @@ impl Emitter<'_> {
 
     fn locate(&mut self, node: Id, index: &Size, dtype: DType) -> (Memory, Size) {
         if self.stored.contains(&node) {
+            // An input that is updated in place is one buffer, to read and to write.
+            let node = if let crate::prim::Kind::Write { input, .. } = self.prims[node].kind { input } else { node };
             let memory = *self.memories.entry((node, dtype)).or_insert_with(|| {
                 self.buffers.push(node);
                 self.kernel.buffers.push(dtype);

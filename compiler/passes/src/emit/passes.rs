@@ -47,6 +47,11 @@ fn must_wait(stage: &Stage, earlier: &Stage, prims: &Prims) -> Option<bool> {
     if stage.node == earlier.node {
         return kind.is_layered().then_some(true);
     }
+    if let Kind::Write { input, .. } = prims[stage.node].kind
+        && earlier.loads().any(|(root, ..)| root == input)
+    {
+        return Some(false);
+    }
     let at_once = earlier.sink == Sink::Store && !matches!(kind, Kind::Assemble { .. });
     let reads = stage.loads().filter(|(root, ..)| *root == earlier.node);
     reads.map(|(_, index, _)| !at_once || *index != earlier.index).max()

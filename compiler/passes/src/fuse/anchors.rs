@@ -116,7 +116,10 @@ pub fn choose(prims: &Prims, uses: &[u32], facts: &Facts, repeat_avoidable: bool
             let is_gather = matches!(prims[id].kind, Kind::View { .. });
             let one_loop = matches!(prims[id].kind, Kind::Map(..));
             for (position, operand) in prims[id].kind.operands().into_iter().enumerate() {
-                let path = FxBuildHasher.hash_one((id, if one_loop { 0 } else { position }));
+                // Inputs that are updated together are written in one loop.
+                let own = (!matches!(prims[id].kind, Kind::Write { .. }))
+                    .then_some((id, if one_loop { 0 } else { position }));
+                let path = FxBuildHasher.hash_one(own);
                 pass_on(operand, Demand { path, elements: elements(if is_gather { id } else { operand }) }, 0);
             }
         }

@@ -48,6 +48,8 @@ pub struct Grouper<'a> {
     stages_of: FxHashMap<Id, Vec<usize>>,
     step_of: FxHashMap<Id, usize>,
     last_reader: FxHashMap<Id, usize>,
+    /// For each input, the stages of writes that have read it so far.
+    writes_reading: FxHashMap<Id, Vec<usize>>,
     last_tiny: Option<usize>,
     /// The places of the last commit, and of the last step that bound or checked a late symbol.
     commit: usize,
@@ -66,6 +68,7 @@ impl<'a> Grouper<'a> {
             stages_of: FxHashMap::default(),
             step_of: FxHashMap::default(),
             last_reader: FxHashMap::default(),
+            writes_reading: FxHashMap::default(),
             last_tiny: None,
             commit: 0,
             binding: 0,
@@ -128,9 +131,16 @@ impl<'a> Grouper<'a> {
         }
     }
 
+    fn writes_input(&self, kind: &Kind) -> bool {
+        let prims = self.rows.prims;
+        let is_input = |window: &Id| matches!(&prims[*window].kind, Kind::Window(at) if matches!(prims[at.root].kind, Kind::Input(_)));
+        matches!(kind, Kind::Call(call) if call.op.mutated == [0]) && kind.operands().first().is_some_and(is_input)
+    }
+
     pub fn add_step(&mut self, id: Id) {
         let kind = &self.rows.prims[id].kind;
-        if matches!(kind, Kind::Commit) {
+        // What eager would have raised before it touched an input must be found before this does.
+        if matches!(kind, Kind::Commit) || self.writes_input(kind) {
             self.tuck_open_groups();
         }
         for producer in kind.operands().into_iter().flat_map(|operand| self.producers(operand)).collect::<Vec<_>>() {
@@ -155,6 +165,11 @@ impl<'a> Grouper<'a> {
         let last_piece = self.stages_of.get(&stage.node).and_then(|pieces| pieces.last()).copied();
         if prims[stage.node].kind.is_layered() {
             producers.extend(last_piece.map(|piece| self.group_of[piece]));
+        }
+        if let Kind::Write { input, .. } = prims[stage.node].kind {
+            producers
+                .extend(self.writes_reading.get(&input).into_iter().flatten().map(|reader| self.group_of[*reader]));
+            stage.loads().for_each(|(root, ..)| self.writes_reading.entry(root).or_default().push(number));
         }
         producers.sort_unstable();
         producers.dedup();

@@ -44,7 +44,7 @@ fn sole_memory(prims: &Prims, uses: &[u32], window: Id, user: Id) -> Option<Id> 
         && (memory.dtype, &memory.sizes, &prims[window].sizes) == (user.dtype, &user.sizes, &user.sizes)
         && same_layout(&user.sizes, &at.strides, wanted)
         && same_layout(&user.sizes, memory.strides.as_ref()?, wanted);
-    let ours = match memory.kind {
+    let ours = match prims[prims.owner(at.root)].kind {
         Kind::Input(_) | Kind::Constant(_) => false,
         // A custom operator may have kept what it returned.
         Kind::Returned(call) => matches!(&prims[call].kind, Kind::Call(call) if call.op.effect != Effect::Opaque),

@@ -79,7 +79,7 @@ pub fn solve(difference: &Size, eligible: &dyn Fn(Sym) -> bool) -> Option<(Sym, 
     })
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Facts {
     /// By core.
     ranges: FxHashMap<Size, Range>,

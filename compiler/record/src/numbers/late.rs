@@ -3,6 +3,8 @@
 use rustc_hash::FxHashSet;
 use stoker_ir::{Cond, Real, RealSym, Size, Sym};
 
+use super::facts::Facts;
+
 #[derive(Clone, Default)]
 pub struct Late {
     pub ints: FxHashSet<Sym>,
@@ -12,7 +14,10 @@ pub struct Late {
 /// What was known when a branch or a loop's body began.
 pub struct Scope {
     pub(super) late: Late,
-    pub(super) assumptions: usize,
+    pub(super) facts: Facts,
+    /// How many of each there were.
+    pub(super) ints: usize,
+    pub(super) conditions: usize,
 }
 
 impl Late {

@@ -23,8 +23,10 @@ const LATE_HINT: i64 = 64;
 struct Table {
     hints: Bindings,
     late: Late,
-    /// Every assertion so far.
-    assumptions: Vec<Cond>,
+    /// What each symbol was known to lie in from the start.
+    ranges: Vec<Range>,
+    /// The late symbols that an assertion has given a formula.
+    solved: Vec<Sym>,
     /// Sizes that are still allowed to be 1, each with the position of its guard.
     may_be_one: FxHashMap<Sym, usize>,
     facts: Facts,
@@ -41,6 +43,7 @@ impl Table {
     fn new_int(&mut self, hint: i64, range: Range) -> Sym {
         let sym = Sym::new(self.hints.ints.len());
         self.hints.ints.push(hint);
+        self.ranges.push(range);
         self.facts.restrict(&sym.into(), range);
         sym
     }
@@ -81,7 +84,6 @@ impl Table {
         }
         if late {
             self.assertions.push(cond.clone());
-            self.assumptions.push(cond.clone());
         } else {
             self.conditions.push(cond.clone());
         }
@@ -92,7 +94,9 @@ impl Table {
             let range = self.facts.range(&sym.into());
             self.facts.restrict(&formula, range);
             self.known.insert(sym, &formula);
-            if !late {
+            if late {
+                self.solved.push(sym);
+            } else {
                 self.guarded.insert(sym, &formula);
             }
         }
@@ -274,12 +278,21 @@ impl Symbols {
 
     pub fn open_scope(&self) -> Scope {
         let table = self.table();
-        Scope { late: table.late.clone(), assumptions: table.assumptions.len() }
+        let mut late = table.late.clone();
+        late.ints.retain(|sym| !table.solved.contains(sym));
+        Scope { late, facts: table.facts.clone(), ints: table.ranges.len(), conditions: table.conditions.len() }
     }
 
-    /// Whether an assertion since the scope began is about a late symbol from before it.
-    pub fn has_assumed_about(&self, scope: &Scope) -> bool {
-        self.table().assumptions[scope.assumptions..].iter().any(|cond| scope.late.has_cond(cond))
+    /// Forgets what was asserted since the scope began. False if an earlier symbol got a formula, which has spread.
+    pub fn close_scope(&self, scope: Scope) -> bool {
+        let mut table = self.table();
+        let Scope { late, mut facts, ints, conditions } = scope;
+        for (sym, range) in table.ranges.iter().enumerate().skip(ints) {
+            facts.restrict(&Sym::new(sym).into(), *range);
+        }
+        table.conditions[conditions..].iter().for_each(|guard| facts.learn(guard));
+        table.facts = facts;
+        !table.solved.iter().any(|sym| late.ints.contains(sym))
     }
 
     /// The assertions that the graph does not have yet.

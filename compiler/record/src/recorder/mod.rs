@@ -143,9 +143,9 @@ impl Recorder {
         self.symbols().open_scope()
     }
 
-    /// Fails if that code assumed something of an earlier number from a tensor, which later code would count on.
-    pub fn close_scope(&self, scope: &Scope) -> Result<(), Failure> {
-        if self.symbols().has_assumed_about(scope) { Err(Failure::needs_value()) } else { Ok(()) }
+    /// Fails if that code fixed the value of an earlier number from a tensor, which later code would count on.
+    pub fn close_scope(&self, scope: Scope) -> Result<(), Failure> {
+        if self.symbols().close_scope(scope) { Ok(()) } else { Err(Failure::needs_value()) }
     }
 
     /// Says that the script needs the real tensor.

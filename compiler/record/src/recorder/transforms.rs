@@ -4,6 +4,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
+use stoker_torch::TensorRef;
+
 use super::Recorder;
 use crate::nested::Swaps;
 use crate::session::Session;
@@ -27,6 +29,12 @@ impl Recorder {
             inner = functorch.call_method1(intern!(py, "get_unwrapped"), (&inner,)).ok()?;
         }
         session.tape().find(&inner)
+    }
+
+    /// Whether the stand-in that this is, or wraps, requires grad.
+    pub fn is_tracked_inside(&self, object: &Obj<'_>) -> bool {
+        let inner = self.wrapped(object).map(|id| self.session.get().tape().object(object.py(), id));
+        TensorRef::of(inner.as_ref().unwrap_or(object)).is_some_and(TensorRef::requires_grad)
     }
 
     pub(super) fn call_transform<'py>(

@@ -67,7 +67,7 @@ impl<'py> Tracer<'_, 'py> {
         if !only_sets || before != (self.write_count(), early_calls()) {
             return Err(self.unsupported(breaks::SIDE_EFFECT, "a branch or a loop's body changes Python's state"));
         }
-        self.recorded(self.recorder.close_scope(&scope))?;
+        self.recorded(self.recorder.close_scope(scope))?;
         self.builder.borrow_mut().built = built;
         Ok(result)
     }

@@ -133,6 +133,9 @@ impl<'py> Draft<'py> {
                 }
                 let inputs = segment.inputs.iter().map(|&id| builder.tensor(id)).collect();
                 let outputs = segment.outputs.iter().map(|&id| builder.tensor(id)).collect();
+                if !graphs.is_empty() && !segment.graph.partial_writes().is_empty() {
+                    actions.push(Action::Commit);
+                }
                 actions.push(Action::Graph { graph: graphs.len(), inputs, objects, outputs });
                 // A later graph that fails could not take these draws back.
                 if draws(&segment.graph) {

@@ -16,9 +16,16 @@ pub struct Gradients<'py> {
     /// The tensors to which the traced code has attached a hook or `retain_grad`.
     pub hooked: Vec<Obj<'py>>,
     /// Where the latest outermost `torch.func` transform began.
-    pub transform_began: Checkpoint,
-    /// How many functions of `jvp` are under way.
-    pub forward_mode: usize,
+    transform_began: Checkpoint,
+    /// How many transforms that differentiate are open.
+    levels: usize,
+    /// For each function of `jvp` that is under way, what may yet differentiate its result.
+    forward_mode: Vec<Outside>,
+}
+
+struct Outside {
+    grad_mode: bool,
+    transform: bool,
 }
 
 impl<'py> Tracer<'_, 'py> {
@@ -125,17 +132,49 @@ impl<'py> Tracer<'_, 'py> {
 
     /// `jvp` is traced as two backwards, which grad mode would stop as it does not stop eager's.
     pub(super) fn refuse_in_forward_mode(&self) -> PyResult<()> {
-        if self.gradients.borrow().forward_mode == 0 {
+        if self.gradients.borrow().forward_mode.is_empty() {
             return Ok(());
         }
         Err(self.unsupported(breaks::TENSOR_OPERATION, "autograd is turned off inside torch.func.jvp"))
     }
 
-    pub(super) fn call_in_forward_mode(&self, function: &Obj<'py>, args: Args<'py>) -> PyResult<Obj<'py>> {
-        self.gradients.borrow_mut().forward_mode += 1;
-        let result = self.call(function, args);
-        self.gradients.borrow_mut().forward_mode -= 1;
+    /// torch's formulas for these norms take their statistics for constants, in one way for a tangent and in another
+    /// for a backward. So only eager can give eager's gradient of such a tangent.
+    pub(super) fn refuse_norm_in_forward_mode(&self, callee: &Obj<'py>, args: &Args<'py>) -> PyResult<()> {
+        let is_tracked = || args.values().any(|value| self.recorder.is_tracked_inside(value));
+        let matters = |outside: &Outside| outside.transform || outside.grad_mode && is_tracked();
+        let is_norm = || ["layer_norm", "batch_norm", "instance_norm"].iter().any(|name| self.is_named(callee, name));
+        if self.gradients.borrow().forward_mode.iter().any(|outside| is_norm() && matters(outside)) {
+            return Err(self.unsupported(breaks::TENSOR_OPERATION, "a norm inside a jvp whose result requires grad"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn call_in_forward_mode(
+        &self,
+        grad_mode: &Obj<'py>,
+        function: &Obj<'py>,
+        args: &Obj<'py>,
+    ) -> PyResult<Obj<'py>> {
+        let outside = Outside { grad_mode: grad_mode.is_truthy()?, transform: self.gradients.borrow().levels > 1 };
+        self.gradients.borrow_mut().forward_mode.push(outside);
+        let result = self.call(function, Args { positional: self.collect(args)?, keywords: Vec::new() });
+        self.gradients.borrow_mut().forward_mode.pop();
         result
+    }
+
+    /// Keeps track of the transforms, and of grad mode inside them.
+    pub(super) fn before_change_of_state(&self, callee: &Obj<'py>, args: &Args<'py>) -> PyResult<()> {
+        if self.is_named(callee, "._set_grad_enabled") && args.values().any(|value| value.is(self.boolean(false))) {
+            self.refuse_in_forward_mode()?;
+        }
+        let mut state = self.gradients.borrow_mut();
+        if self.is_named(callee, "_increment_nesting") && !self.recorder.in_transform() {
+            state.transform_began = self.checkpoint.get();
+        }
+        state.levels += usize::from(self.is_named(callee, "._grad_increment_nesting"));
+        state.levels -= usize::from(self.is_named(callee, "._grad_decrement_nesting"));
+        Ok(())
     }
 
     /// Moves the break back to before a transform whose tensors or state would outlive the graph.

@@ -43,14 +43,8 @@ impl<'py> Tracer<'_, 'py> {
 
     pub fn call_torch(&self, callee: &Obj<'py>, role: Role, mut args: Args<'py>) -> PyResult<Obj<'py>> {
         let mut makes_leaf = false;
-        if role == Role::Transform && !self.recorder.in_transform() {
-            self.gradients.borrow_mut().transform_began = self.checkpoint.get();
-        }
-        if role == Role::Setter
-            && args.values().any(|value| value.is(self.boolean(false)))
-            && self.is_named(callee, "._set_grad_enabled")
-        {
-            self.refuse_in_forward_mode()?;
+        if matches!(role, Role::Setter | Role::Transform) {
+            self.before_change_of_state(callee, &args)?;
         }
         if matches!(role, Role::Operator) {
             if let Some(result) = self.call_overrides(|| self.reported_function(callee), &args)? {
@@ -62,6 +56,7 @@ impl<'py> Tracer<'_, 'py> {
             if self.declines_operand(callee, &args)? {
                 return Ok(self.py.NotImplemented().into_bound(self.py));
             }
+            self.refuse_norm_in_forward_mode(callee, &args)?;
             if !self.is_named(callee, ".requires_grad_") {
                 let wanted =
                     |(name, value): &mut (String, Obj<'py>)| name == "requires_grad" && value.is(self.boolean(true));

@@ -17,6 +17,10 @@ impl<'py> Tracer<'_, 'py> {
         if let Some(model) = treatment.strip_prefix("model ") {
             return self.inline(&self.known.models.getattr(model)?, args.after(&self.import_module("torch")?), false);
         }
+        if let Some(model) = treatment.strip_prefix("around ") {
+            let args = args.after(function).after(&self.import_module("torch")?);
+            return self.inline(&self.known.models.getattr(model)?, args, false);
+        }
         match (treatment, args.positional.as_slice()) {
             ("unbroken", _) => self.inline(function, args, false),
             ("functorch", _) => {
@@ -30,7 +34,8 @@ impl<'py> Tracer<'_, 'py> {
             ("known", [number]) => Ok(self.recorder.specialise(number).unwrap_or_else(|_| self.none())),
             ("leaves_of", [outputs, inputs]) => self.leaves_of(outputs, inputs),
             ("differentiate", _) => self.differentiate(&args),
-            ("in_forward_mode", [_, ..]) => self.call_in_forward_mode(&args.positional.remove(0), args),
+            ("in_forward_mode", [grad_mode, function, args]) => self.call_in_forward_mode(grad_mode, function, args),
+            ("as_written", [_, ..]) => self.inline(&args.positional.remove(0), args, false),
             ("memory_of", [tensor]) => Ok(self.int(self.recorded(self.recorder.keep_apart(tensor))?.1)),
             _ => self.inline(function, args, resumable),
         }

@@ -1,0 +1,42 @@
+"""The parts of `torch.optim` that would keep a step from being one graph that serves every learning rate."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stoker._models.base import model
+
+
+def as_written(function: Any, /, *args: Any, **keywords: Any) -> Any:
+    """Interprets a Python function itself rather than its model."""
+
+
+PRIMITIVES = (as_written,)
+
+
+def step_count(torch: Any, step: Any) -> Any:
+    """As eager has it. Its branch for compilers would work out the bias corrections in float32."""
+    return step.item() if isinstance(step, torch.Tensor) else step
+
+
+def unstacked(_torch: Any, numbers: Any) -> Any:
+    return numbers
+
+
+def unfused(torch: Any, fused: Any, params: Any, *args: Any, **keywords: Any) -> Any:
+    """A fused operator takes its rate as a constant. Kernels fuse the plain loop as well, unless it would round more."""
+    scaling = [*args[-2:]] if "grad_scale" not in keywords else [keywords["grad_scale"], keywords["found_inf"]]
+    if all(tensor is None for tensor in scaling) and all(p.dtype in (torch.float32, torch.float64) for p in params):
+        fused = fused.__globals__[fused.__name__.replace("_fused_", "_single_tensor_")]
+    return as_written(fused, params, *args, **keywords)
+
+
+@model("torch._C._group_tensors_by_device_and_dtype")
+def grouped(columns: Any, with_indices: bool) -> Any:
+    groups: dict[Any, Any] = {}
+    for index, first in enumerate(columns[0]):
+        own, indices = groups.setdefault((first.device, first.dtype), ([[] for _ in columns], []))
+        for column, kept in zip(columns, own, strict=True):
+            kept += column[index : index + 1]
+        indices += [index] if with_indices else []
+    return groups
