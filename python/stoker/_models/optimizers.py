@@ -24,7 +24,7 @@ def unstacked(_torch: Any, numbers: Any) -> Any:
 
 
 def unfused(torch: Any, fused: Any, params: Any, *args: Any, **keywords: Any) -> Any:
-    """A fused operator takes its rate as a constant. Kernels fuse the plain loop as well, unless it would round more."""
+    """A fused operator takes its rate as a constant. The plain loop fuses too, but rounds half precision more."""
     scaling = [*args[-2:]] if "grad_scale" not in keywords else [keywords["grad_scale"], keywords["found_inf"]]
     if all(tensor is None for tensor in scaling) and all(p.dtype in (torch.float32, torch.float64) for p in params):
         fused = fused.__globals__[fused.__name__.replace("_fused_", "_single_tensor_")]
