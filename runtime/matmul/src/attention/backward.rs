@@ -83,8 +83,10 @@ impl Backward<'_> {
             upstream: Packed::new(upstream),
             query_sums: Padded { data: query_sums, pitch: pitch as isize },
         };
-        for task in tasks {
+        for task in tasks.clone() {
             let head = job.head(task / parts);
+            let next = (task + 1 < tasks.end).then(|| job.head((task + 1) / parts));
+            block.scorer.look_ahead(head, next, self.gradients);
             let sums = if parts == 1 { own } else { self.partial.add(task * self.sum_floats()) };
             sums.write_bytes(0, self.sum_floats());
             for rows in job.blocks(task % parts, parts) {
@@ -113,7 +115,7 @@ impl Backward<'_> {
                 let piece = scorer.piece(panel, &band);
                 (routines.differentiate)(&piece);
                 if gradients[0].is_some() {
-                    (routines.multiply)(&Small {
+                    scorer.multiply(&Small {
                         rows: piece.rows,
                         columns: pitches[0],
                         depth: piece.keys,
@@ -130,7 +132,7 @@ impl Backward<'_> {
                 for band in scorer.bands.within(panel) {
                     let piece = scorer.piece(panel, &band);
                     let (left, right) = [(piece.slopes, scorer.queries), (piece.scores, upstream)][which];
-                    (routines.multiply)(&Small {
+                    scorer.multiply(&Small {
                         rows: piece.keys - done,
                         columns: pitches[which],
                         depth: count - band.rows.start,
@@ -156,7 +158,7 @@ impl Backward<'_> {
         for panel in scorer.bands.panels() {
             for band in scorer.bands.within(panel) {
                 let piece = scorer.piece(panel, &band);
-                (routines.multiply)(&Small {
+                scorer.multiply(&Small {
                     rows: piece.rows,
                     columns: piece.columns,
                     depth: job.value_width,

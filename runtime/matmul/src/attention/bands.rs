@@ -25,8 +25,8 @@ pub struct Band {
 pub struct Bands {
     /// Each run of rows, with its reach from the first key.
     runs: Vec<Band>,
-    /// By query, the reach under the bias that starts at `scanned`, or zero until it is known.
-    known: Vec<usize>,
+    /// By block, the runs under the bias that starts at `scanned`, which heads often share. Empty until known.
+    known: Vec<Vec<Band>>,
     scanned: Option<*mut f32>,
 }
 
@@ -54,25 +54,28 @@ impl Bands {
         }
         let start = job.bias.map(|bias| bias.at(head, 0, 0));
         if std::mem::replace(&mut self.scanned, start) != start {
-            self.known.clear();
-            self.known.resize(job.queries, 0);
+            self.known.iter_mut().for_each(Vec::clear);
         }
-        self.runs.clear();
-        for (row, query) in rows.enumerate() {
-            let mut reach = if job.causal { job.keys.min(query + 1) } else { job.keys };
-            if let Some(bias) = &job.bias {
-                let known = &mut self.known[if bias.row == 0 && !job.causal { 0 } else { query }];
-                if *known == 0 {
+        self.known.resize(job.block_count(), Vec::new());
+        let runs = &mut self.known[rows.start / job.block_rows()];
+        if runs.is_empty() {
+            let rows_differ = job.causal || job.bias.is_some_and(|bias| bias.row != 0);
+            let mut reach = 0;
+            for (row, query) in rows.enumerate() {
+                if row == 0 || rows_differ {
+                    let keys = if job.causal { job.keys.min(query + 1) } else { job.keys };
                     // SAFETY: the row has unit stride, and at least this many keys.
-                    *known = needed(unsafe { std::slice::from_raw_parts(bias.at(head, query, 0), reach) });
+                    let bias =
+                        job.bias.map(|bias| unsafe { std::slice::from_raw_parts(bias.at(head, query, 0), keys) });
+                    reach = bias.map_or(keys, needed);
                 }
-                reach = *known;
-            }
-            match self.runs.last_mut() {
-                Some(run) if run.columns >= reach => run.rows.end += 1,
-                _ => self.runs.push(Band { rows: row..row + 1, columns: reach.next_multiple_of(GRAIN) }),
+                match runs.last_mut() {
+                    Some(run) if run.columns >= reach => run.rows.end += 1,
+                    _ => runs.push(Band { rows: row..row + 1, columns: reach.next_multiple_of(GRAIN) }),
+                }
             }
         }
+        self.runs.clone_from(runs);
     }
 
     pub fn skips(&self, keys: usize) -> bool {

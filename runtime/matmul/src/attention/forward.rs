@@ -56,8 +56,10 @@ unsafe fn attend(kernels: &Kernels, job: &Attention, tasks: Range<usize>, parts:
     if job.keys == 0 {
         sums.data.write_bytes(0, job.block_rows() * pitch);
     }
-    for task in tasks {
+    for task in tasks.clone() {
         let head = job.head(task / parts);
+        let next = (task + 1 < tasks.end).then(|| job.head((task + 1) / parts));
+        scorer.look_ahead(head, next.filter(|_| packs_keys), &[]);
         let values = match packs_values {
             true => packed_values.rows(kernels, job.value.matrix(head, 0), job.keys, job.value_width),
             false => Padded { data: job.value.at(head, 0, 0), pitch: job.value.row },
@@ -69,7 +71,7 @@ unsafe fn attend(kernels: &Kernels, job: &Attention, tasks: Range<usize>, parts:
                 for band in scorer.bands.within(panel) {
                     let piece = scorer.piece(panel, &band);
                     (routines.weigh)(&piece);
-                    (routines.multiply)(&Small {
+                    scorer.multiply(&Small {
                         rows: piece.rows,
                         columns: pitch,
                         depth: piece.keys,

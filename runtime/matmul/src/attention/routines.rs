@@ -6,13 +6,14 @@
 
 use super::lanes::Lanes;
 use crate::Matrix;
+use crate::ahead::Ahead;
 
 /// Scores lie in panels of this many keys, each with all of the block's rows.
 pub const PANEL: usize = 64;
 /// Keys are skipped in multiples of this, which is a whole number of any vectors.
 pub const GRAIN: usize = 16;
 /// Rows in a full tile.
-const ROWS: usize = 6;
+pub const ROWS: usize = 6;
 
 /// Rows of whole vectors.
 #[derive(Clone, Copy)]
@@ -85,7 +86,7 @@ pub struct Piece {
 }
 
 pub struct Routines {
-    pub multiply: unsafe fn(&Small),
+    pub multiply: unsafe fn(&Small, &mut [Ahead]),
     pub dots: unsafe fn(Matrix, Matrix, [usize; 3], *mut f32),
     pub start_rows: unsafe fn(*mut Row, usize),
     pub apply_masks: unsafe fn(&Piece),
@@ -102,7 +103,7 @@ pub struct Routines {
 macro_rules! routines {
     ($features:literal, $vector:ty, $vectors:expr) => {
         $crate::attention::routines::routines!(@build $features,
-            multiply = multiply<$vector, { $vectors }>(product: &Small);
+            multiply = multiply<$vector, { $vectors }>(product: &Small, ahead: &mut [$crate::ahead::Ahead]);
             dots = dots<$vector>(queries: Matrix, keys: Matrix, sizes: [usize; 3], out: *mut f32);
             start_rows = start_rows<$vector>(state: *mut Row, rows: usize);
             apply_masks = apply_masks<$vector>(piece: &Piece);
@@ -130,8 +131,9 @@ macro_rules! routines {
 }
 pub(crate) use routines;
 
+/// Each of `ahead` takes a turn for each tile.
 #[inline(always)]
-pub unsafe fn multiply<V: Lanes, const WIDEST: usize>(product: &Small) {
+pub unsafe fn multiply<V: Lanes, const WIDEST: usize>(product: &Small, ahead: &mut [Ahead]) {
     let (mut done, vectors) = (0, product.columns.div_ceil(V::LANES));
     while done < vectors {
         // One vector alone has too few sums to hide their latency.
@@ -139,18 +141,19 @@ pub unsafe fn multiply<V: Lanes, const WIDEST: usize>(product: &Small) {
         let column = done * V::LANES;
         let strip = Small { right: product.right.from(0, column), out: product.out.from(0, column), ..*product };
         match width {
-            4 if WIDEST >= 4 => tiles::<V, 4>(strip),
-            3 if WIDEST >= 3 => tiles::<V, 3>(strip),
-            2 => tiles::<V, 2>(strip),
-            _ => tiles::<V, 1>(strip),
+            4 if WIDEST >= 4 => tiles::<V, 4>(strip, ahead),
+            3 if WIDEST >= 3 => tiles::<V, 3>(strip, ahead),
+            2 => tiles::<V, 2>(strip, ahead),
+            _ => tiles::<V, 1>(strip, ahead),
         }
         done += width;
     }
 }
 
 #[inline(always)]
-unsafe fn tiles<V: Lanes, const W: usize>(mut strip: Small) {
+unsafe fn tiles<V: Lanes, const W: usize>(mut strip: Small, ahead: &mut [Ahead]) {
     while strip.rows > 0 {
+        ahead.iter_mut().for_each(Ahead::turn);
         // Likewise one row or two.
         let rows = if (ROWS + 1..ROWS + 3).contains(&strip.rows) { 4 } else { ROWS.min(strip.rows) };
         match rows {
@@ -246,12 +249,8 @@ fn row_of<T>(mask: Mask<T>, row: usize) -> Option<*const T> {
 
 /// Calls a loop with constant bounds where the piece fills its panel, so that it is unrolled and has no tail.
 macro_rules! whole_or_part {
-    ($piece:ident, $($body:tt)+) => {
-        if $piece.keys == PANEL && $piece.diagonal >= PANEL as isize {
-            $($body)+(Piece { columns: PANEL, keys: PANEL, ..*$piece }, true)
-        } else {
-            $($body)+(*$piece, false)
-        }
+    ($piece:ident, $rows:expr) => {
+        if $piece.keys == PANEL { $rows(Piece { columns: PANEL, keys: PANEL, ..*$piece }) } else { $rows(*$piece) }
     };
 }
 
@@ -265,11 +264,15 @@ pub unsafe fn start_rows<V: Lanes>(state: *mut Row, rows: usize) {
 /// Turns products into scores, and notes the largest.
 #[inline(always)]
 pub unsafe fn apply_masks<V: Lanes>(piece: &Piece) {
-    whole_or_part!(piece, mask_rows::<V>)
+    if piece.diagonal < PANEL as isize {
+        whole_or_part!(piece, mask_rows::<V, true>)
+    } else {
+        whole_or_part!(piece, mask_rows::<V, false>)
+    }
 }
 
 #[inline(always)]
-unsafe fn mask_rows<V: Lanes>(piece: Piece, whole: bool) {
+unsafe fn mask_rows<V: Lanes, const DIAGONAL: bool>(piece: Piece) {
     /// From `GRAIN - n` on, the first `n` are set.
     const EDGE: [[u8; GRAIN]; 2] = [[1; GRAIN], [0; GRAIN]];
     let Piece { keys, .. } = piece;
@@ -277,7 +280,7 @@ unsafe fn mask_rows<V: Lanes>(piece: Piece, whole: bool) {
     for row in 0..piece.rows {
         let (scores, running) = (piece.scores.add(row * PANEL), (*piece.state.add(row)).running.as_mut_ptr());
         let (bias, shown) = (row_of(piece.bias, row), row_of(piece.shown, row));
-        let seen = if whole { keys } else { keys.min((piece.diagonal + row as isize).max(0) as usize) };
+        let seen = if DIAGONAL { keys.min((piece.diagonal + row as isize).max(0) as usize) } else { keys };
         let mut peak = V::load(running);
         for vector in 0..piece.columns / V::LANES {
             let column = vector * V::LANES;
@@ -317,7 +320,7 @@ pub unsafe fn weigh<V: Lanes, const SLOPES: bool>(piece: &Piece) {
 }
 
 #[inline(always)]
-unsafe fn weigh_rows<V: Lanes, const SLOPES: bool>(piece: Piece, _whole: bool) {
+unsafe fn weigh_rows<V: Lanes, const SLOPES: bool>(piece: Piece) {
     let (kept_scale, zero) = (V::splat(piece.kept_scale), V::splat(0.0));
     for row in 0..piece.rows {
         let (state, kept) = (&mut *piece.state.add(row), row_of(piece.kept, row));
@@ -361,7 +364,7 @@ pub unsafe fn differentiate<V: Lanes>(piece: &Piece) {
 }
 
 #[inline(always)]
-unsafe fn differentiate_rows<V: Lanes>(piece: Piece, _whole: bool) {
+unsafe fn differentiate_rows<V: Lanes>(piece: Piece) {
     let (kept_scale, zero) = (V::splat(piece.kept_scale), V::splat(0.0));
     for row in 0..piece.rows {
         let (state, kept, shown) = (&*piece.state.add(row), row_of(piece.kept, row), row_of(piece.shown, row));

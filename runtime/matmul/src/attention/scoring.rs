@@ -1,17 +1,22 @@
 //! What the forward and the backward share: a thread's packed operands, and the scores of one block.
 #![allow(unsafe_op_in_unsafe_fn, reason = "all is under the conditions of `Kernels::attend`, in memory sized here")]
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use super::bands::{Band, Bands, MODEST};
-use super::routines::{Mask, PANEL, Padded, Piece, Row, Small};
-use super::{Attention, Head, PerHead, Softmax};
+use super::routines::{Factors, Mask, PANEL, Padded, Piece, ROWS, Row, Small};
+use super::{Attention, Gradient, Head, PerHead, Softmax};
+use crate::ahead::Ahead;
 use crate::packing::Panels;
 use crate::workspace::{Purpose, Workspace};
 use crate::{Kernels, Matrix};
 
 /// Products of operands whose squares add up to less than this cannot overflow.
 const FINITE: f32 = 1e30;
+/// The most floats of the next head to prefetch. They share the second-level cache with the current head's, and larger
+/// heads do much more work for each float that they read.
+const MOST_AHEAD: usize = 80 << 10;
 
 /// A thread's memory, cut into parts of these lengths. Each starts on a cache line.
 pub fn carve<const N: usize>(purpose: Purpose, floats: [usize; N]) -> (Workspace, [*mut f32; N]) {
@@ -50,10 +55,17 @@ impl Packed {
 
     pub unsafe fn rows(&mut self, kernels: &Kernels, source: Matrix, rows: usize, columns: usize) -> Padded {
         let width = columns.next_multiple_of(kernels.lanes);
-        if self.is_stale(source, rows, rows * width) {
+        let copy = Padded { data: self.data, pitch: width as isize };
+        if !self.is_stale(source, rows, rows * width) {
+            return copy;
+        }
+        if source.column == 1 && width == columns {
+            let source = Padded { data: source.data.cast_mut(), pitch: source.row };
+            (kernels.attention.write_scaled)(source, copy.matrix(), [rows, columns], Factors::All(1.0));
+        } else {
             (kernels.pack)(source, columns, Panels { data: self.data, rows, width });
         }
-        Padded { data: self.data, pitch: width as isize }
+        copy
     }
 
     /// A panel for each [`PANEL`] rows, which become its columns.
@@ -90,6 +102,7 @@ pub struct Scorer<'a> {
     scores: *mut f32,
     slopes: *mut f32,
     pub state: *mut Row,
+    ahead: RefCell<Vec<Ahead>>,
     _memory: Workspace,
 }
 
@@ -119,8 +132,35 @@ impl<'a> Scorer<'a> {
             scores,
             slopes,
             state: state.cast(),
+            ahead: RefCell::default(),
             _memory,
         }
+    }
+
+    /// Has the products for `head` prefetch what the next one reads and writes. Rows of a head lie too far apart
+    /// for the processor to do so.
+    pub fn look_ahead(&mut self, head: Head, next: Option<Head>, gradients: &[Option<Gradient>]) {
+        let (job, ahead) = (self.job, self.ahead.get_mut());
+        ahead.clear();
+        let Attention { queries, keys, width, value_width, .. } = *job;
+        let floats = (queries + keys) * (width + value_width) * if gradients.is_empty() { 1 } else { 2 };
+        let Some(next) = next.filter(|next| *next != head && floats <= MOST_AHEAD) else { return };
+        // About half of the tiles, since masks may leave out as many.
+        let turns = queries.div_ceil(ROWS) * keys.div_ceil(PANEL) * if gradients.is_empty() { 1 } else { 2 };
+        let sizes = [(queries, width), (keys, width), (keys, value_width), (queries, value_width)];
+        let written =
+            gradients.iter().zip(sizes).filter_map(|(gradient, sizes)| Some((gradient.as_ref()?.target, sizes)));
+        for (tensor, (rows, columns)) in
+            [job.query, job.key, job.value, job.output].into_iter().zip(sizes).chain(written)
+        {
+            if tensor.at(next, 0, 0) != tensor.at(head, 0, 0) {
+                ahead.push(Ahead::new(tensor.matrix(next, 0), rows, columns, turns));
+            }
+        }
+    }
+
+    pub unsafe fn multiply(&self, product: &Small) {
+        (self.kernels.attention.multiply)(product, &mut self.ahead.borrow_mut());
     }
 
     /// Hidden keys are skipped only if that changes nothing. In eager a NaN or an infinity there, or in the `others`
@@ -172,7 +212,7 @@ impl<'a> Scorer<'a> {
             for band in self.bands.within(panel) {
                 let piece = self.piece(panel, &band);
                 match &self.packed_keys {
-                    Some(keys) => (routines.multiply)(&Small {
+                    Some(keys) => self.multiply(&Small {
                         rows: piece.rows,
                         columns: piece.columns,
                         depth: job.width,
