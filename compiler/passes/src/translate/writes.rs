@@ -27,10 +27,11 @@ pub fn early_writes(graph: &Graph, results: &[Value], facts: &Facts) -> FxHashSe
     }
     let writers: FxHashSet<usize> = candidates.iter().map(|(_, node)| *node).collect();
     let mut read: FxHashSet<Value> = results.iter().copied().collect();
-    read.extend(graph.writes.iter().filter_map(|write| match write {
-        Write::Direct { value, .. } => Some(*value),
+    let other_write = |write: &Write| match *write {
+        Write::Direct { input, value } => candidates.iter().all(|(own, _)| *own != input).then_some(value),
         Write::Tracked { .. } => None,
-    }));
+    };
+    read.extend(graph.writes.iter().filter_map(other_write));
     for (position, node) in graph.nodes.iter().enumerate().rev() {
         let ignores_first = match &node.op {
             Op::View(_) => !node.results.iter().flatten().any(|view| read.contains(view)),
@@ -39,7 +40,11 @@ pub fn early_writes(graph: &Graph, results: &[Value], facts: &Facts) -> FxHashSe
         };
         read.extend(node.operands().into_iter().skip(usize::from(ignores_first)));
     }
-    candidates.into_iter().filter(|(input, _)| !read.contains(&graph.inputs[*input])).map(|(_, node)| node).collect()
+    // A slice that nothing reads afterwards can be stored after the commit, with no copy either.
+    let is_needed =
+        |node: &Node| matches!(node.op, Op::Aten(_)) || node.results[0].is_some_and(|new| read.contains(&new));
+    candidates.retain(|(input, node)| !read.contains(&graph.inputs[*input]) && is_needed(&graph.nodes[*node]));
+    candidates.into_iter().map(|(_, node)| node).collect()
 }
 
 /// One input's write after the commit.
