@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -53,6 +54,34 @@ class Span:
 PARAMETERS = "a, b, items, box, x"
 VARIABLES = ("a", "b", "c")
 ERRORS = ("ValueError", "ArithmeticError", "LookupError", "(KeyError, ZeroDivisionError)", "Exception")
+
+# `N` stands for a random int.
+CHANGES = (
+    "a = N",
+    "b = N",
+    "x = x + N",
+    "items = [N, 1, 2]",
+    "items[:] = [N]",
+    "items.insert(0, N)",
+    "box = Box(N)",
+    "box.value = N",
+    "box.offset = N",
+    "box.extra = N",
+    "Base.offset = N",
+    "Base.add.__defaults__ = (N,)",
+    "Box.double = N",
+    "Box.add = lambda self, amount, times=0: amount - N",
+    "GAIN = N",
+    "GAIN = True",
+    "TABLE['z'] = N",
+    "TABLE = {'m': N, 'k': 2}",
+    "first = lambda a, b, items, box, x: a * N",
+    "max = min",
+)
+
+# Where a program has changed these, putting them back lets an earlier plan match again.
+RESTORE = "items[:], box.value, GAIN = [3, 0, 4], 5, 2; TABLE.update(k=1, m=5)"
+START = "a, b, items, box, x = 4, 7, [3, 0, 4], Box(5), torch.arange(3)"
 
 
 @dataclass(frozen=True)
@@ -221,6 +250,15 @@ class Writer:
                 + indent(self.block("case [0, c]", scope), self.block("case [1 | 2, *_] if a > b", scope))
             ),
         )
+
+
+def changes(chance: random.Random, rounds: int) -> list[str]:
+    """A statement to run before each call."""
+    steps = ["pass"]
+    for _ in range(rounds):
+        change = re.sub(r"\bN\b", str(chance.randint(-1, 6)), chance.choice(CHANGES))
+        steps += [RESTORE, f"{RESTORE}; {change}"]
+    return steps
 
 
 def indent(*lines: str) -> str:

@@ -151,7 +151,9 @@ def source_of(inputs: int, statements: list[str], returned: list[int]) -> str:
     return "\n".join([*lines, f"    return [{', '.join(f't{number}' for number in returned)}]\n"])
 
 
-def run_all(inputs: list[torch.Tensor], statements: list[str]) -> list[torch.Tensor] | None:
+def run_all(
+    inputs: list[torch.Tensor], statements: list[str], most_elements: int, largest: float = 100
+) -> list[torch.Tensor] | None:
     """Every tensor of the program, unless eager refuses it or its backward, or it leaves moderate numbers."""
     copies = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs]
     program = Program(source_of(len(inputs), statements, list(range(len(inputs) + len(statements)))), copies)
@@ -160,7 +162,7 @@ def run_all(inputs: list[torch.Tensor], statements: list[str]) -> list[torch.Ten
             warnings.simplefilter("error")
             torch.manual_seed(1)
             tensors: list[torch.Tensor] = program.function()(*copies)
-            if any(t.numel() > MOST_ELEMENTS or not (t.double().abs() < 100).all() for t in tensors):
+            if any(t.numel() > most_elements or not (t.double().abs() < largest).all() for t in tensors):
                 return None
             if tracked := [tensor.sum() for tensor in tensors if tensor.requires_grad]:
                 torch.autograd.backward(tracked)
@@ -169,31 +171,40 @@ def run_all(inputs: list[torch.Tensor], statements: list[str]) -> list[torch.Ten
     return tensors
 
 
-def is_affordable(template: str, a: torch.Tensor, b: torch.Tensor) -> bool:
+def is_affordable(template: str, a: torch.Tensor, b: torch.Tensor, most_elements: int) -> bool:
     """Rules out, before they are computed, the statements whose results could be huge."""
     if "unsqueeze({d} + 1)" in template or "@" in template or "[(" in template:
-        return a.numel() * max(b.numel() if "{b}" in template else max(a.shape, default=1), 1) < 20 * MOST_ELEMENTS
+        return a.numel() * max(b.numel() if "{b}" in template else max(a.shape, default=1), 1) < 20 * most_elements
     try:
-        return "{b}" not in template or torch.broadcast_tensors(a, b)[0].numel() <= MOST_ELEMENTS
+        return "{b}" not in template or torch.broadcast_tensors(a, b)[0].numel() <= most_elements
     except RuntimeError:
         return "{c}" not in template
 
 
-def generate(seed: int) -> Program:
-    chance = random.Random(seed)
-    inputs = make_inputs(chance)
-    tensors, statements = list(inputs), list[str]()
-    length = chance.randint(4, 12)
+def grow(
+    chance: random.Random, inputs: list[torch.Tensor], statements: list[str], length: int, most_elements: int
+) -> list[str]:
+    """Adds statements until there are `length`, or too many have been refused."""
+    tensors = run_all(inputs, statements, most_elements) if statements else inputs
     for _ in range(5 * length):
+        if not tensors or len(statements) >= length:
+            break
         a = max(chance.randrange(len(tensors)) for _ in range(3))
         b = chance.randrange(len(tensors))
         d, e = (chance.randrange(max(tensors[a].dim(), 1)) for _ in range(2))
         template = chance.choice(chance.choice(FAMILIES))
         names = {"a": f"t{a}", "b": f"t{b}", "c": f"t{chance.choice([a, b])}"}
-        statement = template.format(**names, d=d, e=e, n=chance.randint(1, 4), k=chance.randint(-2, 2))
-        if is_affordable(template, tensors[a], tensors[b]) and (grown := run_all(inputs, [*statements, statement])):
-            tensors, statements = grown, [*statements, statement]
-        if len(statements) == length:
-            break
-    returned = {len(tensors) - 1, *chance.choices(range(len(inputs) - 1, len(tensors)), k=chance.randint(0, 2))}
+        longer = [*statements, template.format(**names, d=d, e=e, n=chance.randint(1, 4), k=chance.randint(-2, 2))]
+        if is_affordable(template, tensors[a], tensors[b], most_elements):
+            if grown := run_all(inputs, longer, most_elements):
+                tensors, statements = grown, longer
+    return statements
+
+
+def generate(seed: int) -> Program:
+    chance = random.Random(seed)
+    inputs = make_inputs(chance)
+    statements = grow(chance, inputs, [], chance.randint(4, 12), MOST_ELEMENTS)
+    total = len(inputs) + len(statements)
+    returned = {total - 1, *chance.choices(range(len(inputs) - 1, total), k=chance.randint(0, 2))}
     return Program(source_of(len(inputs), statements, sorted(returned)), inputs)

@@ -1,0 +1,70 @@
+"""CPython's own tests of the language and its library, from where they are installed, each compiled as a function.
+
+A test that passes eagerly must pass under the tracer. Some distributions leave the suite out, and then there are none.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import random
+import re
+import unittest
+
+from fuzz.case import Case
+
+MODULES = """
+    augassign binop bisect bool class collections compare contains contextlib copy dataclasses decorators defaultdict
+    deque dict dictcomps dictviews enumerate exception_variations fractions functools generators graphlib heapq index
+    isinstance iter iterlen itertools keywordonlyarg list named_expressions operator ordered_dict patma
+    positional_only_arg pow property raise range richcmp scope set slice sort string super textwrap tuple unary userdict
+    userlist with yield_from
+""".split()
+
+# Tests of when objects die, of frames and of the machine, and those that are slow or random by design.
+UNSUITABLE = re.compile(
+    r"gc\b|gc_collect|refcount|weakref|__del__|getsizeof|sizeof|_getframe|settrace|[rR]ecursion|thread|subprocess|TESTFN"
+    r"|bigmem|cpython_only|impl_detail|random|randrange|shuffle|pickle|maxsize|\d{4}|\*\* ?\d|free_after|async|unraisable"
+)
+
+PRELUDE = """
+import importlib, inspect
+
+def prepared(module, name, method):
+    test = getattr(importlib.import_module(module), name)(method)
+    test.setUp()
+    return test
+
+def state(result, args):
+    args[0].tearDown()
+    args[0].doCleanups()
+    return {"outcome": f"{type(result).__name__}: {result}" if isinstance(result, Exception) else "passed"}
+"""
+
+
+@functools.cache
+def tests_of(module: str) -> list[tuple[str, str]]:
+    if not (importlib.util.find_spec("test") and importlib.util.find_spec(module)):
+        return []
+    found = []
+    for name, suite in vars(importlib.import_module(module)).items():
+        if isinstance(suite, type) and issubclass(suite, unittest.TestCase) and suite.__module__ == module:
+            if suite.setUpClass.__func__ is unittest.TestCase.setUpClass.__func__:
+                found += [(name, method) for method in unittest.defaultTestLoader.getTestCaseNames(suite)]
+    return found
+
+
+def case_of(module: str, name: str, method: str) -> Case | None:
+    function = getattr(getattr(importlib.import_module(module), name), method)
+    if not inspect.isfunction(function) or UNSUITABLE.search(method + inspect.getsource(function)):
+        return None
+    source = f"main = importlib.import_module({module!r}).{name}.{method}"
+    options = {"background": False, "backend": "eager", "recompile_limit": 2}
+    return Case(source, [f"call(prepared({module!r}, {name!r}, {method!r}))"], options, prelude="cpython")
+
+
+def generate(chance: random.Random) -> Case | None:
+    module = f"test.test_{chance.choice(MODULES)}"
+    return case_of(module, *chance.choice(tests_of(module))) if tests_of(module) else None

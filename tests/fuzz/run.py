@@ -1,0 +1,129 @@
+"""One run of a case, eager or compiled. The public methods of `Run` are what its steps may call."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import types
+from typing import Any
+
+import stoker
+import torch
+
+from fuzz.case import Case
+from fuzz.describe import Description, Fact, values_of
+from fuzz.places import Snapshot
+
+HELPERS = ("call", "probe", "train", "tensor", "wait", "restart", "remember", "restore")
+
+
+class UndecidedError(BaseException):
+    """Eager gives nothing to compare with."""
+
+
+@functools.lru_cache(maxsize=4096)
+def code_of(source: str) -> types.CodeType:
+    return compile(source, "<generated>", "exec", dont_inherit=True)
+
+
+class Run:
+    def __init__(self, case: Case, compiled: bool = False) -> None:
+        self.compiled = compiled
+        self.facts: list[list[Fact]] = []
+        self.leaves: list[torch.Tensor] = []
+        module = sys.modules["generated"] = types.ModuleType("generated")
+        self.namespace = vars(module)
+        self.namespace.update({name: getattr(self, name) for name in HELPERS})
+        torch.manual_seed(0)
+        exec(code_of(importlib.import_module(f"fuzz.{case.prelude}").PRELUDE), self.namespace)
+        exec(code_of(case.source), self.namespace)
+        self.main = self.cautious_main = self.namespace["main"]
+        if compiled:
+            options = {"recompile_limit": 4, **case.options}
+            self.cautious_main = stoker.compile(self.main, **options, on_miss="eager")
+            self.main = stoker.compile(self.main, **options)
+        for step in case.steps:
+            self.description = Description()
+            try:
+                exec(code_of(step), self.namespace)
+            except Exception as error:
+                self.description.add("the step's error", f"{type(error).__name__}: {error}")
+            self.facts.append(self.description.facts)
+
+    def call(self, *args: Any, main: Any = None) -> Any:
+        """Calls `main`, and notes its outcome and the state that it leaves."""
+        try:
+            result = (main or self.main)(*args)
+        except Exception as error:
+            result = error
+        state = self.namespace["state"](result, args)
+        for name, value in state.items():
+            self.description.add(name, value)
+        return result
+
+    def probe(self, *args: Any) -> None:
+        """A call that may use the plans there are, and makes no more."""
+        self.call(*args, main=self.cautious_main)
+
+    def train(self, backward: str, *args: Any) -> None:
+        """A call, and a backward from "all" results, the "last", "none", or all "twice" or to "second" order."""
+        leaves, self.leaves = self.leaves, []
+        leaves += [weight for weight in self.namespace.get("WEIGHTS", ()) if weight.requires_grad]
+        result = self.call(*args)
+        self.description.add("the next random number", torch.randint(1 << 30, ()).item())
+        if isinstance(result, Exception) or backward == "none" or not leaves:
+            return
+        outputs = [each for each in result if isinstance(each, torch.Tensor) and each.requires_grad]
+        try:
+            gradients = differentiate(outputs[-1:] if backward == "last" else outputs, leaves, backward)
+        except RuntimeError as error:
+            if self.compiled:
+                raise
+            raise UndecidedError(f"eager's backward raises: {error}") from None
+        for position, gradient in enumerate(gradients):
+            self.description.facts.append((f"gradient {position}", "None" if gradient is None else values_of(gradient)))
+
+    def tensor(self, seed: int, shape: list[int], dtype: str = "float32", **form: Any) -> torch.Tensor:
+        """`form` may give an `order` of dims, a `gap` around rows, a bound `below`, and `grad` as "leaf" or "inner"."""
+        generator, kind = torch.Generator().manual_seed(seed), getattr(torch, dtype)
+        values = torch.randn(shape, generator=generator)
+        if "below" in form:
+            values = torch.randint(form["below"], shape, generator=generator)
+        elif not kind.is_floating_point:
+            values = (values * 2).abs().floor()
+        gap = form.get("gap", 0) if shape else 0
+        wider = [*shape[:-1], shape[-1] + 2 * gap] if gap else shape
+        made = torch.empty_permuted(wider, form.get("order", [*range(len(shape))]), dtype=kind).fill_(99)
+        made = (made[..., gap:-gap] if gap else made).copy_(values).detach()
+        if form.get("grad"):
+            self.leaves.append(made.requires_grad_())
+        return made.clone() if form.get("grad") == "inner" else made
+
+    def wait(self) -> None:
+        if self.compiled:
+            stoker.wait()
+
+    def restart(self) -> None:
+        if self.compiled:
+            stoker.wait()
+            stoker.reset()
+
+    def remember(self) -> None:
+        self.snapshot = Snapshot(self.namespace)
+
+    def restore(self) -> None:
+        self.snapshot.restore()
+
+
+def differentiate(outputs: list[torch.Tensor], leaves: list[torch.Tensor], how: str) -> list[Any]:
+    if not outputs:
+        return []
+    generator = torch.Generator().manual_seed(2)
+    tangents = [torch.randn(output.shape, generator=generator).to(output.dtype) for output in outputs]
+    gradient = functools.partial(torch.autograd.grad, outputs, leaves, tangents, allow_unused=True)
+    if how == "twice":
+        return [*gradient(retain_graph=True), *gradient()]
+    first = list(gradient(create_graph=how == "second"))
+    tracked = [each for each in first if each is not None and each.requires_grad]
+    return first + differentiate(tracked, leaves, "all")

@@ -1,0 +1,38 @@
+"""The process under test: it makes cases and judges them, as the lines on its input ask."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import random
+import sys
+from typing import Any
+
+from fuzz import control, cpython, guards, layers, tensors, values
+from fuzz.case import Case
+from fuzz.judge import judge
+
+GENERATORS = {module.__name__.removeprefix("fuzz."): module for module in (control, values, guards, tensors, layers)}
+GENERATORS["cpython"] = cpython
+
+
+def serve() -> None:
+    # What cases print or read must stay out of the conversation.
+    requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(nothing, 1)
+
+    def answer(value: Any) -> None:
+        print(json.dumps(value and dataclasses.asdict(value)), file=answers, flush=True)
+
+    for request in map(json.loads, requests):
+        if "generate" in request:
+            answer(GENERATORS[request["generate"]].generate(random.Random(request["seed"])))
+        else:
+            answer(judge(Case(**request["judge"]), eager_is_done=lambda: answer(None)))
+
+
+if __name__ == "__main__":
+    sys.exit(serve())
