@@ -11,7 +11,7 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 
-.PHONY: demo test lint bench build shared-tools fleet clean
+.PHONY: demo test fuzz lint bench build shared-tools fleet clean
 
 demo: build
 	$(BIN)/python examples/train_gpt2.py
@@ -21,6 +21,10 @@ test: build
 	LD_LIBRARY_PATH="$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))'):$$LD_LIBRARY_PATH" \
 		cargo test --locked --workspace --exclude stoker-python --features stoker-cli/tls -- $(CARGO_TEST_FLAGS)
 	$(BIN)/pytest -q
+
+fuzz: build
+	cargo build --locked -p fuzz-decoders
+	PYTHONPATH=tests $(BIN)/python -m fuzz --minutes $(or $(MINUTES),5) $(ARGS)
 
 lint: .venv/tools.stamp
 	cargo fmt --all --check

@@ -44,7 +44,10 @@ FINDS = ("wrong", "fault", "crash", "hang")
 
 def swap_options(chance: random.Random) -> dict[str, Any]:
     """When the plan takes over. In the background, the trace races with the changes that the steps make."""
-    moments = [{"background": False}] * 4 + [{"swap_after": chance.randint(1, 2)}, {"stall_ms": chance.choice([0, 250])}]
+    moments = [{"background": False}] * 4 + [
+        {"swap_after": chance.randint(1, 2)},
+        {"stall_ms": chance.choice([0, 250])},
+    ]
     return {**chance.choice(moments), "dynamic": chance.choice([None, None, None, True, False])}
 
 

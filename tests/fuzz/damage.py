@@ -7,9 +7,31 @@ import re
 
 from fuzz.case import Case
 
-NUMBERS = ("0", "-1", "1", "65535", "65536", "4294967295", "9223372036854775807", "-9223372036854775808", "1e999", "nan")
+NUMBERS = (
+    "0",
+    "-1",
+    "1",
+    "65535",
+    "65536",
+    "4294967295",
+    "9223372036854775807",
+    "-9223372036854775808",
+    "1e999",
+    "nan",
+)
 # What starts a long integer or length in bincode, and what is not text.
-BYTES = ("\0", "\1", "\x7f", "\x80", "\xfb\xff\xff", "\xfc\xff\xff\xff\x7f", "\xfd" + "\xff" * 8, "\xff", "\xc3\xa9", "\n")
+BYTES = (
+    "\0",
+    "\1",
+    "\x7f",
+    "\x80",
+    "\xfb\xff\xff",
+    "\xfc\xff\xff\xff\x7f",
+    "\xfd" + "\xff" * 8,
+    "\xff",
+    "\xc3\xa9",
+    "\n",
+)
 TEXTS = ("kernel", "settings", "variable")
 
 

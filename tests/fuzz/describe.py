@@ -1,11 +1,13 @@
-"""Flattens objects into facts that two runs can be compared by, without running any of their code."""
+"""Flattens objects into facts that two runs can be compared by."""
 
 from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import re
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -35,6 +37,8 @@ class Description:
             self.facts.append((place, f"is {first}"))
         elif isinstance(value, torch.Tensor):
             self.add_tensor(place, value)
+        elif isinstance(value, Iterator):
+            self.add(f"{place}, drained", drained(value), depth + 1)
         else:
             parts = parts_of(value) if depth < DEEPEST else []
             self.facts.append((place, f"a {kind.__name__} of {len(parts)} parts"))
@@ -56,6 +60,14 @@ class Description:
 def values_of(tensor: torch.Tensor) -> torch.Tensor:
     with torch._C._DisableTorchDispatch():
         return tensor.detach().clone()
+
+
+def drained(iterator: Iterator[Any]) -> Any:
+    """An iterator is compared by what it yields, and not by its class."""
+    try:
+        return list(itertools.islice(iterator, 8))
+    except Exception as error:
+        return type(error)
 
 
 def has_identity(value: Any) -> bool:

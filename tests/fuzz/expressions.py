@@ -9,12 +9,14 @@ from __future__ import annotations
 
 def forms(text: str) -> list[str]:
     """Forms are parted by line ends and by two or more spaces. `\\n` is a line end inside one."""
-    return [form.strip().replace("\\n", "\n ") for line in text.splitlines() for form in line.split("  ") if form.strip()]
+    return [
+        form.strip().replace("\\n", "\n ") for line in text.splitlines() for form in line.split("  ") if form.strip()
+    ]
 
 
 NAMES = {
-    "n": forms("n  n  m  m  0  1  2  (-1)  5  GAIN  True  Level.HIGH  point.x"),
-    "r": forms("r  r  0.5  (-2.0)  0.0  (-0.0)  3.0"),
+    "n": forms("n  n  m  m  (0)  (1)  (2)  (-1)  (5)  GAIN  True  Level.HIGH  point.x"),
+    "r": forms("r  r  (0.5)  (-2.0)  (0.0)  (-0.0)  (3.0)"),
     "b": forms("True  False  None"),
     "s": forms("text  text  'k'  'm'  ''  'b'  'é 1'  '12'"),
     "l": forms("xs  xs  ys  own  own  bag  []  [n, m]"),
@@ -118,7 +120,7 @@ STATEMENTS = forms(r"""
 
 LIBRARY = forms("""
     textwrap.wrap($s, $n)  textwrap.indent($s, $s)  textwrap.shorten($s, $n + 6)  string.capwords($s)  shlex.quote($s)
-    string.Template('$$k').safe_substitute($d)  string.Formatter().format('{0:>3}{1}', $n, $s)  shlex.join($l)
+    string.Template(chr(36) + 'k').safe_substitute($d)  string.Formatter().format('{0:>3}{1}', $n, $s)  shlex.join($l)
     statistics.mean($l)  statistics.median($i)  statistics.mode($i)  statistics.fmean($i)  statistics.pvariance($l)
     fractions.Fraction($n, $n) + $n  fractions.Fraction($r).limit_denominator($n)  posixpath.normpath($s + '/../x')
     posixpath.join($s, $s)  posixpath.splitext($s)  posixpath.commonprefix([$s, $s])  json.dumps($a, indent=$C)

@@ -101,7 +101,9 @@ def norm(chance: random.Random) -> Layer:
 
 
 def pooling(chance: random.Random) -> Layer:
-    window = f"{chance.randint(2, 3)}, {chance.randint(1, 3)}, {chance.randint(0, 1)}, ceil_mode={chance.random() < 0.3}"
+    window = (
+        f"{chance.randint(2, 3)}, {chance.randint(1, 3)}, {chance.randint(0, 1)}, ceil_mode={chance.random() < 0.3}"
+    )
     size = (chance.randint(1, 7), chance.randint(1, 7))
     statements = [
         f"F.max_pool2d(t0, {window})",

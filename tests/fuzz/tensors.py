@@ -63,7 +63,9 @@ Input = dict[str, Any]
 
 
 def written(chance: random.Random, inputs: list[Input]) -> str:
-    forms = (", ".join(f"{name}={value!r}" for name, value in each.items() if value or name == "shape") for each in inputs)
+    forms = (
+        ", ".join(f"{name}={value!r}" for name, value in each.items() if value or name == "shape") for each in inputs
+    )
     return ", ".join(f"tensor({chance.randrange(1000)}, {form})" for form in forms)
 
 

@@ -113,8 +113,8 @@ pub enum Note<'py> {
     ProxyOf(Obj<'py>),
     /// An int that is this object's `id`.
     IdOf(Obj<'py>),
-    /// An iterator over this view of a dict's values or items.
-    Walks(Obj<'py>),
+    /// An iterator that this method made over a dict, or over a view of one.
+    Walks { method: Obj<'py>, source: Obj<'py>, born: Checkpoint },
     /// A container that a memoised function returned, which eager would hand to later calls too.
     Memoised,
     /// It may be impossible to rebuild. If so, the graph breaks at this checkpoint, before it was made.

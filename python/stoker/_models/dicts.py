@@ -15,11 +15,15 @@ SET_KINDS: Any = (set, frozenset, type({}.keys()), type({}.items()))
 def mapping_items(mapping: Any) -> list[tuple[Any, Any]]:
     if issubclass(type(mapping), dict) and type(mapping).__iter__ is dict.__iter__:
         return list(dict.items(mapping))
+    if not hasattr(mapping, "keys"):
+        raise TypeError("a mapping is needed")
     return [(key, mapping[key]) for key in mapping.keys()]
 
 
 def pairs_in(args: tuple[Any, ...], keywords: dict[str, Any]) -> Iterator[Any]:
     """Lazy, since a generator may read what the pairs before have written."""
+    if len(args) > 1:
+        raise TypeError("at most one argument is taken")
     [source] = args or [()]
     return chain(mapping_items(source) if hasattr(source, "keys") else source, keywords.items())
 
@@ -38,6 +42,8 @@ def update_ordered(target: Any, /, *args: Any, **keywords: Any) -> None:
 
 @model("collections.defaultdict.__init__")
 def init_default_dict(target: Any, factory: Any = None, /, *args: Any, **keywords: Any) -> None:
+    if not (factory is None or callable(factory)):
+        raise TypeError("first argument must be callable or None")
     target.default_factory = factory
     update(target, *args, **keywords)
 

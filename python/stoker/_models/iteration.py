@@ -32,7 +32,9 @@ def reversed_(sequence: Any) -> Any:
         return method()
     if type(sequence) in (tuple, str, bytes):
         return native(reversed, sequence)
-    return iter([sequence[position] for position in range(len(sequence) - 1, -1, -1)])
+    if hasattr(type(sequence), "__reversed__") or not (item := special(sequence, "__getitem__")):
+        raise TypeError("the object is not reversible")
+    return map(item, range(len(sequence) - 1, -1, -1))
 
 
 @model("builtins.any")
@@ -55,6 +57,8 @@ def all_(items: Any) -> bool:
 def sum_(items: Any, /, start: Any = 0) -> Any:
     """CPython adds a leading run of numbers itself, since from 3.12 on it makes up for their rounding."""
     items, numbers = iter(items), [start]
+    if isinstance(start, (str, bytes, bytearray)):
+        raise TypeError("sum() cannot sum strings or bytes")
     if is_number(start):
         for item in items:
             if not is_number(item):
@@ -96,6 +100,8 @@ def reduce(function: Any, items: Any, *initial: Any) -> Any:
 
 
 def extreme(name: str, args: Any, key: Any, default: Any) -> Any:
+    if not args or (len(args) > 1 and default is not ABSENT):
+        raise TypeError(f"{name}() takes an iterable, or several values and no default")
     items = iter(args[0] if len(args) == 1 else args)
     for best in items:
         best_rank = best if key is None else key(best)

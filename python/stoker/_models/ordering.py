@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import cmp_to_key
 from typing import Any
 
-from stoker._models.base import MODELS, is_plain, model, native
+from stoker._models.base import MODELS, is_plain, model, native, refuse
+from stoker._models.operators import index
 
 
 def merge_sorted(order: list[int], ranks: list[Any]) -> list[int]:
@@ -22,11 +23,11 @@ def merge_sorted(order: list[int], ranks: list[Any]) -> list[int]:
 
 @model("builtins.sorted")
 def sorted_(iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
-    items = list(iterable)
+    items, reverse = list(iterable), bool(index(reverse))
     ranks = items if key is None else [key(item) for item in items]
     order = list(range(len(items)))
     if is_plain(ranks):
-        order = native(sorted, order, key=ranks.__getitem__, reverse=bool(reverse))
+        order = native(sorted, order, key=ranks.__getitem__, reverse=reverse)
     else:
         order = merge_sorted(order[::-1], ranks)[::-1] if reverse else merge_sorted(order, ranks)
     return [items[position] for position in order]
@@ -34,7 +35,11 @@ def sorted_(iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[
 
 @model("builtins.list.sort")
 def sort(items: list[Any], *, key: Any = None, reverse: Any = False) -> None:
-    list.__setitem__(items, slice(None), sorted_(list.__iter__(items), key=key, reverse=reverse))
+    try:
+        ordered = sorted_(list.__iter__(items), key=key, reverse=reverse)
+    except Exception:
+        refuse("a sort fails, and leaves its list partly sorted")
+    list.__setitem__(items, slice(None), ordered)
 
 
 def precedence(left: Any, right: Any) -> int:
@@ -48,8 +53,10 @@ def heap_model(function: Any) -> Callable[..., Any]:
     def rearrange(heap: list[Any], *items: Any) -> Any:
         rank = cmp_to_key(precedence)
         ranked: list[Any] = [rank(item) for item in list.__iter__(heap)]
-        taken = native(function, ranked, *[rank(item) for item in items])
-        list.__setitem__(heap, slice(None), [entry.obj for entry in ranked])
+        try:
+            taken = native(function, ranked, *[rank(item) for item in items])
+        finally:
+            list.__setitem__(heap, slice(None), [entry.obj for entry in ranked])
         return None if taken is None else taken.obj
 
     return rearrange

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker._models.base import MODELS, is_plain, model, native, same
-from stoker._models.operators import OPERATORS
+from stoker._models.operators import OPERATORS, index
 
 SEQUENCES = {"builtins.list": list, "builtins.tuple": tuple, "collections.deque": deque}
 
@@ -24,7 +24,7 @@ def add_sequence_models(owner: str, base: Any) -> None:
     def searching(method: Any, by_hand: Callable[..., Any]) -> Callable[..., Any]:
         def search_model(sequence: Any, *args: Any) -> Any:
             items = list(base.__iter__(sequence))
-            return native(method, items, *args) if is_plain(items, args) else by_hand(items, *args)
+            return native(method, base(items), *args) if is_plain(items, args) else by_hand(items, *args)
 
         return search_model
 
@@ -37,18 +37,18 @@ def add_sequence_models(owner: str, base: Any) -> None:
         return compare_model
 
     def remove(sequence: Any, wanted: Any) -> None:
-        base.__delitem__(sequence, base.index(sequence, wanted))
+        base.__delitem__(sequence, index_of(list(base.__iter__(sequence)), wanted))
 
-    MODELS[f"{owner}.__contains__"] = searching(list.__contains__, search)
-    MODELS[f"{owner}.count"] = searching(list.count, lambda items, wanted: sum(same(item, wanted) for item in items))
-    MODELS[f"{owner}.index"] = searching(list.index, index_of)
+    MODELS[f"{owner}.__contains__"] = searching(base.__contains__, search)
+    MODELS[f"{owner}.count"] = searching(base.count, lambda items, wanted: sum(same(item, wanted) for item in items))
+    MODELS[f"{owner}.index"] = searching(base.index, index_of)
     MODELS[f"{owner}.remove"] = remove
     for name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
         MODELS[f"{owner}.{name}"] = comparing(name)
 
 
-def index_of(items: list[Any], wanted: Any, start: int = 0, stop: int | None = None) -> int:
-    for position in range(len(items))[start:stop]:
+def index_of(items: list[Any], wanted: Any, start: int = 0, stop: int = 1 << 62) -> int:
+    for position in range(len(items))[index(start) : index(stop)]:
         if same(items[position], wanted):
             return position
     raise ValueError("the value is not in the sequence")

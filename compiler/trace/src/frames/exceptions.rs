@@ -22,6 +22,9 @@ fn only_raises(frame: &Frame<'_>, from: Label) -> bool {
 impl<'py> Tracer<'_, 'py> {
     /// Moves a frame to the handler of its current instruction, or gives the error back if it has none.
     pub(super) fn catch(&self, frame: &mut Frame<'py>, error: PyErr) -> PyResult<()> {
+        if !self.halted() {
+            self.note_raise(&error, frame.current().instr, frame.model)?;
+        }
         let Some(handler) = frame.current().handler.filter(|_| !self.halted()) else { return Err(error) };
         self.unwound.borrow_mut().clear();
         let exception = error.into_value(self.py).into_bound(self.py).into_any();

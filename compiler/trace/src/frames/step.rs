@@ -247,7 +247,8 @@ impl<'py> Tracer<'_, 'py> {
             }
             Instr::ExitWithException => {
                 let exception = frame.peek(1);
-                Some(self.call(&frame.peek(4), Args::of(&[&self.type_of(&exception)?, &exception, &self.none()]))?)
+                let (class, traceback) = (self.type_of(&exception)?, self.traceback_of(&exception)?);
+                Some(self.call(&frame.peek(4), Args::of(&[&class, &exception, &traceback]))?)
             }
 
             Instr::Import(index) => {

@@ -4,7 +4,6 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyFloat, PyFrozenSet, PyInt, PySet, PySlice, PyString, PyTuple, PyType};
 use stoker_cpython::instr::CompareOp;
-use stoker_ir::guard::Check;
 
 use super::NativeCall;
 use super::callbacks::Answer;
@@ -54,8 +53,9 @@ impl<'py> Tracer<'_, 'py> {
             || call.owner == "types.GenericAlias"
         {
             self.add_note(&result, Note::MadeBy(call.callee.clone(), call.args.clone()));
-        } else if call.method == "__iter__" && (call.owner.ends_with("_values") || call.owner.ends_with("_items")) {
-            self.add_note(&result, Note::Walks(call.args.positional[0].clone()));
+        } else if matches!(call.method, "__iter__" | "__reversed__") && call.owner.to_lowercase().contains("dict") {
+            let (method, source) = (call.callee.clone(), call.args.positional[0].clone());
+            self.add_note(&result, Note::Walks { method, source, born: self.checkpoint.get() });
         } else if matches!(call.method, "__new__" | "__iter__" | "__reversed__")
             || matches!(call.owner, "re.Pattern" | "_functools")
         {
@@ -98,17 +98,6 @@ impl<'py> Tracer<'_, 'py> {
     pub fn opaque(&self, value: &Obj<'py>) -> PyErr {
         let code = if self.is_tensor(value) { breaks::DATA_DEPENDENT } else { breaks::OPAQUE_VALUE };
         self.unsupported(code, format!("C code would look into a {}", self.class_name(value)))
-    }
-
-    /// Guards an address that has been taken for a number like any other.
-    pub fn pin_if_id(&self, value: &Obj<'py>) -> PyResult<()> {
-        if let Some(note) = self.note(value)
-            && let Note::IdOf(object) = &*note
-            && let Some(path) = self.locate(object)?
-        {
-            self.check(path, Check::Address(value.extract()?));
-        }
-        Ok(())
     }
 
     /// Whether CPython can compare or print a value without meeting a symbol or the program's code.
@@ -222,10 +211,20 @@ impl<'py> Tracer<'_, 'py> {
     /// Where `__hash__` or `__eq__` is written in Python, it is interpreted first. That guards what it reads
     /// and shows that it changes nothing, so the container can then be allowed to call it.
     pub fn key(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
-        if value.is_exact_instance_of::<PyString>() || value.is_exact_instance_of::<PyInt>() {
+        if value.is_exact_instance_of::<PyString>() {
             return Ok(value.clone());
         }
-        let value = &self.concrete(value)?;
+        let value = self.concrete(value)?;
+        if value.is_exact_instance_of::<PyInt>() {
+            return self.note_int_key(&value).map(|()| value);
+        }
+        self.journal.borrow_mut().int_keys.hashing += 1;
+        let key = self.rehearse_key(&value);
+        self.journal.borrow_mut().int_keys.hashing -= 1;
+        key
+    }
+
+    fn rehearse_key(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
         let class = self.type_of(value)?;
         let Some(hash) = self.class_attr(&class, "__hash__")?.filter(|hash| !hash.is_none()) else {
             return Err(PyTypeError::new_err(format!("unhashable type: '{}'", self.class_name(value))));

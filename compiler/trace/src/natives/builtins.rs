@@ -7,7 +7,7 @@ use stoker_ir::guard::Access;
 
 use super::NativeCall;
 use super::callbacks::Super;
-use crate::known::{address, has_type};
+use crate::known::has_type;
 use crate::outside::journal::Callee;
 use crate::protocols::binary_named;
 use crate::tracer::{Args, Note, Tracer};
@@ -60,7 +60,7 @@ impl<'py> Tracer<'_, 'py> {
             }
             ("builtins", "vars", [object]) => self.get_attr(object, "__dict__")?,
             ("builtins", "id", [value]) => self.id_of(value)?,
-            ("builtins", "hash", [value]) => self.call_special(&self.key(value)?, "__hash__", Args::default())?,
+            ("builtins", "hash", [value]) => self.hash_of(call.callee, value)?,
             ("builtins", "iter", [iterable]) => self.iter(iterable)?,
             ("builtins", "next", [iterator]) => self.call_special(iterator, "__next__", Args::default())?,
             ("builtins", "next", [iterator, default]) => self.next(iterator)?.unwrap_or_else(|| default.clone()),
@@ -83,21 +83,13 @@ impl<'py> Tracer<'_, 'py> {
             ))?,
             ("sys", "exception", []) => self.handling.borrow().clone().unwrap_or_else(|| self.none()),
             ("sys", "exc_info", []) => match self.handling.borrow().clone() {
-                Some(exception) => self.tuple(&[self.type_of(&exception)?, exception, self.none()])?,
+                Some(exception) => {
+                    self.tuple(&[self.type_of(&exception)?, exception.clone(), self.traceback_of(&exception)?])?
+                }
                 None => self.tuple(&[self.none(), self.none(), self.none()])?,
             },
             _ => return Ok(None),
         }))
-    }
-
-    /// `id`, as a number that remembers whose it is.
-    pub(super) fn id_of(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
-        let value = &self.concrete(value)?;
-        self.rely_on_identity(value);
-        let real = self.origin(value).and_then(|path| self.found(path)).unwrap_or_else(|| value.clone());
-        let id = self.int(address(&real));
-        self.add_note(&id, Note::IdOf(value.clone()));
-        Ok(id)
     }
 
     /// The traced frame that a report's `stacklevel` names, which then becomes the innermost.
@@ -112,7 +104,8 @@ impl<'py> Tracer<'_, 'py> {
         let callers = self.callers.borrow();
         let caller = callers.iter().rev().nth(level - 1).or(callers.first())?;
         if let Some(given) = given {
-            *given = self.int(1);
+            // What lies beyond the traced frames is really there.
+            *given = self.int(1 + level.saturating_sub(callers.len()));
         }
         Some(caller.clone())
     }

@@ -7,6 +7,8 @@ use stoker_ir::guard::{Access, Path};
 
 use crate::Obj;
 use crate::known::address;
+use crate::outside::identities::IntKeys;
+use crate::protocols::caught::Raised;
 use crate::tracer::{Args, Tracer};
 
 /// A call that the plan makes for real after its graphs.
@@ -42,6 +44,9 @@ pub struct Journal<'py> {
     pub keys: FxHashMap<isize, Vec<Obj<'py>>>,
     /// Counts writes of every kind, to tell whether some stretch of code made any.
     pub writes: u64,
+    pub int_keys: IntKeys<'py>,
+    /// The exceptions that the traced code has raised, by address.
+    pub raised: FxHashMap<usize, Raised<'py>>,
 }
 
 impl<'py> Journal<'py> {

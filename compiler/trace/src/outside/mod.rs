@@ -2,6 +2,7 @@
 
 pub mod containers;
 pub mod history;
+pub mod identities;
 mod import;
 pub mod journal;
 pub mod reads;

@@ -62,10 +62,10 @@ impl<'py> Tracer<'_, 'py> {
         self.inline(function, args, resumable)
     }
 
-    /// A method looked up on the class alone, as operators look it up.
+    /// A method looked up on the class alone, as operators look it up. Calling one that is `None` raises, as it should.
     pub fn special(&self, object: &Obj<'py>, name: &str) -> PyResult<Option<Obj<'py>>> {
         let class = self.type_of(object)?;
-        let method = self.class_attr(&class, name)?.filter(|method| !method.is_none());
+        let method = self.class_attr(&class, name)?;
         method.map(|method| self.bind_descriptor(&method, Some(object), &class)).transpose()
     }
 
@@ -87,7 +87,9 @@ impl<'py> Tracer<'_, 'py> {
         let constructor = self.class_attr(class, "__new__")?.unwrap_or_else(|| self.none());
         let instance = self.call(&self.bind_descriptor(&constructor, None, class)?, args.clone().after(class))?;
         if self.is_subclass(&self.type_of(&instance)?, class)? && self.recorder.symbolic(&instance).is_none() {
-            self.call_special(&instance, "__init__", args)?;
+            if !self.call_special(&instance, "__init__", args)?.is_none() {
+                return Err(PyTypeError::new_err("__init__() should return None"));
+            }
         }
         Ok(instance)
     }

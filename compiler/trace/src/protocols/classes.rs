@@ -1,10 +1,11 @@
 //! Classes: an object's own, their attributes, and `isinstance`.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyFloat, PyInt, PyTuple, PyType};
+use pyo3::types::{PyBool, PyFloat, PyInt, PyTraceback, PyTuple, PyType};
 use stoker_ir::guard::{Access, Check, Path};
 use stoker_record::Symbolic;
 
+use super::caught::Traceback;
 use crate::known::{has_type, inherits};
 use crate::natives::callbacks::Super;
 use crate::natives::numpy::NumpyValue;
@@ -39,6 +40,7 @@ impl<'py> Tracer<'_, 'py> {
             Some(Symbolic::Real(_)) => self.py.get_type::<PyFloat>().into_any(),
             Some(Symbolic::Bool(_)) => self.py.get_type::<PyBool>().into_any(),
             None if self.generator_index(value).is_some() => self.known.generator.clone(),
+            None if value.is_exact_instance_of::<Traceback>() => self.py.get_type::<PyTraceback>().into_any(),
             None if value.is_exact_instance_of::<Super>() => self.known.builtin("super")?,
             None => value
                 .cast_exact::<NumpyValue>()

@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 use stoker_ir::guard::Access;
 
+use super::caught::Traceback;
 use crate::known::has_type;
 use crate::natives::numpy::NumpyValue;
 use crate::outside::journal::{Callee, Effect};
@@ -113,6 +114,8 @@ impl<'py> Tracer<'_, 'py> {
             self.instance_dict(instance)?
         } else if name == "__dict__" && self.journal.borrow().has_written_field(instance) {
             return Err(self.unsupported(breaks::SIDE_EFFECT, "the namespace of a class is read after a write to it"));
+        } else if name == "__traceback__" && instance.is_instance_of::<PyBaseException>() {
+            Some(self.traceback_of(instance)?)
         } else if self.is_tensor(instance) {
             let overridden = self.call_overrides(|| self.get_attr(descriptor, "__get__"), &Args::of(&[instance]))?;
             Some(overridden.map_or_else(|| self.tensor_field(instance, &name), Ok)?)
@@ -127,6 +130,7 @@ impl<'py> Tracer<'_, 'py> {
         } else if self.generator_index(instance).is_some() {
             return Err(self.opaque(instance));
         } else {
+            self.refuse_unknown_part(instance, Some(&name))?;
             return descriptor.call_method1("__get__", (instance, instance.get_type()));
         };
         found.ok_or_else(|| self.missing_attribute(instance, &name))
@@ -158,6 +162,10 @@ impl<'py> Tracer<'_, 'py> {
         let name: String = descriptor.getattr("__name__")?.extract()?;
         if self.is_tensor(instance) {
             return self.set_tensor_field(instance, &name, value);
+        }
+        // Raising the exception again gives it a traceback anyway.
+        if name == "__traceback__" && value.is_some_and(|value| value.is_exact_instance_of::<Traceback>()) {
+            return Ok(());
         }
         let changes_kind = matches!(name.as_str(), "__class__" | "__dict__" | "__code__");
         if self.origin(instance).is_none() && !changes_kind && !instance.is_exact_instance_of::<NumpyValue>() {

@@ -2,6 +2,7 @@
 
 pub mod attributes;
 mod calls;
+pub mod caught;
 mod classes;
 mod descriptors;
 mod iteration;

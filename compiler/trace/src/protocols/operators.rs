@@ -6,8 +6,8 @@ use pyo3::types::{PyBool, PyFloat, PyInt, PyString, PyType};
 use stoker_cpython::instr::{BinaryOp, CompareOp, UnaryOp};
 use stoker_record::{Failure, Symbolic};
 
-use crate::Obj;
 use crate::tracer::{Args, Note, Tracer};
+use crate::{Obj, breaks};
 
 /// Each operator with the stem of its method names, and how Python writes it.
 const BINARY: [(BinaryOp, &str, &str); 13] = [
@@ -64,6 +64,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// The recorder's arithmetic. What it raises is Python's own error, which the traced code may catch.
     pub fn arithmetic(&self, name: &str, operands: &[Obj<'py>]) -> PyResult<Obj<'py>> {
+        operands.iter().try_for_each(|operand| self.pin_if_id(operand))?;
         match self.recorder.arithmetic(name, operands) {
             Err(Failure::Raised(error)) => Err(error),
             result => self.recorded(result),
@@ -90,13 +91,15 @@ impl<'py> Tracer<'_, 'py> {
         if self.is_symbolic_number(value) {
             return self.arithmetic("bool", std::slice::from_ref(value));
         }
-        match self
-            .special(value, "__bool__")?
-            .map_or_else(|| self.special(value, "__len__"), |method| Ok(Some(method)))?
-        {
-            Some(method) => self.condition(&self.call(&method, Args::default())?),
-            None => Ok(self.boolean(true)),
+        let Some(method) = self.special(value, "__bool__")? else {
+            let has_length = self.special(value, "__len__")?.is_some();
+            return if has_length { self.condition(&self.len(value)?) } else { Ok(self.boolean(true)) };
+        };
+        let truth = self.call(&method, Args::default())?;
+        if !self.type_of(&truth)?.is(self.py.get_type::<PyBool>()) {
+            return Err(PyTypeError::new_err("__bool__ should return bool"));
         }
+        Ok(truth)
     }
 
     fn negation(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
@@ -110,16 +113,25 @@ impl<'py> Tracer<'_, 'py> {
 
     pub fn len(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
         let no_length = || PyTypeError::new_err(format!("object of type '{}' has no len()", self.class_name(value)));
-        self.call(&self.special(value, "__len__")?.ok_or_else(no_length)?, Args::default())
+        let length = self.call(&self.special(value, "__len__")?.ok_or_else(no_length)?, Args::default())?;
+        let is_count =
+            length.is_exact_instance_of::<PyInt>() && length.extract::<isize>().is_ok_and(|length| length >= 0);
+        if is_count || matches!(self.recorder.symbolic(&length), Some(Symbolic::Int(_))) {
+            return Ok(length);
+        }
+        Err(self.unsupported(
+            breaks::OPAQUE_VALUE,
+            format!("__len__ gives a {} that is no count", self.class_name(&length)),
+        ))
     }
 
-    /// Python's `is`. Only the two bools have an identity that their value decides.
+    /// Python's `is`. A symbol has no identity, so its value decides, as it does for bools and small ints.
     pub fn is_same(&self, left: &Obj<'py>, right: &Obj<'py>) -> PyResult<bool> {
-        let settled = |value: &Obj<'py>| match self.recorder.symbolic(value) {
-            Some(Symbolic::Bool(_)) => self.concrete(value),
-            _ => Ok(value.clone()),
-        };
-        Ok(self.identical(&settled(left)?, &settled(right)?))
+        let operands = [left.clone(), right.clone()];
+        if left.is(right) || !self.is_symbolic_arithmetic(&operands) {
+            return Ok(self.identical(left, right));
+        }
+        Ok(self.type_of(left)?.is(self.type_of(right)?) && self.truth(&self.arithmetic("eq", &operands)?)?)
     }
 
     pub fn unary(&self, op: UnaryOp, operand: &Obj<'py>) -> PyResult<Obj<'py>> {

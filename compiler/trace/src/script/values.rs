@@ -18,7 +18,7 @@ impl<'py> Tracer<'_, 'py> {
     /// Moves the break back to where the value was made, so that eager makes it.
     pub(super) fn cannot_rebuild(&self, value: &Obj<'py>) -> PyErr {
         let at = match self.note(value).as_deref() {
-            Some(Note::Born(checkpoint)) => *checkpoint,
+            Some(Note::Born(born) | Note::Walks { born, .. }) => *born,
             _ => 0,
         };
         let name = self.generator_index(value).and_then(|index| self.generator_name(index));
@@ -73,6 +73,7 @@ impl<'py> Tracer<'_, 'py> {
 
     fn build_anew(&self, value: &Obj<'py>) -> PyResult<Var> {
         self.refuse_unmade_class(value)?;
+        self.refuse_unknown_part(value, None)?;
         if let Some(path) = self.origin(value) {
             return Ok(self.emit(Make::Found(path)));
         }
@@ -101,14 +102,8 @@ impl<'py> Tracer<'_, 'py> {
                 };
                 return Ok(self.emit(Make::Item(self.emit(Make::Attr(code, "co_consts".to_owned())), *index)));
             }
-            Some(Note::Walks(view)) if self.builder.borrow().effects_are_made => {
-                // Its pickled form is a copy of what is left, which would miss values that are written later.
-                let left = value.call_method0("__reduce__").and_then(|reduced| reduced.get_item(1)?.get_item(0)?.len());
-                let taken = view.len()?.saturating_sub(left.map_err(|_| self.cannot_rebuild(value))?);
-                let iterator = self.emit_call(self.global("builtins", "iter"), &[self.build(view)?]);
-                return Ok(self.replay_helper("skip", &[iterator, self.build(&self.int(taken))?]));
-            }
-            Some(Note::Walks(_) | Note::Memoised | Note::Born(_) | Note::Tensor { .. } | Note::Follower(_)) | None => {}
+            Some(Note::Walks { method, source, .. }) => return self.build_dict_iterator(value, method, source),
+            Some(Note::Memoised | Note::Born(_) | Note::Tensor { .. } | Note::Follower(_)) | None => {}
         }
         let is_id = |item: Obj<'py>| matches!(self.note(&item).as_deref(), Some(Note::IdOf(_)));
         let holds_id = || value.cast::<PyTuple>().is_ok_and(|items| items.iter().any(is_id));
@@ -125,6 +120,24 @@ impl<'py> Tracer<'_, 'py> {
             return self.build_named(value);
         }
         self.build_fresh(value)
+    }
+
+    /// Its pickled form is only a copy of what is left, which would miss later writes to the dict.
+    fn build_dict_iterator(&self, iterator: &Obj<'py>, method: &Obj<'py>, source: &Obj<'py>) -> PyResult<Var> {
+        let left = iterator.call_method0("__reduce__").and_then(|reduced| reduced.get_item(1)?.get_item(0)?.len());
+        let is_current = self.builder.borrow().effects_are_made || self.write_count() == 0;
+        let left = left.ok().filter(|_| is_current).ok_or_else(|| self.cannot_rebuild(iterator))?;
+        let (whole, method) = match self.is_container(source) {
+            true => (self.container_len(source)?, self.build(method)?),
+            // No module names the classes of an ordered dict's views.
+            false => (
+                source.len()?,
+                self.global("builtins", method.getattr("__name__")?.extract::<&str>()?.trim_matches('_')),
+            ),
+        };
+        let again = self.emit_call(method, &[self.build(source)?]);
+        let taken = whole.saturating_sub(left);
+        Ok(self.replay_helper("skip", &[again, self.build(&self.int(taken))?]))
     }
 
     fn build_symbolic(&self, value: &Obj<'py>, symbolic: Symbolic) -> PyResult<Var> {

@@ -1,0 +1,84 @@
+//! Numbers that differ from process to process: addresses from `id`, and the hashes of strings.
+
+use pyo3::prelude::*;
+use stoker_ir::guard::{Access, Check, Literal};
+
+use crate::Obj;
+use crate::known::address;
+use crate::tracer::{Args, Note, Tracer};
+
+/// No object lies in the first pages of memory.
+const LOWEST_ADDRESS: usize = 1 << 16;
+
+/// The ints that the trace has used as keys. Its own dicts and sets compare them unseen.
+#[derive(Default)]
+pub struct IntKeys<'py> {
+    unpinned_ids: Vec<Obj<'py>>,
+    /// Some key that did not come from `id` here could be an address all the same.
+    has_foreign_address: bool,
+    /// How many keys are being hashed. Only a container sees those hashes.
+    pub hashing: usize,
+}
+
+impl<'py> Tracer<'_, 'py> {
+    /// `id`, as a number that remembers whose it is.
+    pub fn id_of(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let value = &self.concrete(value)?;
+        self.rely_on_identity(value);
+        let real = self.origin(value).and_then(|path| self.found(path)).unwrap_or_else(|| value.clone());
+        let id = self.int(address(&real));
+        self.add_note(&id, Note::IdOf(value.clone()));
+        Ok(id)
+    }
+
+    /// Guards an address that has been taken for a number like any other.
+    pub fn pin_if_id(&self, value: &Obj<'py>) -> PyResult<()> {
+        if let Some(note) = self.note(value)
+            && let Note::IdOf(object) = &*note
+            && let Some(path) = self.locate(object)?
+        {
+            self.check(path, Check::Address(value.extract()?));
+        }
+        Ok(())
+    }
+
+    /// Ids that meet only each other need no guard on their values.
+    pub fn note_int_key(&self, key: &Obj<'py>) -> PyResult<()> {
+        if !key.extract::<usize>().is_ok_and(|key| key >= LOWEST_ADDRESS && key.is_multiple_of(align_of::<usize>())) {
+            return Ok(());
+        }
+        let exposed = {
+            let keys = &mut self.journal.borrow_mut().int_keys;
+            match self.note(key).as_deref() {
+                Some(Note::IdOf(_)) => keys.unpinned_ids.push(key.clone()),
+                _ => keys.has_foreign_address = true,
+            }
+            if keys.has_foreign_address { std::mem::take(&mut keys.unpinned_ids) } else { Vec::new() }
+        };
+        exposed.iter().try_for_each(|id| self.pin_if_id(id))
+    }
+
+    /// The builtin `hash`, which is `function`. A string's is salted, so a plan reads it in the process that runs it.
+    pub fn hash_of(&self, function: &Obj<'py>, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let key = self.key(value)?;
+        let is_seen = self.journal.borrow().int_keys.hashing == 0;
+        if let Some(literal) = stoker_guards::literal_of(&key).filter(|literal| is_seen && !is_numeric(literal))
+            && let Some(path) = self.locate(function)?
+        {
+            return self.read_existing(Access::Call(path, vec![literal]));
+        }
+        let hash = self.call_special(&key, "__hash__", Args::default())?;
+        // CPython folds what a `__hash__` returns into a machine word.
+        if hash.extract::<isize>().is_ok_and(|hash| hash != -1) || self.is_symbolic_number(&hash) {
+            return Ok(hash);
+        }
+        self.call_special(&hash, "__hash__", Args::default())
+    }
+}
+
+fn is_numeric(literal: &Literal) -> bool {
+    match literal {
+        Literal::Tuple(items) => items.iter().all(is_numeric),
+        other => matches!(other, Literal::Bool(_) | Literal::Int(_) | Literal::Float(_) | Literal::Shape(_)),
+    }
+}

@@ -1,0 +1,87 @@
+"""Small programs that once gave another result than CPython, without a word. Each runs as the fuzzer runs its cases."""
+
+from __future__ import annotations
+
+import textwrap
+
+import pytest
+from fuzz.case import Case
+from fuzz.judge import judge
+from fuzz.values import ARGUMENTS
+
+
+def assert_agrees(body, *changes, **options):
+    """`body` has the names of `fuzz.values`. It is called at first, and after each change."""
+    source = f"def main({ARGUMENTS}):\n{textwrap.indent(textwrap.dedent(body), '    ')}"
+    steps = [f"{change}\ncall({ARGUMENTS})" for change in ("pass", *changes)]
+    verdict = judge(Case(source, steps, {"background": False, "backend": "eager", **options}, prelude="values"))
+    assert verdict.outcome in ("compiled", "eager"), verdict.detail
+    return verdict.outcome == "compiled"
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "(n, m).index(text)",
+        "queue.remove(9)",
+        "xs.remove(9)",
+        "xs.index(1, None)",
+        "-obj",
+        "abs(obj)",
+        "dict(**n)",
+        "dict([(1, 2, 3)])",
+        "queue.nothing",
+        "divmod(r, 0)",
+        "text.find(obj)",
+        "xs.sort(reverse=r)",
+        "xs += [0, text]; xs.sort()",
+        "ys[:] = [1, 2]; heapq.heappush(ys, text)",
+        "sum([text], '')",
+        "max(1, 2, default=3)",
+        "collections.defaultdict(1)",
+        "Thing.__len__ = lambda self: -1; len(obj)",
+        "Thing.__bool__ = lambda self: 1; not obj",
+        "Thing.__init__ = lambda self, value: 1; Thing(2)",
+        "Row.__iter__ = None; list(row)",
+        "Row.__reversed__ = None; reversed(row)",
+    ],
+)
+def test_an_error_is_cpythons_own(statement):
+    assert_agrees(f"try:\n    {statement}\nexcept Exception as error:\n    return str(error), error")
+
+
+def test_an_error_whose_words_go_unread_stays_in_the_graph():
+    assert assert_agrees("try:\n    len(obj)\nexcept TypeError as error:\n    return type(error)", fullgraph=True)
+
+
+@pytest.mark.parametrize("traceback", ["error.__traceback__", "sys.exc_info()[2]"])
+def test_a_caught_exception_has_its_traceback(traceback):
+    assert_agrees(f"try:\n    d['absent']\nexcept KeyError as error:\n    return {traceback}.tb_lineno")
+
+
+@pytest.mark.parametrize("test", ["address in {id(obj): 0}", "address in {id(obj)}", "address == id(obj)"])
+def test_an_id_is_compared_with_a_number_that_was_passed_in(test):
+    moves = ["kept = [obj]; obj = Thing(4)", "address = id(obj)", "kept.append(obj); obj = Thing(4)", "obj = kept[1]"]
+    assert assert_agrees(f"return {test}", *moves, "obj = kept[0]", recompile_limit=8)
+
+
+def test_a_changing_int_is_the_small_int_that_it_equals():
+    assert assert_agrees("return n is GAIN, n is m", "n = 3", "n = 2", "m = 2")
+
+
+@pytest.mark.parametrize("walk", ["iter(d)", "reversed(d)", "iter(d.keys())", "reversed(d.items())", "iter(ordered)"])
+def test_an_iterator_that_crosses_a_break_still_walks_its_dict(walk):
+    assert_agrees(f"keys = {walk}\nnext(keys)\nopaque(0)\nd['new'] = ordered['new'] = 0\nreturn list(keys)")
+
+
+def test_a_sequence_is_reversed_lazily():
+    assert_agrees("row.cells = xs\ncells = reversed(row)\nxs[0] = 9\nreturn list(cells)")
+
+
+def test_a_strings_hash_is_that_of_the_process_that_runs_the_plan(processes):
+    script = """
+        import json, stoker
+        salted = stoker.compile(lambda name: hash((name, 1)), background=False)
+        print(json.dumps({"agrees": salted("layer") == hash(("layer", 1))}))
+    """
+    assert [processes.run(script, PYTHONHASHSEED=seed)["agrees"] for seed in "12"] == [True, True]
