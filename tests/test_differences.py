@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import textwrap
+import warnings
 
 import pytest
+import stoker
+import torch
 from fuzz.case import Case
 from fuzz.judge import judge
 from fuzz.values import ARGUMENTS
@@ -85,3 +89,52 @@ def test_a_strings_hash_is_that_of_the_process_that_runs_the_plan(processes):
         print(json.dumps({"agrees": salted("layer") == hash(("layer", 1))}))
     """
     assert [processes.run(script, PYTHONHASHSEED=seed)["agrees"] for seed in "12"] == [True, True]
+
+
+@pytest.mark.parametrize("call", ["cached(1, scale=3)", "cached(obj)", "cached(n)", "cached(point, scale=m)"])
+def test_a_memoised_answer_outlives_the_state_that_it_read(call):
+    changes = ["n = 5", "GAIN = 7", "n = 2", "cached.cache_clear()", "GAIN = 2"]
+    assert assert_agrees(f"return {call}", *changes, fullgraph=True, recompile_limit=8)
+
+
+def test_a_memoised_function_sees_the_calls_own_writes():
+    assert_agrees("global GAIN\nGAIN = n\nreturn cached(0), cached(0, scale=2)", "n = 5")
+
+
+def warn_after_a_break(level):
+    gc.isenabled()
+    warnings.warn("traced", stacklevel=level)
+
+
+def warn_from_an_eager_rest(level):
+    warnings.warn(f"eager, with {len(locals())} local", stacklevel=level)
+
+
+def warn_from_a_broken_call(level):
+    warnings.warn("broken", stacklevel=level, source=object())
+
+
+@pytest.mark.parametrize("level", [1, 2, 3])
+@pytest.mark.parametrize("warn", [warn_after_a_break, warn_from_an_eager_rest, warn_from_a_broken_call])
+def test_a_warning_names_the_line_that_its_stacklevel_asks_for(warn, level):
+    def outer(x):
+        warn(level)
+        return x + 1
+
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        for function in (outer, stoker.compile(outer, background=False, backend="eager")):
+            function(torch.ones(2))
+    assert len(heard) == 2 and (heard[0].filename, heard[0].lineno) == (heard[1].filename, heard[1].lineno)
+
+
+def test_an_exception_that_leaves_a_broken_handler_has_its_frames():
+    def fails(x):
+        try:
+            raise KeyError(x + 1)
+        finally:
+            gc.isenabled()
+
+    with pytest.raises(KeyError) as caught:
+        stoker.compile(fails, background=False, backend="eager")(torch.ones(2))
+    assert (caught.traceback[-1].name, caught.traceback[-1].lineno + 1) == ("fails", fails.__code__.co_firstlineno + 2)

@@ -70,6 +70,20 @@ def fill_exception(error: BaseException, args: tuple[Any, ...], context: Any, ca
         vars(BaseException)[name].__set__(error, value)
 
 
+def answers(expected: tuple[Any, ...], cache: Callable[..., Any], /, *args: Any, **keywords: Any) -> bool:
+    """Ask an `lru_cache`, which fills it as eager would. `expected` holds the answer that the plan counts on, if any."""
+    answer = cache(*args, **keywords)
+    return not expected or _is_same(answer, expected[0])
+
+
+def _is_same(left: Any, right: Any) -> bool:
+    if left is right or type(left) is not type(right):
+        return left is right
+    if type(left) is tuple:
+        return len(left) == len(right) and all(map(_is_same, left, right))
+    return type(left) in (int, float, complex, str, bytes, range, slice, torch.Size, torch.device) and left == right
+
+
 def skip(iterator: Iterator[Any], count: int) -> Iterator[Any]:
     for _ in range(count):
         next(iterator)

@@ -104,7 +104,7 @@ class _NotRememberedError(Exception):
     pass
 
 
-def remembered(cache: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def remembered(cache: Any, /, *args: Any, **keywords: Any) -> tuple[Any, ...]:
     """What an `lru_cache` already holds for these arguments, as a tuple of one or none. Its body never runs."""
     body = getattr(cache, "__wrapped__", None)
     if not isinstance(body, FunctionType) or sys.getprofile() is not None:
@@ -116,7 +116,7 @@ def remembered(cache: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
     sys.setprofile(refuse)
     try:
-        return (cache(*args),)
+        return (cache(*args, **keywords),)
     except (_NotRememberedError, TypeError):
         return ()
     finally:

@@ -26,7 +26,8 @@ MODULES = """
 # Tests of when objects die, of frames and of the machine, and those that are slow or random by design.
 UNSUITABLE = re.compile(
     r"gc\b|gc_collect|refcount|weakref|__del__|getsizeof|sizeof|_getframe|settrace|[rR]ecursion|thread|subprocess|TESTFN"
-    r"|bigmem|cpython_only|impl_detail|random|randrange|shuffle|pickle|maxsize|\d{4}|\*\* ?\d|free_after|async|unraisable"
+    r"|bigmem|cpython_only|impl_detail|random|randrange|shuffle|pickle|maxsize|\d{4}|\*\* ?\d"
+    r"|free_after|async|unraisable"
 )
 
 PRELUDE = """

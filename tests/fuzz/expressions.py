@@ -28,6 +28,7 @@ NAMES = {
     "i": forms("xs  xs  ys  own  d  pair  queue  text  row  bag  feed  range(m)"),
     "k": forms("'k'  'm'  'a'  2  2.0  True  1  n  (1, 2)  pair  None  obj  Point(1, 2)  Level.LOW  int"),
     "f": forms("abs  add  bound  bool  operator.neg  obj.scaled  (lambda u: u)  (lambda u: -u)  own.count  d.get"),
+    "K": forms("'k'  2  n  r  (1, m)  pair  obj  point  None"),
     "C": forms("0  1  2  3  (-1)  n"),
     "E": forms("group  group  {1, n}  frozenset({2})  set()  d.keys()"),
     "M": forms("xs  ys  own  d  table  obj  other  mine  None  bag  queue"),
@@ -41,7 +42,7 @@ FORMS = {
         len($i)  int($r)  int($s)  round($r)  round($n, $C)  min($n, $n)  max($i)  min($i, key=$f, default=$n)  sum($i)
         sum($i, $n)  math.floor($r)  math.ceil($r)  math.trunc($r)  math.gcd($n, $n)  math.prod($t)  $n.bit_length()
         $l.count($a)  $l.index($a)  $t.index($a, $n)  $s.find($s)  operator.index($n)  bisect.bisect($l, $n)  $f($n)
-        obj.scaled($n, plus=$n)  cached($k)  cached($n, scale=$C)  functools.reduce(operator.sub, $i)  $n.real
+        obj.scaled($n, plus=$n)  cached($K)  cached($n, scale=$C)  functools.reduce(operator.sub, $i)  $n.real
         $n if $b else $n  pow($C, $C, 5)  operator.countOf($i, $a)  int($b)  $q.index($a)  -$n // $n  max($n, $r)
     """),
     "r": forms("""
@@ -93,11 +94,12 @@ FORMS = {
 
 RESULTS = forms("""
     repr($a)  str($a)  format($a)  format($n, '>4')  format($r, '.2f')  '%s %r' % ($a, $a)  '%d' % $n  ascii($a)
-    '{} {!r}'.format($a, $a)  '{0[0]} {1.value}'.format($l, $o)  f'''{$n:3}{$r}{$l!r}{$b}'''  $n ** $C  $r ** $C  $n << $C
+    '{} {!r}'.format($a, $a)  '{0[0]} {1.value}'.format($l, $o)  f'''{$n:3}{$r}{$l!r}{$b}'''  $n ** $C  $r ** $C
     set($i)  $E | $E  $E & $E  $E - $E  $E ^ $E  frozenset($i)  {$k, $k}  group.union($i)  len($E)  sorted($E & {1, 2})
     $d.items() & $d.items()  $d.keys() - $i  hash($n)  hash(($C, $C))  complex($n, $r)  slice($n, $n).indices($C + 1)
     bytes($C + 1)  $s.encode()  $i  $a  $f  $o.__class__  sys.exc_info()[:2]  functools.partial($f, $a)  $r ** $r
     $n * 2 ** 62 * $n  ($n + 2 ** 53) / $n  $n + 2 ** 53 == $r + 2 ** 53  $n * 1e308 * $r  $n << 70  round($r * $n)
+    $n << $C
 """)
 
 STATEMENTS = forms(r"""

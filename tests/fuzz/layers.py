@@ -1,4 +1,4 @@
-"""Products, convolutions, attention, norms, pooling and losses at odd sizes and layouts, with work fused around them."""
+"""Products, convolutions, attention, norms, pooling and losses at odd sizes and layouts, with work fused to them."""
 
 from __future__ import annotations
 

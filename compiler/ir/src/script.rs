@@ -62,6 +62,8 @@ pub enum Action {
     },
     /// Later actions cannot be undone, so a failure after this may not be retried eagerly.
     Commit,
+    /// Leaves the call to eager unless this is true. It comes before any commit.
+    Require(Var),
     Label(Label),
     /// For `torch.cond` and `torch.while_loop`. It is not taken if `unless` is true.
     Jump {

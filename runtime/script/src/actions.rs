@@ -77,7 +77,10 @@ impl<'py> Run<'py> {
                 }
             }
             Action::Commit => self.committed = true,
-            Action::Label(_) => {}
+            Action::Require(condition) if !self.get(*condition)?.is_truthy().map_err(RunError::Raise)? => {
+                return Err(RunError::Retry);
+            }
+            Action::Require(_) | Action::Label(_) => {}
             Action::Jump { to, unless: Some(condition) } => {
                 return Ok((!self.get(*condition)?.is_truthy().map_err(RunError::Raise)?).then_some(*to));
             }

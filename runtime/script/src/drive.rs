@@ -9,6 +9,7 @@ use stoker_cpython::Obj;
 use stoker_cpython::hook::with_hook;
 
 use crate::callees::calls_modules;
+use crate::callers::under_callers;
 use crate::frame::Frame;
 use crate::step::Flow;
 use crate::{Outcome, Resume, compiling_callees};
@@ -87,8 +88,9 @@ impl<'py> Driver<'_, 'py> {
         let flow = match task {
             // The break may lie in a wrapper or a hook, as with DDP and FSDP, and the modules inside can still compile.
             Task::Step { is_break: true } if calls_modules(&frame) => {
-                compiling_callees(self.py, self.resume, || frame.step())
+                under_callers(&self.frames, || compiling_callees(self.py, self.resume, || frame.step()))
             }
+            Task::Step { is_break: true } => under_callers(&self.frames, || frame.step()),
             Task::Step { .. } => frame.step(),
             Task::Offer if frame.is_at_plain_step() => frame.step(),
             Task::Offer if self.handling.is_none() => return self.offer(frame),
@@ -150,11 +152,10 @@ impl<'py> Driver<'_, 'py> {
     }
 
     fn finish(&mut self, frame: Frame<'py>, compile_callees: bool) -> Task<'py> {
-        let result = if compile_callees {
-            compiling_callees(self.py, self.resume, || frame.finish())
-        } else {
-            with_hook(self.py, None, || frame.finish())
-        };
+        let result = under_callers(&self.frames, || match compile_callees {
+            true => compiling_callees(self.py, self.resume, || frame.finish()),
+            false => with_hook(self.py, None, || frame.finish()),
+        });
         self.ended(result)
     }
 

@@ -4,6 +4,7 @@
 
 mod actions;
 mod callees;
+mod callers;
 mod drive;
 mod frame;
 mod installed;

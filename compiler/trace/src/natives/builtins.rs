@@ -4,6 +4,7 @@ use pyo3::exceptions::PyWarning;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use stoker_ir::guard::Access;
+use stoker_ir::plan::Entry;
 
 use super::NativeCall;
 use super::callbacks::Super;
@@ -92,8 +93,9 @@ impl<'py> Tracer<'_, 'py> {
         }))
     }
 
-    /// The traced frame that a report's `stacklevel` names, which then becomes the innermost.
-    fn take_reported_caller(&self, args: &mut Args<'py>, is_logging: bool) -> Option<(Obj<'py>, u32)> {
+    /// The traced frame that a report's `stacklevel` names, which then becomes the innermost, and how many
+    /// frames beyond the traced ones it reaches.
+    fn take_reported_caller(&self, args: &mut Args<'py>, is_logging: bool) -> Option<(Obj<'py>, u32, usize)> {
         let is_warning = |args: &Args<'py>| {
             !is_logging && args.positional.get(1).is_some_and(|category| category.is_instance_of::<PyType>())
         };
@@ -102,12 +104,12 @@ impl<'py> Tracer<'_, 'py> {
         let given = by_keyword.or(args.positional.get_mut(2).filter(|_| by_position));
         let level = given.as_ref().map_or(Some(1), |level| level.extract::<usize>().ok())?.max(1);
         let callers = self.callers.borrow();
-        let caller = callers.iter().rev().nth(level - 1).or(callers.first())?;
+        let (function, line) = callers.iter().rev().nth(level - 1).or(callers.first())?;
+        let beyond = level.saturating_sub(callers.len());
         if let Some(given) = given {
-            // What lies beyond the traced frames is really there.
-            *given = self.int(1 + level.saturating_sub(callers.len()));
+            *given = self.int(1 + beyond);
         }
-        Some(caller.clone())
+        Some((function.clone(), *line, beyond))
     }
 
     /// Leaves a call that only reports something, as `print` does, until the graph has run.
@@ -137,7 +139,11 @@ impl<'py> Tracer<'_, 'py> {
         }
         let callee = callee.clone();
         let callee = match self.take_reported_caller(&mut kept, is_method) {
-            Some((function, line)) => Callee::From { callee, function, line },
+            // The callers of a resumed frame are really there only while an instruction runs for real.
+            Some((.., 1..)) if matches!(self.request.entry, Entry::Resume { .. }) => {
+                return Err(self.unsupported(breaks::SIDE_EFFECT, "a report names the caller of a broken frame"));
+            }
+            Some((function, line, _)) => Callee::From { callee, function, line },
             None => Callee::Value(callee),
         };
         self.replay_in_order(callee, kept).map(|()| self.none())

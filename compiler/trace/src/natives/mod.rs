@@ -12,6 +12,7 @@ mod builtins;
 pub mod callbacks;
 mod context_variables;
 mod dicts;
+mod memoised;
 pub mod numpy;
 mod objects;
 mod signatures;

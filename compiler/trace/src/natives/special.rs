@@ -1,13 +1,12 @@
 //! Python functions that are not simply inlined. `stoker._special` lists them, with their treatments.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyInt, PyTuple};
+use pyo3::types::PyInt;
 use stoker_ir::guard::{Access, Check};
 
 use super::NativeCall;
 use super::callbacks::Answer;
 use crate::known::{address, has_type};
-use crate::outside::journal::Callee;
 use crate::protocols::raw_class_attr;
 use crate::tracer::{Args, Note, Tracer};
 use crate::{Obj, breaks};
@@ -119,56 +118,5 @@ impl<'py> Tracer<'_, 'py> {
         let error = function.call1((namespace, name)).err().unwrap_or_else(|| self.opaque(namespace));
         error.set_traceback(self.py, None);
         error
-    }
-
-    /// Calls an `lru_cache`, whose body eager runs only once for each key.
-    pub(super) fn call_memoised(&self, cache: &Obj<'py>, args: Args<'py>) -> PyResult<Obj<'py>> {
-        let literals = args.positional.iter().map(stoker_guards::literal_of).collect::<Option<Vec<_>>>();
-        let literals = literals.filter(|_| args.keywords.is_empty());
-        let mut holds_entry = false;
-        if let Some((literals, path)) = literals.clone().zip(self.outside(cache)) {
-            let remembered = self.known.remembered.call1((cache, self.tuple(&args.positional)?))?;
-            holds_entry = remembered.is_truthy()?;
-            if remembered.get_item(0).is_ok_and(|value| !value.is_none() && stoker_guards::literal_of(&value).is_some())
-            {
-                self.pin_function(&self.get_attr(cache, "__wrapped__")?)?;
-                return self.read_existing(Access::Call(path, literals));
-            }
-        }
-        let key = literals.map(|literals| (address(cache), literals));
-        if let Some(result) = key.as_ref().and_then(|key| self.journal.borrow().memo.get(key).cloned()) {
-            return Ok(result);
-        }
-        for value in args.values().filter(|value| !self.holds_symbols(value)) {
-            self.key(value)?;
-        }
-        self.replay_writes_so_far()?;
-        let (tensor_calls, writes, effects) =
-            (self.tensor_calls.get(), self.write_count(), self.journal.borrow().effects.len());
-        let result = self.call(&self.get_attr(cache, "__wrapped__")?, args.clone())?;
-        let reports = self.journal.borrow().effects.len() > effects;
-        if tensor_calls != self.tensor_calls.get() || writes != self.write_count() || (reports && !result.is_none()) {
-            return Err(self.unsupported(breaks::SIDE_EFFECT, "a memoised function makes tensors or changes state"));
-        }
-        // One that only reports, as `warning_once` does, is replayed whole, so that its cache decides.
-        if reports {
-            self.journal.borrow_mut().effects.truncate(effects);
-            self.replay_in_order(Callee::Value(cache.clone()), args)?;
-        } else if let Some(key) = key {
-            // The body is harmless, so the cache itself may answer. Only it has the very object that other calls get.
-            if let Some(path) = self.outside(cache).filter(|_| writes == 0 || holds_entry) {
-                return self.read_existing(Access::Call(path, key.1));
-            }
-            self.journal.borrow_mut().memo.insert(key, result.clone());
-        }
-        if self.is_container(&result) && self.origin(&result).is_none() {
-            self.add_note(&result, Note::Memoised);
-        }
-        Ok(result)
-    }
-
-    fn holds_symbols(&self, value: &Obj<'py>) -> bool {
-        let in_tuple = || value.cast::<PyTuple>().is_ok_and(|items| items.iter().any(|item| self.holds_symbols(&item)));
-        self.is_symbolic_number(value) || in_tuple()
     }
 }

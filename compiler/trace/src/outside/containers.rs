@@ -53,6 +53,17 @@ impl<'py> Tracer<'_, 'py> {
         });
     }
 
+    /// What the trace last wrote under a key of a dict that has no whole shadow, if it wrote there.
+    fn written_entry(&self, dict: &Obj<'py>, path: Path, key: &Literal) -> Option<Option<Obj<'py>>> {
+        let written = self.with_shadow(dict, path, |shadow| shadow.latest.get(key).cloned());
+        self.journal.borrow_mut().reads_of_writes += u64::from(written.is_some());
+        written
+    }
+
+    fn note_whole_read(&self, container: &Obj<'py>) {
+        self.journal.borrow_mut().reads_of_writes += u64::from(self.was_changed(container));
+    }
+
     /// The path of an outside container that has no whole shadow yet.
     fn unshadowed(&self, container: &Obj<'py>) -> Option<Path> {
         self.outside(container).filter(|&path| self.with_shadow(container, path, |shadow| shadow.copy.is_none()))
@@ -76,6 +87,7 @@ impl<'py> Tracer<'_, 'py> {
         let Some(path) = self.outside(container).filter(|_| self.is_container(container)) else {
             return Ok(container.clone());
         };
+        self.note_whole_read(container);
         if let Some(copy) = self.with_shadow(container, path, |shadow| shadow.copy.clone()) {
             return Ok(copy);
         }
@@ -186,6 +198,7 @@ impl<'py> Tracer<'_, 'py> {
                 shadow.writes.is_empty().then_some(shadow.appended.len())
             })
         {
+            self.note_whole_read(container);
             let real = length(container)?;
             self.check(path, Check::Len(real as u32));
             return Ok(real + appended);
@@ -222,7 +235,7 @@ impl<'py> Tracer<'_, 'py> {
     pub fn dict_get(&self, dict: &Obj<'py>, key: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
         let (key, place) = self.dict_place(dict, key)?;
         if let Some((path, literal)) = place {
-            return match self.with_shadow(dict, path, |shadow| shadow.latest.get(&literal).cloned()) {
+            return match self.written_entry(dict, path, &literal) {
                 Some(written) => Ok(written),
                 None => self.read(Access::Key(path, literal)),
             };
@@ -240,7 +253,7 @@ impl<'py> Tracer<'_, 'py> {
 
     pub fn dict_contains(&self, dict: &Obj<'py>, key: &Obj<'py>) -> PyResult<bool> {
         if let (_, Some((path, literal))) = self.dict_place(dict, key)? {
-            let written = self.with_shadow(dict, path, |shadow| shadow.latest.get(&literal).map(Option::is_some));
+            let written = self.written_entry(dict, path, &literal).map(|written| written.is_some());
             return Ok(written.unwrap_or_else(|| self.exists(Access::Key(path, literal))));
         }
         Ok(self.dict_get(dict, key)?.is_some())

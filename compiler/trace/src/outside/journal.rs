@@ -38,12 +38,13 @@ pub struct Journal<'py> {
     fields: FxHashMap<(usize, String), (Obj<'py>, Option<Obj<'py>>)>,
     /// For each name, the owners on which it was read or written.
     owners: FxHashMap<String, Vec<Path>>,
-    /// Results of `lru_cache` functions that were called in this trace.
-    pub memo: FxHashMap<(usize, Vec<stoker_ir::guard::Literal>), Obj<'py>>,
+
     /// Keys whose `__eq__` is written in Python, by their hash.
     pub keys: FxHashMap<isize, Vec<Obj<'py>>>,
     /// Counts writes of every kind, to tell whether some stretch of code made any.
     pub writes: u64,
+    /// Counts the reads that may have seen such a write.
+    pub reads_of_writes: u64,
     pub int_keys: IntKeys<'py>,
     /// The exceptions that the traced code has raised, by address.
     pub raised: FxHashMap<usize, Raised<'py>>,
@@ -78,7 +79,9 @@ impl<'py> Tracer<'_, 'py> {
         if journal.fields.is_empty() {
             return None;
         }
-        journal.fields.get(&(address(owner), name.to_owned())).map(|(_, value)| value.clone())
+        let written = journal.fields.get(&(address(owner), name.to_owned())).map(|(_, value)| value.clone());
+        journal.reads_of_writes += u64::from(written.is_some());
+        written
     }
 
     /// Records a write to a field, and the call that replays it.

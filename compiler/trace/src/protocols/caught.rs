@@ -53,6 +53,12 @@ impl<'py> Tracer<'_, 'py> {
         }
     }
 
+    /// An exception that a broken frame goes on handling may be printed or raised again, so it must really be raised.
+    pub fn refuse_unraised(&self, exception: &Obj<'py>) -> PyResult<()> {
+        let traceback = self.journal.borrow().raised.get(&address(exception)).map(|raised| raised.traceback.clone());
+        traceback.map_or(Ok(()), |traceback| self.refuse_unknown_part(&traceback, None))
+    }
+
     /// Called before a field of a value is read, or with no name, before all of it is rebuilt.
     pub fn refuse_unknown_part(&self, value: &Obj<'py>, name: Option<&str>) -> PyResult<()> {
         let worded = |raised: &&Raised<'py>| raised.has_our_words && !name.is_some_and(|name| LINKS.contains(&name));

@@ -243,14 +243,35 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Makes a visible call, which takes only constants and the program's own objects, before the first graph.
     pub fn call_before_graphs(&self, callee: Callee<'py>, args: &Args<'py>) -> PyResult<Var> {
+        self.in_prelude(|| {
+            let call = self.prepare_call(self.build_callee(&callee)?, args)?;
+            self.commit();
+            Ok(self.emit(call))
+        })
+    }
+
+    /// Makes such a call, but one that may be repeated, and leaves the entry to eager unless its result is true.
+    pub fn require(&self, callee: Callee<'py>, args: &Args<'py>) -> PyResult<()> {
+        if self.builder.borrow().prelude.contains(&Action::Commit) {
+            return Err(self.unsupported(breaks::SIDE_EFFECT, "a cache is asked after a random number was drawn"));
+        }
+        self.in_prelude(|| {
+            let holds = self.emit(self.prepare_call(self.build_callee(&callee)?, args)?);
+            self.builder.borrow_mut().current.push(Action::Require(holds));
+            Ok(())
+        })
+    }
+
+    fn in_prelude<T>(&self, emit: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
         let later = std::mem::take(&mut self.builder.borrow_mut().current);
-        let call = self.prepare_call(self.build_callee(&callee)?, args)?;
-        self.commit();
-        let result = self.emit(call);
+        // What was built for later actions does not exist yet.
+        let built = std::mem::take(&mut self.builder.borrow_mut().built);
+        let result = emit();
         let mut builder = self.builder.borrow_mut();
         let actions = std::mem::replace(&mut builder.current, later);
         builder.prelude.extend(actions);
-        Ok(result)
+        builder.built = built;
+        result
     }
 
     fn commit(&self) {
@@ -333,6 +354,9 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     pub fn end_with_resume(&self, rest_eagerly: bool) -> PyResult<Ending> {
+        if let Some(exception) = self.handling.borrow().clone() {
+            self.refuse_unraised(&exception)?;
+        }
         self.end_with(|| {
             let frames =
                 self.suspended.take().iter().rev().map(|frame| self.live_frame(frame)).collect::<PyResult<_>>()?;
