@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import types
 from collections import OrderedDict, deque
@@ -70,8 +71,14 @@ def fill_exception(error: BaseException, args: tuple[Any, ...], context: Any, ca
         vars(BaseException)[name].__set__(error, value)
 
 
+def pass_through_caller(error: BaseException) -> None:
+    """Add the calling frame, which stands for a traced one, to an exception's traceback."""
+    frame, field = sys._getframe(1), vars(BaseException)["__traceback__"]
+    field.__set__(error, types.TracebackType(field.__get__(error), frame, frame.f_lasti, frame.f_lineno))
+
+
 def answers(expected: tuple[Any, ...], cache: Callable[..., Any], /, *args: Any, **keywords: Any) -> bool:
-    """Ask an `lru_cache`, which fills it as eager would. `expected` holds the answer that the plan counts on, if any."""
+    """Ask an `lru_cache`, which fills it as eager would. `expected` holds what the plan counts on, if anything."""
     answer = cache(*args, **keywords)
     return not expected or _is_same(answer, expected[0])
 

@@ -84,6 +84,15 @@ def differences(got: Run, want: Run) -> Iterator[tuple[int, int, Fact, Fact]]:
                 yield step, position, mine, theirs
 
 
+def telling_parts(got: Any, want: Any) -> tuple[str, str]:
+    """Of two tensors of one shape, only the values that are furthest apart."""
+    if not (isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor) and got.shape == want.shape):
+        return str(got)[:500], str(want)[:500]
+    apart = (got.double() - want.double()).abs().nan_to_num(torch.inf)
+    worst = tuple(int(index) for index in torch.unravel_index(apart.argmax(), apart.shape))
+    return f"{got[worst].item()} at {list(worst)} of {list(got.shape)}", str(want[worst].item())
+
+
 def compare(case: Case, got: Run, want: Run) -> Verdict | None:
     others: list[Run] = []
     doubt = None
@@ -105,7 +114,8 @@ def compare(case: Case, got: Run, want: Run) -> Verdict | None:
         elif apart <= MARGIN * spread:
             doubt = Verdict("undecided", "rounding moves eager's own result as far")
         else:
-            shown = f"{mine[0]}: {mine[1]}\n    eager has {theirs[0]}: {theirs[1]}"
+            ours, eagers = telling_parts(mine[1], theirs[1])
+            shown = f"{mine[0]}: {ours}\n    eager has {theirs[0]}: {eagers}"
             extent = f"\n    {apart:.3g} apart, where rounding explains {spread:.3g}" * (apart < torch.inf)
             return Verdict("wrong", f"step {step}, `{case.steps[step][:200]}`\n    stoker has {shown}{extent}")
     return doubt

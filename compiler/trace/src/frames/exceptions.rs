@@ -23,7 +23,7 @@ impl<'py> Tracer<'_, 'py> {
     /// Moves a frame to the handler of its current instruction, or gives the error back if it has none.
     pub(super) fn catch(&self, frame: &mut Frame<'py>, error: PyErr) -> PyResult<()> {
         if !self.halted() {
-            self.note_raise(&error, frame.current().instr, frame.model)?;
+            self.note_raise(&error, &frame.function, frame.current(), frame.model)?;
         }
         let Some(handler) = frame.current().handler.filter(|_| !self.halted()) else { return Err(error) };
         self.unwound.borrow_mut().clear();

@@ -3,7 +3,7 @@
 
 use pyo3::exceptions::{PyAttributeError, PyLookupError, PyRuntimeError, PyStopIteration, PyTypeError};
 use pyo3::prelude::*;
-use stoker_cpython::instr::Instr;
+use stoker_cpython::instr::{Instr, Located};
 
 use crate::known::address;
 use crate::tracer::{Checkpoint, Halt, Tracer};
@@ -15,6 +15,7 @@ pub struct Raised<'py> {
     at: Checkpoint,
     has_our_words: bool,
     traceback: Obj<'py>,
+    lines: Vec<(Obj<'py>, u32)>,
 }
 
 /// Stands for the traceback of an exception raised at this checkpoint. It can only be passed around.
@@ -25,9 +26,21 @@ pub struct Traceback(Checkpoint);
 const LINKS: [&str; 4] = ["__context__", "__cause__", "__suppress_context__", "__traceback__"];
 
 impl<'py> Tracer<'_, 'py> {
-    /// Notes an exception as it comes out of an instruction. Only its first appearance counts.
-    pub fn note_raise(&self, error: &PyErr, instr: Instr, in_model: bool) -> PyResult<()> {
+    /// Notes an exception as it comes out of an instruction of this function.
+    pub fn note_raise(&self, error: &PyErr, function: &Obj<'py>, located: Located, in_model: bool) -> PyResult<()> {
         let exception = error.value(self.py).as_any();
+        self.note_first_raise(exception, located.instr, in_model)?;
+        // A function that the trace made is left out, since rebuilding it would take all of its closure.
+        if located.instr != Instr::Reraise
+            && self.origin(function).is_some()
+            && let Some(raised) = self.journal.borrow_mut().raised.get_mut(&address(exception))
+        {
+            raised.lines.push((function.clone(), located.line));
+        }
+        Ok(())
+    }
+
+    fn note_first_raise(&self, exception: &Obj<'py>, instr: Instr, in_model: bool) -> PyResult<()> {
         if self.origin(exception).is_some() || self.journal.borrow().raised.contains_key(&address(exception)) {
             return Ok(());
         }
@@ -40,7 +53,7 @@ impl<'py> Tracer<'_, 'py> {
         let has_our_words = is_models || (is_protocols && self.note(exception).is_none());
         let at = self.checkpoint.get();
         let traceback = Bound::new(self.py, Traceback(at))?.into_any();
-        let raised = Raised { _exception: exception.clone(), at, has_our_words, traceback };
+        let raised = Raised { _exception: exception.clone(), at, has_our_words, traceback, lines: Vec::new() };
         self.journal.borrow_mut().raised.insert(address(exception), raised);
         Ok(())
     }
@@ -53,10 +66,9 @@ impl<'py> Tracer<'_, 'py> {
         }
     }
 
-    /// An exception that a broken frame goes on handling may be printed or raised again, so it must really be raised.
-    pub fn refuse_unraised(&self, exception: &Obj<'py>) -> PyResult<()> {
-        let traceback = self.journal.borrow().raised.get(&address(exception)).map(|raised| raised.traceback.clone());
-        traceback.map_or(Ok(()), |traceback| self.refuse_unknown_part(&traceback, None))
+    /// The functions and lines that an exception has passed, innermost first.
+    pub fn lines_passed(&self, exception: &Obj<'py>) -> Vec<(Obj<'py>, u32)> {
+        self.journal.borrow().raised.get(&address(exception)).map(|raised| raised.lines.clone()).unwrap_or_default()
     }
 
     /// Called before a field of a value is read, or with no name, before all of it is rebuilt.

@@ -354,9 +354,6 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     pub fn end_with_resume(&self, rest_eagerly: bool) -> PyResult<Ending> {
-        if let Some(exception) = self.handling.borrow().clone() {
-            self.refuse_unraised(&exception)?;
-        }
         self.end_with(|| {
             let frames =
                 self.suspended.take().iter().rev().map(|frame| self.live_frame(frame)).collect::<PyResult<_>>()?;

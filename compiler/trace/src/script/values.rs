@@ -286,6 +286,10 @@ impl<'py> Tracer<'_, 'py> {
                 "fill_exception",
                 &[var, field(&owner, "args")?, field(&owner, "__context__")?, field(&owner, "__cause__")?],
             );
+            for (function, line) in self.lines_passed(value) {
+                let (function, callee) = (self.build(&function)?, self.global("stoker._replay", "pass_through_caller"));
+                self.emit(Make::CallFrom { function, line, callee, args: vec![var], keywords: Vec::new() });
+            }
         } else if is_kind(value, &self.known.deque) {
             let parts = [var, self.build(&self.listed_contents(value)?)?, field(&self.known.deque, "maxlen")?];
             self.emit_call(self.global("collections", "deque.__init__"), &parts);
