@@ -23,7 +23,9 @@ PYTHONS = [f"python-3.{minor}" for minor in range(12, 16)]
 TORCHES = [f"torch-2.{minor}" for minor in range(11, 16)]
 FREE_THREADED = "python-3.14t"
 
-QUICK_TESTS = [f"tests/test_{name}.py" for name in ("pythons", "resume", "guards", "class_statements", "autograd")]
+QUICK_TESTS = [
+    f"tests/test_{name}.py" for name in ("pythons", "torches", "resume", "guards", "class_statements", "autograd")
+]
 PACKAGES_OF_CASES = ["torchvision", "timm"]
 
 # Every interpreter's build writes the same file.

@@ -126,18 +126,26 @@ fn traced_argument(session: &Session, object: &Obj<'_>) -> Result<Option<Arg<Ope
             }));
         }
         _ if TensorRef::of(object).is_some() => constant(session, object)?,
-        _ if object.is_instance(&session.torch.native.bind(object.py()).getattr("Generator")?)? => {
-            let mut tape = session.tape();
-            let objects = &mut tape.draft().objects;
-            let position = objects.iter().position(|known| object.is(known)).unwrap_or_else(|| {
-                objects.push(object.clone().unbind());
-                objects.len() - 1
-            });
-            return Ok(Some(Arg::Object(position as u32)));
-        }
-        _ => return Ok(None),
+        _ => return Ok(generator_position(session, object)?.map(Arg::Object)),
     };
     Ok(Some(Arg::Tensor(Operand::of(&session.tape(), tensor))))
+}
+
+/// A generator's place among the graph's objects. Older releases of torch hand the dispatch mode a new Python object
+/// for it, so the program's own must have been seen here first.
+pub fn generator_position(session: &Session, object: &Obj<'_>) -> PyResult<Option<u32>> {
+    let py = object.py();
+    if !object.is_instance(&session.torch.native.bind(py).getattr(pyo3::intern!(py, "Generator"))?)? {
+        return Ok(None);
+    }
+    let address = |generator: &Obj<'_>| generator.getattr("_cdata").and_then(|inner| inner.extract::<usize>()).ok();
+    let mut tape = session.tape();
+    let objects = &mut tape.draft().objects;
+    let position = objects.iter().position(|known| address(known.bind(py)) == address(object)).unwrap_or_else(|| {
+        objects.push(object.clone().unbind());
+        objects.len() - 1
+    });
+    Ok(Some(position as u32))
 }
 
 /// The sizes and strides of a real tensor that a graph can hold.

@@ -29,6 +29,12 @@ pub fn handle<'py>(
     let (args, new) = match operator.kind {
         Kind::Refused => return unsupported(format!("the operator {}", operator.name)),
         Kind::Foreach => return expand_foreach(this, operator, args, kwargs),
+        // C++ that cannot take symbols asks for the sizes in this way.
+        Kind::Compute if operator.name == "aten.size.default" => {
+            let sizes =
+                first(&parsed()?)?.ty.sizes.iter().map(|size| session.symbols.fix(size)).collect::<Option<Vec<_>>>();
+            return Ok(PyTuple::new(py, sizes.ok_or_else(Failure::needs_value)?)?.into_any());
+        }
         Kind::Item => return item(session, py, first(&parsed()?)?),
         Kind::SameSize => return same_size(session, py, &parsed()?),
         Kind::Custom => {

@@ -13,7 +13,7 @@ const OTHER_OPERATORS: &str = "
     __ifloordiv__ __mod__ __imod__ __matmul__ __rand__ __ror__ __rxor__ __invert__ __eq__ __ne__ __lt__ __le__ __gt__
     __ge__ __getitem__ __setitem__ __len__ __bool__ __nonzero__ __int__ __long__ __index__ __float__ tolist
     bfloat16 bool byte cdouble cfloat char double float half int long short cpu cuda type element_size ndimension
-    nelement new new_tensor tensor as_tensor asarray";
+    nelement dim numel get_device is_contiguous new new_tensor tensor as_tensor asarray";
 
 /// These have an operator's name, but touch memory, autograd or files in ways that a stand-in cannot mimic.
 const HIDDEN: &str = "
@@ -32,7 +32,7 @@ const QUERIES: &str = "
     _are_functorch_transforms_active _len_torch_dispatch_stack _is_fwd_grad_enabled _infer_size _log_api_usage_once
     _nn._parse_to device Size finfo iinfo Size.numel dtype.to_real dtype.to_complex
     _functorch.is_batchedtensor _functorch.is_functorch_wrapped_tensor _functorch.is_gradtrackingtensor
-    _functorch.peek_interpreter_stack _functorch.maybe_current_level _is_fake_tensor";
+    _functorch.peek_interpreter_stack _functorch.maybe_current_level _functorch.unwrap_if_dead _is_fake_tensor";
 
 /// In `torch._C._functorch`. Forward mode is absent: its levels belong to the whole process.
 const TRANSFORMS: &str = "

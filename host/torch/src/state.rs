@@ -120,7 +120,7 @@ impl State {
         let (dispatch_modes, function_modes, default_dtype) =
             unsafe { ((symbols.dispatch_modes)(), (symbols.function_modes)(), (symbols.default_dtype)()) };
         let dual_level = torch.forward_ad.bind(py).get_item(intern!(py, "_current_level"))?;
-        let understood = keys.autograd | keys.view_tracking | keys.autocast_cpu | keys.autocast_cuda;
+        let understood = keys.autograd | keys.view_tracking | keys.autocast_cpu | keys.autocast_cuda | keys.named;
         let allows_plans = dispatch_modes == 0
             && switches.included & !keys.view_tracking == 0
             && switches.excluded & !understood == 0

@@ -26,6 +26,8 @@ pub(crate) struct Keys {
     pub autocast_cpu: u64,
     pub autocast_cuda: u64,
     pub python: u64,
+    /// Named tensors, in the releases that have them. A backward switches them off, and no plan takes one.
+    pub named: u64,
     /// Those of a tensor that stands for another: subclasses, and the wrappers of `vmap` and `grad`.
     pub wrapper: u64,
     /// All that a dense tensor with no wrapper or lazy bit may have.
@@ -48,6 +50,7 @@ impl Keys {
         Ok(Keys {
             autograd: dense_autograd | bits(&["AutogradOther", "AutogradNestedTensor"])?,
             python: bits(&["Python"])?,
+            named: bits(&["Named"]).unwrap_or(0),
             wrapper: bits(&["Python", "Batched", "FuncTorchBatched", "FuncTorchGradWrapper", "Functionalize"])?,
             plain: backends | dense_autograd | view_tracking | autocast_cpu | autocast_cuda,
             view_tracking,

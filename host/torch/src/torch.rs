@@ -141,6 +141,11 @@ impl Torch {
         &self.version
     }
 
+    /// The `16` of torch 2.16.
+    pub fn minor_version(&self) -> u32 {
+        self.version.split('.').nth(1).and_then(|minor| minor.parse().ok()).expect("the version was checked")
+    }
+
     pub fn module<'py>(&self, py: Python<'py>) -> &Bound<'py, PyModule> {
         self.module.bind(py)
     }

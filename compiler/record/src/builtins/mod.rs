@@ -1,12 +1,13 @@
 //! Functions of torch that read memory or demand plain numbers, done again in terms that a trace can follow.
 
 mod composites;
+mod products;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyList, PyTuple};
 use stoker_ir::{Cond, DType, Size};
 
-use crate::arguments::{Operand, category, requires_grad};
+use crate::arguments::{Operand, category, generator_position, requires_grad};
 use crate::dispatch::item;
 use crate::numbers::{Number, arithmetic, eq, from_python, ge, lt, to_python};
 use crate::session::Session;
@@ -30,6 +31,9 @@ impl<'py> Invocation<'_, 'py> {
             && name != "requires_grad_"
         {
             return unsupported("making a tensor that requires grad");
+        }
+        for argument in self.args.iter().chain(self.kwargs.iter().flat_map(|keywords| keywords.values())) {
+            generator_position(self.this.get(), &argument)?;
         }
         match self.replacement(name)? {
             Some(result) => Ok(result),
@@ -93,6 +97,11 @@ impl<'py> Invocation<'_, 'py> {
             "detach_" if is_input() && requires_grad(&object)? => return unsupported("detach_ on an input"),
             "as_strided" | "as_strided_" | "as_strided_copy" | "as_strided_scatter" => {
                 return self.at_storage_offset(name, &object, &tensor);
+            }
+            "matmul" | "__matmul__" | "linalg_matmul" | "linear"
+                if session.torch.minor_version() < products::SYMBOLIC_MATMUL =>
+            {
+                return self.batched_product(name, &object, &tensor);
             }
             "tensor_split" => return self.split_at_tensor(),
             "cov" | "corrcoef" => return self.covariance(name, &object, &tensor),
