@@ -15,6 +15,7 @@ from typing import Any
 import pytest
 import stoker
 import torch
+from nursery import Child, Nursery
 from torch.utils import _pytree as pytree
 
 
@@ -108,3 +109,29 @@ class Processes:
 @pytest.fixture
 def processes(tmp_path: Path) -> Processes:
     return Processes(tmp_path)
+
+
+class QuickProcesses(Processes):
+    """Its processes start with torch already imported, and can be given the file faults of `faults.c`."""
+
+    def __init__(self, folder: Path, nursery: Nursery) -> None:
+        super().__init__(folder)
+        self.nursery = nursery
+
+    def start(self, source: str, **environment: str) -> Child:
+        return self.nursery.start(textwrap.dedent(source), self.folder, {**self.environment, **environment})
+
+    def run(self, source: str, **environment: str) -> dict[str, Any]:
+        return self.start(source, **environment).report()
+
+
+@pytest.fixture(scope="session")
+def nursery(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Nursery]:
+    with Nursery(tmp_path_factory.mktemp("nursery")) as running:
+        yield running
+
+
+@pytest.fixture
+def quick(tmp_path: Path, nursery: Nursery) -> Iterator[QuickProcesses]:
+    yield QuickProcesses(tmp_path, nursery)
+    nursery.kill_children()

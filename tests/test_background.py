@@ -131,8 +131,8 @@ def test_threads_keep_their_own_locals_context_and_grad_mode(counted):
     assert counted().failures == 0
 
 
-def test_a_forked_child_keeps_installed_plans_and_compiles_the_rest(processes):
-    report = processes.run("""
+def test_a_forked_child_keeps_installed_plans_and_compiles_the_rest(quick):
+    report = quick.run("""
         import json, os, torch, stoker
         x = torch.zeros(3)
         installed = stoker.compile(lambda x: x.sin() + 1, background=False)
@@ -147,8 +147,8 @@ def test_a_forked_child_keeps_installed_plans_and_compiles_the_rest(processes):
     assert report["values"] == [[3.0] * 3] * 2 and report["calls_compiled"] >= 3 and report["failures"] == 0
 
 
-def test_a_hung_build_can_be_interrupted_and_holds_up_neither_calls_nor_exit(processes):
-    compiler = processes.write("hung-cc", HUNG_COMPILER)
+def test_a_hung_build_can_be_interrupted_and_holds_up_neither_calls_nor_exit(quick):
+    compiler = quick.write("hung-cc", HUNG_COMPILER)
     compiler.chmod(0o755)
     script = """
         import json, os, signal, threading, time, torch, stoker
@@ -166,11 +166,11 @@ def test_a_hung_build_can_be_interrupted_and_holds_up_neither_calls_nor_exit(pro
         value = stoker.compile(function)(x)[0].item()
         print(json.dumps({"interrupted": interrupted, "value": value, "finished": stoker.wait(0.01)}))
     """
-    assert processes.run(script, CC=str(compiler)) == {"interrupted": True, "value": 2, "finished": False, "stderr": ""}
+    assert quick.run(script, CC=str(compiler)) == {"interrupted": True, "value": 2, "finished": False, "stderr": ""}
 
 
-def test_exit_in_the_middle_of_a_trace_is_silent(processes):
-    report = processes.run("""
+def test_exit_in_the_middle_of_a_trace_is_silent(quick):
+    report = quick.run("""
         import torch, stoker
         model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(500)))
         stoker.compile(model, stall_ms=20)(torch.ones(2))
@@ -180,9 +180,9 @@ def test_exit_in_the_middle_of_a_trace_is_silent(processes):
 
 
 @pytest.mark.parametrize("compiler", [None, "#!/bin/sh\nexit 1\n"])
-def test_without_a_working_c_compiler_kernels_are_interpreted_after_one_warning(processes, compiler):
+def test_without_a_working_c_compiler_kernels_are_interpreted_after_one_warning(quick, compiler):
     if compiler:
-        processes.write("odd-cc", compiler).chmod(0o755)
+        quick.write("odd-cc", compiler).chmod(0o755)
     script = """
         import json, torch, stoker
         x = torch.randn(64, 64)
@@ -190,13 +190,13 @@ def test_without_a_working_c_compiler_kernels_are_interpreted_after_one_warning(
             torch.testing.assert_close(stoker.compile(function, background=False)(x), function(x))
         print(json.dumps(vars(stoker.stats())))
     """
-    report = processes.run(script, CC=str(processes.folder / "odd-cc"))
+    report = quick.run(script, CC=str(quick.folder / "odd-cc"))
     assert (report["calls_compiled"], report["failures"], report["local_builds"]) == (2, 0, 0)
     assert report["kernels"] >= 2 and report["stderr"].count("StokerWarning") == 1 and "odd-cc" in report["stderr"]
 
 
-def test_deep_recursion_traced_on_the_callers_thread_fits_its_stack(processes):
-    report = processes.run("""
+def test_deep_recursion_traced_on_the_callers_thread_fits_its_stack(quick):
+    report = quick.run("""
         import json, sys, threading, torch, stoker
         local, results = threading.local(), []
         def descend(x, depth):
@@ -215,10 +215,10 @@ def test_deep_recursion_traced_on_the_callers_thread_fits_its_stack(processes):
     assert (report["results"], report["failures"]) == ([102, 352, 20_002], 0)
 
 
-def test_a_signal_handler_may_wait_or_interrupt_while_its_thread_serves_a_trace(processes):
+def test_a_signal_handler_may_wait_or_interrupt_while_its_thread_serves_a_trace(quick):
     # The tracer really imports this module, which holds the first trace until the handler has run beside it.
-    processes.write("gate.py", "import __main__; __main__.refused.wait(60)")
-    report = processes.run("""
+    quick.write("gate.py", "import __main__; __main__.refused.wait(60)")
+    report = quick.run("""
         import json, signal, threading, torch, stoker
         local, refused = threading.local(), threading.Event()
         local.scale = 2
@@ -252,3 +252,32 @@ def test_a_signal_handler_may_wait_or_interrupt_while_its_thread_serves_a_trace(
     """)
     assert report["interrupted"] and report["refused"]
     assert (report["calls_compiled"], report["failures"]) == (1, 0)
+
+
+def test_stall_ms_is_one_budget_for_all_the_sites_of_a_call(quick):
+    # The tracer really imports these, which holds each trace until the caller has gone on, or for half a budget.
+    quick.write("first.py", "import __main__; __main__.opened[0].wait()")
+    quick.write("second.py", "import __main__; __main__.in_time.append(__main__.opened[1].wait(1))")
+    report = quick.run("""
+        import json, threading, torch, stoker
+        opened, in_time = [threading.Event(), threading.Event()], []
+        def go_on(gate):
+            if not torch.compiler.is_compiling():
+                opened[gate].set()
+        def inner(x):
+            x = x + 1
+            print()
+            go_on(0)
+            import first
+            return x
+        def outer(x):
+            x = inner(x * 2)
+            go_on(1)
+            import second
+            return x
+        compiled = stoker.compile(outer, backend="eager", stall_ms=2000)
+        stoker.warm(compiled, torch.ones(1))
+        stoker.wait()
+        print(json.dumps({"value": compiled(torch.ones(1)).item(), "in_time": in_time}))
+    """)
+    assert (report["value"], report["in_time"]) == (3, [True])

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from conftest import Processes
+    from conftest import Processes, QuickProcesses
 
 LIBRARY = """
     import torch
@@ -49,37 +49,37 @@ def command(processes: Processes, *arguments: str, **environment: str) -> None:
     subprocess.run(words, cwd=processes.folder, env=processes.environment | environment, check=True)
 
 
-def test_a_restart_hits_until_an_edit_which_rebuilds_only_its_kernels(processes: Processes) -> None:
-    library = processes.write("library.py", LIBRARY)
-    cold = processes.run(STEP)
+def test_a_restart_hits_until_an_edit_which_rebuilds_only_its_kernels(quick: QuickProcesses) -> None:
+    library = quick.write("library.py", LIBRARY)
+    cold = quick.run(STEP)
     assert cold["traces"] == 1 and cold["builds"] > 0
 
-    command(processes, "cache", "export", "plans.bundle")
-    server = {"STOKER_CACHE_DIR": str(processes.folder / "server"), "CC": "/nonexistent"}
-    command(processes, "cache", "import", "plans.bundle", **server)
-    assert processes.run(STEP, ON_MISS="raise", **server) == SILENT_HIT
+    command(quick, "cache", "export", "plans.bundle")
+    server = {"STOKER_CACHE_DIR": str(quick.folder / "server"), "CC": "/nonexistent"}
+    command(quick, "cache", "import", "plans.bundle", **server)
+    assert quick.run(STEP, ON_MISS="raise", **server) == SILENT_HIT
 
     date = library.stat().st_mtime_ns
-    processes.write("library.py", LIBRARY.replace("torch.tanh(", "torch.sin( "))
+    quick.write("library.py", LIBRARY.replace("torch.tanh(", "torch.sin( "))
     os.utime(library, ns=(date, date))
-    edited = processes.run(STEP)
+    edited = quick.run(STEP)
     assert edited["traces"] == 1 and 0 < edited["builds"] < cold["builds"]
 
 
-def test_a_cache_with_every_file_damaged_heals_with_one_warning(processes: Processes) -> None:
-    processes.write("library.py", LIBRARY)
-    processes.run(STEP)
+def test_a_cache_with_every_file_damaged_heals_with_one_warning(quick: QuickProcesses) -> None:
+    quick.write("library.py", LIBRARY)
+    quick.run(STEP)
     chance = random.Random(0)
-    for path in sorted((processes.folder / "cache").rglob("*")):
+    for path in sorted((quick.folder / "cache").rglob("*")):
         if path.is_file() and (contents := bytearray(path.read_bytes())):
             contents[chance.randrange(len(contents))] ^= 0x10
             path.write_bytes(contents)
-    assert processes.run(STEP)["stderr"].count("the cache is damaged") == 1
-    assert processes.run(STEP) == SILENT_HIT
-    command(processes, "cache", "verify")
+    assert quick.run(STEP)["stderr"].count("the cache is damaged") == 1
+    assert quick.run(STEP) == SILENT_HIT
+    command(quick, "cache", "verify")
 
 
-def test_the_size_limit_holds_when_a_process_ends(processes: Processes) -> None:
+def test_the_size_limit_holds_when_a_process_ends(quick: QuickProcesses) -> None:
     limit = 60_000
     script = """
         import json, torch, stoker
@@ -88,8 +88,8 @@ def test_the_size_limit_holds_when_a_process_ends(processes: Processes) -> None:
         stoker.wait()
         print(json.dumps({"builds": stoker.stats().local_builds}))
     """
-    builds = processes.run(script, STOKER_CACHE_SIZE=str(limit))["builds"]
-    folder = processes.folder / "cache" / "v1"
+    builds = quick.run(script, STOKER_CACHE_SIZE=str(limit))["builds"]
+    folder = quick.folder / "cache" / "v1"
     records = [path for kind in ("plans", "libraries", "kernels") for path in (folder / kind).rglob("*")]
     assert sum(path.stat().st_size for path in records if path.is_file()) <= limit
     assert 0 < len(list((folder / "kernels").iterdir())) < builds

@@ -44,8 +44,8 @@ def test_a_restart_neither_traces_nor_builds_until_the_code_changes(processes):
         assert (report["calls_compiled"], report["failures"], report["peers"], report["stderr"]) == (3, 0, [], "")
 
 
-def test_a_plan_is_not_shared_with_another_version(processes):
-    processes.write("library.py", LIBRARY)
-    processes.run(JOB)
-    other = processes.run(JOB.replace("model = library", "torch.version.git_version = 'other'; model = library"))
+def test_a_plan_is_not_shared_with_another_version(quick):
+    quick.write("library.py", LIBRARY)
+    quick.run(JOB)
+    other = quick.run(JOB.replace("model = library", "torch.version.git_version = 'other'; model = library"))
     assert (other["traces"], other["cache_hits"], other["local_builds"]) == (2, 0, 0)

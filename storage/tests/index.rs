@@ -77,6 +77,20 @@ fn a_damaged_or_unclosed_index_is_rebuilt_in_the_same_order() {
 }
 
 #[test]
+fn two_indexes_that_are_open_at_once_lose_no_record() {
+    let lab = filled();
+    let first = Index::open(&lab.folder()).unwrap();
+    // The next one locks another file, which is as good as a lock that does nothing.
+    fs::remove_file(lab.path("index.lock")).unwrap();
+    lab.cache().store_plan(&key(5), "forward", b"only the second index hears of it");
+    let second = Index::open(&lab.folder()).unwrap();
+    first.close();
+    second.close();
+    assert_eq!(totals(&lab).plans, 5);
+    assert!(files_in(&lab.path("tmp")).is_empty());
+}
+
+#[test]
 fn collecting_removes_damage_and_finds_what_the_journal_missed() {
     let lab = filled();
     totals(&lab);

@@ -2,7 +2,8 @@
 //!
 //! sled's threads do not survive `fork`, a child inherits its lock, and it trusts the bytes that it reads. So only
 //! a short-lived process opens it, and only if its files are exactly as the last one left them. Otherwise it is
-//! rebuilt from the records.
+//! rebuilt from the records. It works on them in a folder of its own, so that where locks do nothing, two
+//! processes still never write the same file.
 
 mod helper;
 mod tables;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 pub(crate) use helper::Helper;
 use tables::Tables;
 pub use tables::{Entry, Totals};
+use tempfile::TempDir;
 pub use upkeep::{Removed, Verdict, verify};
 
 use crate::folder::{At, entries, remove_file, remove_folder};
@@ -26,7 +28,13 @@ pub struct Index {
     folder: Folder,
     tables: Tables,
     /// `None` for a temporary index.
-    lock: Option<File>,
+    kept: Option<Kept>,
+}
+
+struct Kept {
+    /// Holds the index's files while they are open.
+    workspace: TempDir,
+    _lock: File,
 }
 
 impl Index {
@@ -38,7 +46,7 @@ impl Index {
         match Self::open_kept(folder) {
             Err(Error::Io { .. } | Error::Index(_)) => {
                 let tables = Tables::open(sled::Config::new().temporary(true))?;
-                let index = Self { folder: folder.clone(), tables, lock: None };
+                let index = Self { folder: folder.clone(), tables, kept: None };
                 index.reconcile()?;
                 index.read_journal().ok();
                 Ok(index)
@@ -50,14 +58,16 @@ impl Index {
     fn open_kept(folder: &Folder) -> Result<Self, Error> {
         folder.check_writable()?;
         let lock = lock(folder)?;
-        let (files, seal) = (folder.join("index"), folder.join("index.seal"));
-        let is_intact = fs::read(&seal).is_ok_and(|sealed| fingerprint(&files).is_ok_and(|now| sealed == now));
+        let workspace = tempfile::tempdir_in(folder.join("tmp")).at(&folder.join("tmp"))?;
+        let (files, seal) = (workspace.path().join("index"), folder.join("index.seal"));
+        let is_intact = fs::rename(folder.join("index"), &files).is_ok()
+            && fs::read(&seal).is_ok_and(|sealed| fingerprint(&files).is_ok_and(|now| sealed == now));
         remove_file(&seal)?;
         if !is_intact {
-            remove_folder(&files)?;
+            remove_folder(&files).or_else(|_| remove_file(&files))?;
         }
         let tables = Tables::open(sled::Config::new().path(files))?;
-        let index = Self { folder: folder.clone(), tables, lock: Some(lock) };
+        let index = Self { folder: folder.clone(), tables, kept: Some(Kept { workspace, _lock: lock }) };
         if !is_intact {
             index.reconcile()?;
         }
@@ -67,9 +77,12 @@ impl Index {
 
     /// If this fails, the index stays unsealed and nothing else is lost.
     pub fn close(self) {
-        if self.tables.close().is_ok() && self.lock.is_some() {
-            let seal = fingerprint(&self.folder.join("index"));
-            seal.and_then(|seal| self.folder.publish(&self.folder.join("index.seal"), &seal)).ok();
+        let (Ok(()), Some(kept)) = (self.tables.close(), self.kept) else { return };
+        let (files, seal) = (kept.workspace.path().join("index"), self.folder.join("index.seal"));
+        let sealed = fingerprint(&files).and_then(|hash| self.folder.publish(&seal, &hash));
+        // An index in its place was open at the same time, so each has missed the notes that the other took.
+        if sealed.is_ok() && fs::rename(files, self.folder.join("index")).is_err() {
+            remove_file(&seal).ok();
         }
     }
 
@@ -117,7 +130,7 @@ impl Index {
 fn lock(folder: &Folder) -> Result<File, Error> {
     let path = folder.join("index.lock");
     let (file, start) = (folder.create(&path)?, Instant::now());
-    // Where locks are not supported, the seal is what protects the index.
+    // Where locks are not supported, the workspace is what protects the index.
     while let Err(TryLockError::WouldBlock) = file.try_lock() {
         if start.elapsed() > LOCK_WAIT {
             return Err(Error::Busy(path));

@@ -31,7 +31,7 @@ impl Index {
         for leftover in entries(&self.folder.join("tmp")).chain(entries(&self.folder.join("leases"))) {
             let age = leftover.metadata().and_then(|about| about.modified()).ok().and_then(|date| date.elapsed().ok());
             if age.is_some_and(|age| age > ABANDONED) {
-                remove_file(&leftover.path())?;
+                remove_file(&leftover.path()).or_else(|_| remove_folder(&leftover.path()))?;
             }
         }
         Ok(removed)
