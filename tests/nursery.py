@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-LONGEST_LIFE = 240
+LONGEST_LIFE = 120
 
 
 @dataclasses.dataclass

@@ -259,14 +259,14 @@ def test_stall_ms_is_one_budget_for_all_the_sites_of_a_call(quick):
     quick.write("first.py", "import __main__; __main__.opened[0].wait()")
     quick.write("second.py", "import __main__; __main__.in_time.append(__main__.opened[1].wait(1))")
     report = quick.run("""
-        import json, threading, torch, stoker
+        import json, os, threading, torch, stoker
         opened, in_time = [threading.Event(), threading.Event()], []
         def go_on(gate):
             if not torch.compiler.is_compiling():
                 opened[gate].set()
         def inner(x):
             x = x + 1
-            print()
+            os.stat(".")
             go_on(0)
             import first
             return x

@@ -64,11 +64,13 @@ impl Compiler {
         if let Target::Cuda(gpu) = target {
             return crate::nvrtc::build(kernels, gpu, keep_going);
         }
-        let built = self.run(&stoker_codegen::render(kernels, target), target, keep_going);
-        if let Err(BuildError::Rejected { .. }) = built {
-            self.probe(target, keep_going)?;
+        let source = stoker_codegen::render(kernels, target);
+        match self.run(&source, target, keep_going) {
+            Err(BuildError::Rejected { .. }) => self.probe(target, keep_going)?,
+            built => return built,
         }
-        built
+        // It may have been killed for want of memory, which is no fault of the kernel's.
+        self.run(&source, target, keep_going)
     }
 
     /// Whether the compiler can build anything at all for a target.

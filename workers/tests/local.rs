@@ -81,6 +81,13 @@ fn a_compiler_that_builds_nothing_is_named_once() {
 }
 
 #[test]
+fn a_compiler_that_is_killed_once_gets_another_try() {
+    let (home, settings) = home();
+    let unlucky = compiler(home.path(), "unlucky", r#"mkdir "$home/died" && kill -9 $$; exec cc "$@""#);
+    assert_eq!(Trainer::new(&with_cc(&settings, unlucky)).counts([1]), [0, 1, 0]);
+}
+
+#[test]
 fn a_compiler_that_refuses_only_our_source_is_our_fault() {
     let (home, settings) = home();
     let picky = r#"grep -q kernel_ kernels.c || exec cc "$@"; echo 'kernels.c:1: error: no' >&2; exit 1"#;

@@ -1,7 +1,8 @@
 //! Loops, and the reductions that run through them.
 //!
 //! Each loop keeps its own partial result for every reduction that it feeds, and hands it outwards when it
-//! ends. So a sum is a tree as deep as its loops, and a long loop adds two more levels of its own.
+//! ends. So a sum is a tree as deep as its loops, and a long loop adds two more levels of its own. The tree is the
+//! same whether an extent is a constant or a symbol, so that a resumed run, whose sizes are static again, repeats.
 //!
 //! A vector loop needs no second body for its end. Where its extent may not fill the last vector, the mask `tail` guards it.
 
@@ -16,6 +17,8 @@ use crate::values::{Ops, Value};
 
 /// How many values one level of a long sum takes in before it passes them on.
 const CASCADE: i64 = 64;
+/// A loop of up to this many iterations uses one accumulator.
+const FEW_TRIPS: i64 = 15;
 /// A serial loop is unrolled if that gives no more than this many operations.
 const UNROLLED_WEIGHT: i64 = 96;
 
@@ -106,7 +109,7 @@ impl Function<'_> {
 
     fn start_partials(&mut self, the_loop: &Loop, trips: i64) -> Vec<Partial> {
         let independent_chains = match weight(&the_loop.body) {
-            _ if trips < 16 => 1,
+            _ if trips <= FEW_TRIPS => 1,
             ..=3 => 4,
             4..=12 => 2,
             _ => 1,
@@ -117,7 +120,7 @@ impl Function<'_> {
             let is_float = identity.dtype.is_float();
             let chains = if is_float { independent_chains } else { 1 };
             let accumulators = (0..chains).map(|_| self.temporary("partial", &identity, vector)).collect();
-            let cascades = is_float && op == Reduce::Sum && trips > CASCADE * chains;
+            let cascades = is_float && op == Reduce::Sum && trips > CASCADE;
             let levels = cascades.then(|| ["block", "total"].map(|name| self.temporary(name, &identity, vector)));
             partials.push(Partial { target, op, accumulators, levels });
         }
@@ -176,7 +179,11 @@ impl Function<'_> {
                 self.line(format!("const maskx{step} tail = first_maskx{step}({extent} - {var});"));
             }
             self.block(&the_loop.body);
-            partials.iter().for_each(|partial| self.rotate(&partial.accumulators));
+            if partials.iter().any(|partial| partial.accumulators.len() > 1) {
+                self.open(&format!("if (__builtin_expect({extent} > {}, 1))", FEW_TRIPS * step));
+                partials.iter().for_each(|partial| self.rotate(&partial.accumulators));
+                self.close();
+            }
             self.close();
         }
         self.partials.pop();

@@ -93,6 +93,27 @@ fn a_killed_workers_job_goes_to_another() {
 
 #[test]
 #[ignore = "needs valkey-server"]
+fn an_abandoned_job_is_found_behind_many_that_are_being_built() {
+    let fleet = Fleet::start();
+    drop(fleet.worker("cc"));
+    let stream = fleet.keys("jobs").remove(0);
+    let add = |_| fleet.ask(redis::cmd("XADD").arg(&stream).arg(&["*", "job", "unsigned"]));
+    let jobs: Vec<String> = (0..30).map(add).collect();
+    fleet.ask::<()>(redis::cmd("XREADGROUP").arg(&["GROUP", "workers", "other", "STREAMS", &stream, ">"]));
+    let mark = |jobs: &[String], idle: u64| {
+        fleet.ask::<()>(redis::cmd("XCLAIM").arg(&[&stream, "workers", "other", "0"]).arg(jobs).arg("IDLE").arg(idle));
+    };
+    mark(&jobs[29..], 60_000);
+    let _heir = fleet.worker("cc");
+    eventually("the last job is taken and dropped", || {
+        mark(&jobs[..29], 0);
+        let left: Vec<redis::Value> = fleet.ask(redis::cmd("XRANGE").arg(&[&stream, &jobs[29], "+"]));
+        left.is_empty().then_some(())
+    });
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
 fn a_worker_finishes_its_job_on_sigterm() {
     let fleet = Fleet::start();
     let mut worker = fleet.worker(&compiler(fleet.home.path(), "waits", WAITS));

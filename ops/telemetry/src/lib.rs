@@ -16,7 +16,7 @@ use opentelemetry::trace::TracerProvider;
 use opentelemetry_otlp::{MetricExporter, RetryPolicy, SpanExporter, WithHttpConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::metrics::SdkMeterProvider;
-use opentelemetry_sdk::trace::SdkTracerProvider;
+use opentelemetry_sdk::trace::{IdGenerator, SdkTracerProvider};
 use tracing::Dispatch;
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::layer::{Layer, SubscriberExt};
@@ -29,14 +29,31 @@ pub enum Signal {
     Metrics,
 }
 
+impl Signal {
+    fn name(self) -> &'static str {
+        match self {
+            Signal::Traces => "TRACES",
+            Signal::Metrics => "METRICS",
+        }
+    }
+}
+
+/// Why a signal cannot be sent as the variables ask. The SDK would ignore the protocol, and lose it in silence.
+pub fn obstacle(signal: Signal) -> Option<&'static str> {
+    if !endpoint(signal)?.starts_with("http://") {
+        return Some("the OTLP endpoint must start with http://");
+    }
+    let protocol = variable(&format!("OTEL_EXPORTER_OTLP_{}_PROTOCOL", signal.name()));
+    let protocol = protocol.or_else(|| variable("OTEL_EXPORTER_OTLP_PROTOCOL"))?;
+    protocol.eq_ignore_ascii_case("grpc").then_some("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, not grpc")
+}
+
 /// Where the standard `OTEL_*` variables send a signal, if anywhere.
 pub fn endpoint(signal: Signal) -> Option<String> {
-    let name = match signal {
-        Signal::Traces => "TRACES",
-        Signal::Metrics => "METRICS",
-    };
-    let is = |name: &str, word: &str| variable(name).is_some_and(|value| value.eq_ignore_ascii_case(word));
-    if is("OTEL_SDK_DISABLED", "true") || is(&format!("OTEL_{name}_EXPORTER"), "none") {
+    let name = signal.name();
+    let is_disabled = variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    let names_otlp = |list: String| list.split(',').any(|exporter| exporter.trim().eq_ignore_ascii_case("otlp"));
+    if is_disabled || !variable(&format!("OTEL_{name}_EXPORTER")).is_none_or(names_otlp) {
         return None;
     }
     variable(&format!("OTEL_EXPORTER_OTLP_{name}_ENDPOINT")).or_else(|| variable("OTEL_EXPORTER_OTLP_ENDPOINT"))
@@ -59,9 +76,8 @@ impl Telemetry {
         if endpoint(Signal::Traces).is_none() && endpoint(Signal::Metrics).is_none() {
             return Ok(None);
         }
-        let endpoints = [endpoint(Signal::Traces), endpoint(Signal::Metrics)];
-        if endpoints.iter().flatten().any(|url| !url.starts_with("http://")) {
-            return Err("spans will not be exported: the OTLP endpoint must start with http://".to_owned());
+        if let Some(obstacle) = obstacle(Signal::Traces).or_else(|| obstacle(Signal::Metrics)) {
+            return Err(format!("spans will not be exported: {obstacle}"));
         }
         let failed = |cause| format!("spans will not be exported; check the OTEL_* settings: {cause}");
         // Retries would only hold up the exit of a process whose collector is gone.
@@ -138,8 +154,13 @@ fn resource(service: &'static str) -> Resource {
         KeyValue::new("service.version", env!("CARGO_PKG_VERSION")),
         KeyValue::new("process.pid", i64::from(std::process::id())),
     ]);
-    let in_attributes = variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|pairs| pairs.contains("service.name="));
-    if variable("OTEL_SERVICE_NAME").is_none() && !in_attributes {
+    let is_given = |key: &str| variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|pairs| pairs.contains(key));
+    // Each stream of metrics may have only one writer, and containers all have the same process number.
+    if !is_given("service.instance.id=") {
+        let id = ids::FromSystem.new_trace_id().to_string();
+        resource = resource.with_attribute(KeyValue::new("service.instance.id", id));
+    }
+    if variable("OTEL_SERVICE_NAME").is_none() && !is_given("service.name=") {
         resource = resource.with_service_name(service);
     }
     resource.build()

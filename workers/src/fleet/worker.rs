@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use redis::streams::{StreamAutoClaimReply, StreamId, StreamPendingCountReply, StreamReadReply};
+use redis::streams::{
+    StreamAutoClaimReply, StreamId, StreamInfoConsumersReply, StreamPendingCountReply, StreamReadReply,
+};
 use stoker_config::Settings;
 use stoker_ir::loops::{Kernel, Target};
 use stoker_storage::{Library, Server, ServerError, Warnings, decode};
@@ -25,6 +27,8 @@ const ALIVE_SECONDS: u64 = 5;
 const ABANDONED_MS: u64 = 4000;
 /// A job that outlives this many workers is taken to be what kills them.
 const MOST_DELIVERIES: usize = 5;
+/// A consumer with no job that has been silent for this long belonged to a worker that was killed.
+const FORGOTTEN_MS: usize = 3600 * 1000;
 const FAILURE_SECONDS: u64 = 60;
 const SET_ASIDE_KEPT: usize = 100;
 /// The streams of a release that no longer runs go away after this.
@@ -79,7 +83,25 @@ impl Worker {
         let name = format!("{}-{:x}", std::process::id(), UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos());
         let worker = Self { server, compiler, lanes, threads: settings.build_jobs, name, backlog: Arc::default() };
         worker.announce()?;
+        worker.forget_the_dead()?;
         Ok(worker)
+    }
+
+    /// The server keeps a consumer until it is told otherwise.
+    fn forget_the_dead(&self) -> Result<(), ServerError> {
+        for lane in &self.lanes {
+            let (known,): (StreamInfoConsumersReply,) =
+                self.server.query(redis::pipe().cmd("XINFO").arg("CONSUMERS").arg(&lane.jobs).arg(GROUP))?;
+            for dead in known.consumers.iter().filter(|consumer| consumer.pending == 0 && consumer.idle > FORGOTTEN_MS)
+            {
+                self.remove_consumer(lane, &dead.name)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn remove_consumer(&self, lane: &Lane, consumer: &str) -> Result<(), ServerError> {
+        self.server.query(redis::pipe().cmd("XGROUP").arg("DELCONSUMER").arg(&lane.jobs).arg(GROUP).arg(consumer))
     }
 
     pub fn targets(&self) -> Vec<Target> {
@@ -152,10 +174,7 @@ impl Worker {
 
     fn reclaim(&self, consumer: &str) -> Result<Option<Delivery<'_>>, ServerError> {
         for lane in &self.lanes {
-            let mut claiming = redis::pipe();
-            claiming.cmd("XAUTOCLAIM").arg(&lane.jobs).arg(GROUP).arg(consumer).arg(ABANDONED_MS).arg(0);
-            let (reply,): (StreamAutoClaimReply,) = self.server.query(claiming.arg("COUNT").arg(1))?;
-            if let Some(entry) = reply.claimed.into_iter().next() {
+            if let Some(entry) = self.claim_abandoned(lane, consumer)? {
                 let mut counting = redis::pipe();
                 counting.cmd("XPENDING").arg(&lane.jobs).arg(GROUP).arg(&entry.id).arg(&entry.id).arg(1);
                 let (pending,): (StreamPendingCountReply,) = self.server.query(&counting)?;
@@ -164,6 +183,18 @@ impl Worker {
             }
         }
         Ok(None)
+    }
+
+    /// XAUTOCLAIM looks at only ten jobs, and in a large fleet the oldest ten are still being built.
+    fn claim_abandoned(&self, lane: &Lane, consumer: &str) -> Result<Option<StreamId>, ServerError> {
+        let mut listing = redis::pipe();
+        listing.cmd("XPENDING").arg(&lane.jobs).arg(GROUP).arg("IDLE").arg(ABANDONED_MS).arg("-").arg("+").arg(1);
+        let (silent,): (StreamPendingCountReply,) = self.server.query(&listing)?;
+        let Some(oldest) = silent.ids.first() else { return Ok(None) };
+        let mut claiming = redis::pipe();
+        claiming.cmd("XAUTOCLAIM").arg(&lane.jobs).arg(GROUP).arg(consumer).arg(ABANDONED_MS).arg(&oldest.id);
+        let (reply,): (StreamAutoClaimReply,) = self.server.query(claiming.arg("COUNT").arg(1))?;
+        Ok(reply.claimed.into_iter().next())
     }
 
     fn take_new(&self, consumer: &str) -> Result<Vec<Delivery<'_>>, ServerError> {
@@ -260,12 +291,11 @@ impl Worker {
     /// Removing a consumer drops its unacknowledged jobs, so one that has any stays for them to be reclaimed.
     fn leave(&self, consumer: &str) -> Result<(), ServerError> {
         for lane in &self.lanes {
-            let (mut listing, mut leaving) = (redis::pipe(), redis::pipe());
+            let mut listing = redis::pipe();
             listing.cmd("XPENDING").arg(&lane.jobs).arg(GROUP).arg("-").arg("+").arg(1).arg(consumer);
             let (pending,): (StreamPendingCountReply,) = self.server.query(&listing)?;
             if pending.ids.is_empty() {
-                leaving.cmd("XGROUP").arg("DELCONSUMER").arg(&lane.jobs).arg(GROUP).arg(consumer);
-                self.server.query::<()>(&leaving)?;
+                self.remove_consumer(lane, consumer)?;
             }
         }
         Ok(())
