@@ -16,10 +16,10 @@ import resource
 import signal
 import threading
 import time
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import psutil
@@ -135,8 +135,12 @@ class Round:
         jobs = [self.train_and_drop, self.train_and_drop, self.run_program]
         # The sanitizer's own allocator does not survive a fork.
         jobs += [self.run_program] if sanitized else [self.fork, self.meddle]
-        with ThreadPoolExecutor(len(jobs)) as pool:
-            list(pool.map(self.repeat, jobs))
+        # A child of multiprocessing cannot exit cleanly if it was forked from an executor's thread.
+        threads = [threading.Thread(target=self.repeat, args=(job,)) for job in jobs]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
         stoker.wait()
         gc.collect()
         alive = [type(thing).__name__ for reference in self.dropped if (thing := reference()) is not None]
@@ -182,12 +186,18 @@ def measure() -> dict[str, int]:
     return {"mebibytes": (memory.rss - memory.shared) >> 20, **held}
 
 
+def fail(failure: threading.ExceptHookArgs) -> None:
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seed", type=int)
     parser.add_argument("seconds", type=float)
     arguments = parser.parse_args()
     faulthandler.register(signal.SIGUSR1)
+    threading.excepthook = fail
     if sanitized := bool(os.environ.pop("LD_PRELOAD", None)):
         # Under any such limit stoker keeps no heap of its own, so the sanitizer sees where each tensor ends.
         resource.setrlimit(resource.RLIMIT_AS, (1 << 62, 1 << 62))
