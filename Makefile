@@ -34,7 +34,9 @@ lint: .venv/tools.stamp
 	$(BIN)/mypy
 
 bench: build shared-tools
-	$(BIN)/python $(SHARED)/bench/run.py $(ARGS)
+	$(BIN)/python $(SHARED)/bench/run.py --json target/bench.json $(ARGS)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check matplotlib
+	$(BIN)/python benchmarks/chart.py target/bench.json docs/speed.svg
 
 fleet: build
 	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python ops/fleet.py

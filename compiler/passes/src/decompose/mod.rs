@@ -15,6 +15,7 @@ mod norms;
 mod pointwise;
 mod pooling;
 mod reductions;
+mod resampling;
 mod shapes;
 
 use stoker_ir::Size;
@@ -62,6 +63,7 @@ pub fn decompose<'b>(
         norms::decompose_softmax,
         losses::decompose,
         pooling::decompose,
+        resampling::decompose,
     ];
     let several = [
         convolution::decompose,
