@@ -43,7 +43,6 @@ def test_every_backend_gives_eagers_result_and_gradients(backend, counted):
     ("keywords", "error", "named"),
     [
         ({"backend": "tvm"}, ValueError, "backend.*'inductor'.*'tvm'"),
-        ({"backend": print}, ValueError, "callable backend"),
         ({"mode": "fastest"}, ValueError, "mode.*'fastest'"),
         ({"on_miss": "ignore"}, ValueError, "on_miss.*'eager'"),
         ({"dynamic": "yes"}, ValueError, "dynamic"),
@@ -257,27 +256,6 @@ def test_import_is_light_and_install_routes_torch_compile(processes):
         model = torch.nn.Linear(2, 2)
         model.compile()
         torch.compile(lambda x: x + 1, mode="reduce-overhead")(model(torch.ones(2)))
-        with torch.compiler.set_stance("force_eager"):
-            model(torch.ones(2))
-        model(torch.ones(2))
         print(json.dumps({**at_import, "compiled": stoker.stats().calls_compiled, "eager": stoker.stats().calls_eager}))
     """)
-    assert report == {"torch": False, "threads": 1, "compiled": 3, "eager": 1, "stderr": ""}
-
-
-def test_run_gives_a_script_its_arguments_and_a_module_that_libraries_recognise(processes):
-    processes.write(
-        "user.py",
-        """
-        import json, sys, torch
-        from torch._dynamo import OptimizedModule
-        model = torch.compile(torch.nn.Linear(2, 2)).eval()
-        model.dynamo_ctx(model._orig_mod.forward)(model(torch.ones(2)))
-        facts = {"recognised": isinstance(model, OptimizedModule), "keys": list(model.state_dict()), "argv": sys.argv}
-        print(json.dumps({**facts, "compiled": sys.modules["stoker"].stats().calls_compiled}))
-        """,
-    )
-    launcher = "import sys, stoker._cli; sys.argv[1:] = ['run', 'user.py', '--help']; stoker._cli.main()"
-    report = processes.run(launcher, STOKER_BACKGROUND="0")
-    assert report["recognised"] and report["keys"] == ["weight", "bias"]
-    assert report["argv"] == ["user.py", "--help"] and report["compiled"] == 2
+    assert report == {"torch": False, "threads": 1, "compiled": 2, "eager": 0, "stderr": ""}

@@ -17,7 +17,7 @@ use crate::miss::{Eager, Miss, Purpose};
 use crate::process::Process;
 use crate::report::{self, Report};
 use crate::variant::Variant;
-use crate::{Obj, counters, notices, options, raw};
+use crate::{Obj, counters, notices, raw, switches};
 
 pub struct Arguments<'py> {
     /// The wrapped callable, then its arguments, of which the last go by `names`.
@@ -106,8 +106,10 @@ impl<'a, 'py> Call<'a, 'py> {
 
     pub fn explain(compiled: &Compiled, arguments: &Arguments<'py>) -> PyResult<Bound<'py, PyDict>> {
         let report = Report::default();
-        let (result, was_compiled) = Call::new(arguments.py(), compiled, Some(&report))?.finish(arguments)?;
-        report.into_dict(result, was_compiled)
+        let call = Call::new(arguments.py(), compiled, Some(&report))?;
+        let (finished, times) = stoker_tensors::Times::during(|| call.finish(arguments));
+        let (result, was_compiled) = finished?;
+        report.into_dict(result, was_compiled, &times)
     }
 
     pub fn warm(compiled: &'a Compiled, arguments: &Arguments<'py>) -> PyResult<()> {
@@ -165,7 +167,10 @@ impl<'a, 'py> Call<'a, 'py> {
             }
         };
         let Some(built) = variant.ready() else { return Ok(Outcome::Eager) };
-        let outcome = built.installed.run(self.py, matched);
+        if let Some(report) = self.report {
+            report.about_to_run(self.py, &slot.site, &variant, inputs, &matched)?;
+        }
+        let outcome = built.installed.run(self.py, matched, self.compiled.options.backend.as_ref());
         if let Some(report) = self.report {
             report.ran(self.py, &variant, &outcome)?;
         }
@@ -201,7 +206,7 @@ impl<'a, 'py> Call<'a, 'py> {
         let options = &self.compiled.options;
         let at_full_speed =
             |variant: &&Arc<Variant>| variant.has_swapped() && !(options.fullgraph && variant.graph_break().is_some());
-        if options::eager_is_forced() {
+        if switches::stance(py) == switches::Stance::ForceEager {
             checkpoint.record(None)?;
             return Ok(Err(Eager::Forced));
         }

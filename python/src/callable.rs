@@ -141,8 +141,10 @@ impl Compiled {
         helpers(slf.py())?.call_method1("reduce", (slf,))
     }
 
-    /// Sites hold no object of the user's, so the target is all that can close a cycle.
+    /// Sites hold no object of the user's, so the target and a backend are all that can close a cycle.
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.given_options)?;
+        visit.call(&self.options.backend)?;
         visit.call(&self.target)
     }
 }

@@ -20,6 +20,8 @@ mod report;
 mod signals;
 mod site;
 mod stages;
+mod steps;
+mod switches;
 mod variant;
 
 use std::time::Duration;
@@ -97,7 +99,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(wait, module)?)?;
     module.add_function(wrap_pyfunction!(reset, module)?)?;
     module.add_function(wrap_pyfunction!(counters::counters, module)?)?;
-    module.add_function(wrap_pyfunction!(options::set_stance, module)?)?;
     devices::register(module)?;
     commands::register(module)
 }

@@ -47,7 +47,7 @@ pub enum Eager {
     Fault(String),
     #[error("a dispatch mode, a functorch transform, forward-mode differentiation or jit tracing is active")]
     Mode,
-    #[error("the stance is force_eager")]
+    #[error("the stance is force_eager, or torch._dynamo.config.disable is set")]
     Forced,
     #[error("a checkpoint is recomputing what ran eagerly")]
     Recomputation,
@@ -89,6 +89,9 @@ impl Miss<'_, '_> {
     /// Each turn of the loop waits for something, and then looks at the site afresh.
     pub fn resolve(&self, purpose: Purpose) -> PyResult<Resolution> {
         let mut policy = self.options.policy(self.py, self.process)?;
+        if policy.is_disabled {
+            return Ok(Err(Eager::Forced));
+        }
         if purpose != Purpose::Call {
             (policy.swap_after, policy.stall) = (Some(0), None);
         }

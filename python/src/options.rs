@@ -1,6 +1,5 @@
 //! The keywords of `stoker.compile`, and what they come to once the settings fill their gaps.
 
-use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
@@ -9,26 +8,7 @@ use pyo3::prelude::*;
 use stoker_config::OnMiss;
 
 use crate::process::Process;
-
-/// What `torch.compiler.set_stance` asks of every call, as a position in [`STANCES`].
-static STANCE: AtomicU8 = AtomicU8::new(0);
-const STANCES: [&str; 4] = ["default", "force_eager", "eager_on_recompile", "fail_on_recompile"];
-
-fn stance() -> &'static str {
-    STANCES[usize::from(STANCE.load(Ordering::Relaxed))]
-}
-
-pub fn eager_is_forced() -> bool {
-    STANCE.load(Ordering::Relaxed) == 1
-}
-
-/// Returns the stance that it replaces.
-#[pyfunction]
-pub fn set_stance(name: &str) -> PyResult<&'static str> {
-    let unknown = || PyValueError::new_err(format!("stance must be one of {}, not {name:?}", STANCES.join(", ")));
-    let position = STANCES.iter().position(|known| *known == name).ok_or_else(unknown)?;
-    Ok(STANCES[usize::from(STANCE.swap(position as u8, Ordering::Relaxed))])
-}
+use crate::switches::{self, Stance, Switches};
 
 /// Read from `stoker._options.Options`, which has checked them.
 #[derive(FromPyObject)]
@@ -46,6 +26,8 @@ pub struct Options {
     on_miss: Option<String>,
     recompile_limit: Option<u32>,
     pub name: Option<String>,
+    /// A `stoker._backend.Backend`, which runs the graphs.
+    pub backend: Option<Py<PyAny>>,
 }
 
 /// What a call does when no plan is ready for it.
@@ -56,14 +38,15 @@ pub struct Policy {
     pub stall: Option<Duration>,
     pub on_miss: OnMiss,
     pub recompile_limit: u32,
+    pub is_disabled: bool,
 }
 
 impl Options {
     pub fn policy(&self, py: Python<'_>, process: &Process) -> PyResult<Policy> {
-        let settings = &process.settings;
-        let on_miss = match (stance(), &self.on_miss) {
-            ("eager_on_recompile", _) => OnMiss::Eager,
-            ("fail_on_recompile", _) => OnMiss::Raise,
+        let (settings, torchs) = (&process.settings, Switches::read(py)?);
+        let on_miss = match (switches::stance(py), &self.on_miss) {
+            (Stance::EagerOnRecompile, _) => OnMiss::Eager,
+            (Stance::FailOnRecompile, _) => OnMiss::Raise,
             (_, Some(word)) => {
                 word.parse().map_err(|_| PyValueError::new_err(format!("on_miss cannot be {word:?}")))?
             }
@@ -83,7 +66,8 @@ impl Options {
             swap_after,
             stall: stall.filter(|_| swap_after.is_none() && !self.fullgraph),
             on_miss,
-            recompile_limit: self.recompile_limit.unwrap_or(settings.recompile_limit),
+            recompile_limit: self.recompile_limit.or(torchs.recompile_limit).unwrap_or(settings.recompile_limit),
+            is_disabled: torchs.is_disabled,
         })
     }
 }

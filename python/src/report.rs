@@ -1,6 +1,6 @@
 //! Says what happened: for `stoker.explain`, and on standard error for `STOKER_LOG`.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::fmt::Display;
 use std::io::Write;
 use std::sync::Arc;
@@ -8,31 +8,91 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use stoker_config::Log;
+use stoker_ir::graph::Graph;
 use stoker_ir::plan::{Capture, Plan, Stop, StopKind};
 use stoker_ir::program::{Lowered, Program, Step};
 use stoker_ir::script::Ending;
-use stoker_script::Outcome;
+use stoker_script::{Match, Outcome};
+use stoker_tensors::Times;
+use stoker_torch::State;
 
-use crate::Obj;
 use crate::callable::helpers;
 use crate::job::Job;
 use crate::miss::Eager;
 use crate::process::Process;
+use crate::raw::Context;
 use crate::site::Site;
-use crate::variant::{self, Origin, Variant};
+use crate::steps::{self, Shown};
+use crate::variant::{self, Built, Origin, Variant};
+use crate::{Obj, signals, stages, switches};
 
 /// The plans that one call ran, and why parts of it ran without one.
 #[derive(Default)]
 pub struct Report {
-    variants: RefCell<Vec<Arc<Variant>>>,
+    plans: RefCell<Vec<Used>>,
     eager_reasons: RefCell<Vec<String>>,
+    /// The objects that the call's first plan took from the program.
+    found: OnceCell<Vec<Py<PyAny>>>,
+}
+
+struct Used {
+    site: Arc<Site>,
+    variant: Arc<Variant>,
+    /// The same trace made afresh, since a plan knows no source lines and its break's may have moved.
+    located: Option<Capture>,
+}
+
+impl Used {
+    fn graph_break(&self) -> Option<&Stop> {
+        let planned = self.variant.graph_break()?;
+        let fresh = self.located.as_ref().and_then(|capture| capture.stop.as_ref());
+        Some(fresh.filter(|fresh| fresh.code == planned.code).unwrap_or(planned))
+    }
+
+    /// For each graph that does work, its forward and backwards with their steps.
+    fn programs(&self, times: &Times) -> Vec<Vec<Vec<Shown>>> {
+        let Some(Built { plan, installed, .. }) = self.variant.ready() else { return Vec::new() };
+        let of_graph = |(number, graph): (usize, &Graph)| {
+            let fresh = self.located.as_ref().and_then(|capture| capture.graphs.get(number));
+            let (located, lowered) = (fresh.filter(|fresh| fresh.nodes == graph.nodes), &plan.lowered[number]);
+            let show = |(position, program)| {
+                let seconds = |step| Some(times.of(&installed.graphs()[number], position, step)?.as_secs_f64());
+                steps::show(lowered, program, located, seconds)
+            };
+            programs(lowered).enumerate().map(show).collect()
+        };
+        plan.capture.graphs.iter().enumerate().filter(|(_, graph)| variant::does_work(graph)).map(of_graph).collect()
+    }
 }
 
 impl Report {
-    pub fn ran(&self, py: Python<'_>, variant: &Arc<Variant>, outcome: &Outcome) -> PyResult<()> {
-        if !self.variants.borrow().iter().any(|known| Arc::ptr_eq(known, variant)) {
-            self.variants.borrow_mut().push(variant.clone());
+    pub fn about_to_run(
+        &self,
+        py: Python<'_>,
+        site: &Arc<Site>,
+        variant: &Arc<Variant>,
+        inputs: &[Obj],
+        matched: &Match,
+    ) -> PyResult<()> {
+        self.found.get_or_init(|| matched.found.iter().map(|found| found.clone().unbind()).collect());
+        if self.plans.borrow().iter().any(|known| Arc::ptr_eq(&known.variant, variant)) {
+            return Ok(());
         }
+        let request = stoker_trace::Request {
+            entry: site.entry.clone(),
+            inputs: inputs.iter().map(|input| input.clone().unbind()).collect(),
+            state: State::capture(py)?,
+            dynamic: site.dynamic,
+            history: variant.history.clone(),
+            with_lines: true,
+            cancel: Arc::default(),
+        };
+        let located = signals::deferring(py, || Ok(stages::trace_here(py, &request, &Context::copy(py)?).ok()))?;
+        self.plans.borrow_mut().push(Used { site: site.clone(), variant: variant.clone(), located });
+        Ok(())
+    }
+
+    pub fn ran(&self, py: Python<'_>, variant: &Arc<Variant>, outcome: &Outcome) -> PyResult<()> {
         let captured_nothing = variant.ready().is_some_and(|built| built.plan.capture.script.ending == Ending::Eager);
         match (outcome, &variant.stop) {
             (_, Some(stop)) if captured_nothing => self.eager(describe_stop(py, stop)?.to_string()),
@@ -50,12 +110,13 @@ impl Report {
         }
     }
 
-    /// The fields of `stoker.Explanation`.
-    pub fn into_dict<'py>(self, result: Obj<'py>, was_compiled: bool) -> PyResult<Bound<'py, PyDict>> {
+    /// What `stoker.Explanation` is made from.
+    pub fn into_dict<'py>(self, result: Obj<'py>, was_compiled: bool, times: &Times) -> PyResult<Bound<'py, PyDict>> {
         let py = result.py();
-        let (variants, mut eager_reasons) = (self.variants.into_inner(), self.eager_reasons.into_inner());
+        let (used, mut eager_reasons) = (self.plans.into_inner(), self.eager_reasons.into_inner());
+        let variants: Vec<_> = used.iter().map(|used| &used.variant).collect();
         let plans: Vec<&Plan> = variants.iter().filter_map(|variant| Some(&*variant.ready()?.plan)).collect();
-        let breaks = variants.iter().filter_map(|variant| variant.graph_break());
+        let breaks = used.iter().filter_map(Used::graph_break);
         let breaks = breaks.map(|stop| describe_stop(py, stop)).collect::<PyResult<Vec<_>>>()?;
         if !was_compiled && eager_reasons.is_empty() {
             eager_reasons.push("no tensor work was captured between its graph breaks".into());
@@ -69,8 +130,11 @@ impl Report {
         fields.set_item("guards", variants.iter().flat_map(|variant| variant.describe_guards()).collect::<Vec<_>>())?;
         fields.set_item("schedules", each(schedules))?;
         fields.set_item("kernels", each(kernels))?;
-        let recompiles: Vec<_> = variants.iter().filter_map(|variant| variant.recompile_reason()).collect();
+        let siblings: Vec<_> = used.iter().flat_map(|used| used.site.variants(py).to_vec()).collect();
+        let recompiles: Vec<_> = siblings.iter().filter_map(|variant| variant.recompile_reason()).collect();
         fields.set_item("recompiles", recompiles)?;
+        fields.set_item("programs", used.iter().flat_map(|used| used.programs(times)).collect::<Vec<_>>())?;
+        fields.set_item("found", self.found.into_inner().unwrap_or_default())?;
         fields.set_item("eager_reasons", eager_reasons)?;
         Ok(fields)
     }
@@ -120,7 +184,7 @@ fn log(topic: &str, site: &Site, text: impl Display) {
 }
 
 pub fn log_capture(py: Python<'_>, wanted: &Log, job: &Job, capture: &Capture) -> PyResult<()> {
-    let site = &job.site;
+    let (site, wanted) = (&job.site, switches::with_torchs_topics(wanted));
     if let Some(reason) = job.recompile_reason.as_ref().filter(|_| wanted.recompiles) {
         log("recompiles", site, reason);
     }
@@ -142,13 +206,14 @@ pub fn log_capture(py: Python<'_>, wanted: &Log, job: &Job, capture: &Capture) -
 }
 
 pub fn log_kernels(wanted: &Log, site: &Site, plan: &Plan) {
-    if wanted.kernels {
+    if switches::with_torchs_topics(wanted).kernels {
         schedules(plan).iter().chain(&kernels(plan)).for_each(|text| log("kernels", site, text));
     }
 }
 
 /// Breaks are logged here so that those of cached plans are too.
 pub fn log_install(py: Python<'_>, wanted: &Log, site: &Site, variant: &Variant, plan: &Plan) -> PyResult<()> {
+    let wanted = switches::with_torchs_topics(wanted);
     if let Some(stop) = variant.stop.as_ref().filter(|stop| wanted.breaks && stop.kind != StopKind::LoopTurn) {
         log("breaks", site, describe_stop(py, stop)?);
     }
@@ -164,7 +229,7 @@ pub fn left_to_eager(py: Python<'_>, process: &Process, report: Option<&Report>,
     if let Some(report) = report {
         report.eager(format!("{} ran eagerly: {reason}", site.place));
     }
-    let wanted = &process.settings.log;
+    let wanted = switches::with_torchs_topics(&process.settings.log);
     if wanted.compiles || wanted.breaks {
         let kind = Some(std::mem::discriminant(reason));
         if site.state.with(py, |state| std::mem::replace(&mut state.logged_eager, kind)) != kind {

@@ -163,16 +163,25 @@ fn trace(py: Python<'_>, job: &Job) -> Result<Capture, Fault> {
         state: sample.state.clone(),
         dynamic: job.site.dynamic,
         history: job.site.history(py),
+        with_lines: false,
         cancel: job.cancel.clone(),
     };
     counters::TRACES.add(1);
+    trace_here(py, &request, &sample.context)
+}
+
+pub fn trace_here(
+    py: Python<'_>,
+    request: &stoker_trace::Request,
+    context: &crate::raw::Context,
+) -> Result<Capture, Fault> {
     let _relaxed = devices::spare_captures();
     pace::start_slice();
     // The caller's thread may have saved-tensor hooks, which must not be shown stand-ins.
     let autograd = py.import("torch._C._autograd").map_err(fault)?;
     let hide_hooks = |hidden: bool| autograd.call_method1("_saved_tensors_hooks_set_tracing", (hidden,))?.is_truthy();
     let were_hidden = hide_hooks(true).map_err(fault)?;
-    let capture = stoker_actors::contain(|| sample.context.run(py, || stoker_trace::trace(py, &request)));
+    let capture = stoker_actors::contain(|| context.run(py, || stoker_trace::trace(py, request)));
     hide_hooks(were_hidden).map_err(fault)?;
     capture?.map_err(fault)?.map_err(fault)
 }

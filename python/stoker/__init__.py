@@ -1,6 +1,6 @@
 """A drop-in replacement for `torch.compile` that never stalls a training run."""
 
-from stoker._api import Stats, compile, reset, stats, wait, warm
+from stoker._api import Stats, compile, export, reset, stats, wait, warm
 from stoker._breaks import Break
 from stoker._explain import Explanation, explain
 from stoker._install import install
@@ -15,6 +15,7 @@ __all__ = [
     "__version__",
     "compile",
     "explain",
+    "export",
     "install",
     "reset",
     "stats",

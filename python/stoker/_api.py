@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
+import inspect
 import sys
+import types
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from stoker import _native
+from stoker import _handover, _native
 from stoker._options import Options, check_options
+from stoker._switches import disabled_by_environment
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -24,7 +29,7 @@ def compile(  # type: ignore[misc]
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: str | None = None,
+    backend: str | Callable[..., Any] | None = None,
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
     disable: bool = False,
@@ -44,7 +49,8 @@ def compile(  # type: ignore[misc]
     Args:
         fullgraph: Raise `Unsupported` at a graph break. Each miss then waits for its trace.
         dynamic: `True` makes sizes symbolic at once, `False` never, and `None` once they change.
-        backend: `"eager"` and `"aot_eager"` run the captured graph without kernels.
+        backend: `"eager"` and `"aot_eager"` run the captured graph without kernels. A callable is given
+            each graph as a `torch.fx.GraphModule` with example inputs, and returns what runs it.
         options: `{"verify": N}` checks each plan's first N calls against ATen: 2 on a GPU, unless given.
         disable: Return `model` as it is.
         background: (`True`) Run eagerly until the plan is ready. `False` waits for it, and is the
@@ -69,9 +75,18 @@ def compile(  # type: ignore[misc]
         name=name,
         dynamic_shapes=dynamic_shapes,
     )
-    if disable or os.environ.get("TORCH_COMPILE_DISABLE") == "1":
+    if disable or disabled_by_environment():
         return (lambda target: target) if model is None else model
-    return functools.partial(wrap, options=checked) if model is None else wrap(model, checked)
+
+    def decorate(target: Callable[..., Any]) -> Any:
+        if not _handover.is_flex_attention(target):
+            return wrap(target, checked)
+        peer = "inductor" if backend in (None, "stoker") else backend
+        return _handover.compile_flex_attention(
+            target, fullgraph=fullgraph, dynamic=dynamic, backend=peer, mode=mode, options=options
+        )
+
+    return decorate if model is None else decorate(model)
 
 
 def wrap(target: Callable[..., Any], options: Options) -> Any:
@@ -84,6 +99,12 @@ def wrap(target: Callable[..., Any], options: Options) -> Any:
         from stoker._module import wrap_module
 
         return wrap_module(target, options)
+    # A decorated class stays a class, and calls of its instances are compiled.
+    if isinstance(target, type) and isinstance(
+        call := inspect.getattr_static(target, "__call__", None), types.FunctionType | _native.Compiled
+    ):
+        setattr(target, "__call__", wrap(call, options))
+        return target
     return wrap_function(target, options)
 
 
@@ -132,6 +153,19 @@ def warm(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     if native is None:
         raise TypeError(f"stoker.warm needs what stoker.compile returned, not {type(compiled).__name__}")
     _native.warm(native, args, kwargs)
+
+
+def export(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> GraphModule:
+    """Make this call, and return it as a `torch.fx.GraphModule` of ATen operators that needs no stoker.
+
+    The module is called as `target` was, with the same sizes and plain values, and shares its weights. Its `in_spec`
+    and `out_spec` are the pytree specs of `(args, kwargs)` and of the result. A graph break raises `Unsupported`.
+    """
+    if not callable(target):
+        raise TypeError(f"stoker.export needs a function, method or module, not {type(target).__name__}")
+    from stoker._export import export_call
+
+    return export_call(target, args, kwargs)
 
 
 def reset() -> None:

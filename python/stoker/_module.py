@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -18,9 +17,10 @@ from torch import nn
 
 from stoker import _native
 from stoker._api import wrap, wrap_function
+from stoker._imports import when_imported
 from stoker._options import Options
 
-_subclasses: weakref.WeakValueDictionary[tuple[type, ...], type] = weakref.WeakValueDictionary()
+_subclasses: weakref.WeakValueDictionary[tuple[type, bool], type] = weakref.WeakValueDictionary()
 
 
 class _Forward:
@@ -79,6 +79,12 @@ class CompiledModule(nn.Module):
         else:
             super().__setattr__(name, value)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Also takes a checkpoint of `torch.compile`'s wrapper, whose keys go through `_orig_mod`."""
+        for key in [key for key in state_dict if key.startswith(f"{prefix}_orig_mod.")]:
+            state_dict[prefix + key.removeprefix(f"{prefix}_orig_mod.")] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return wrap_module, (self._orig_mod, _native.options_of(self._compiled_call))
 
@@ -108,12 +114,17 @@ def _set_class(wrapper: CompiledModule, subclass: type) -> None:
 
 
 def _subclass_of(base: type, options: Options) -> Any:
-    bases: tuple[type, ...] = (CompiledModule, base)
-    # Libraries know what `torch.compile` returns by its class. One that will ask has imported it already.
-    if options.from_torch_compile and (peer := sys.modules.get("torch._dynamo.eval_frame")) and base is not nn.Module:
-        bases += (peer.OptimizedModule,)
-    if (subclass := _subclasses.get(bases)) is None:
+    # Libraries know what `torch.compile` returns by its class. One that asks must import it first.
+    passes_for_torchs = options.from_torch_compile and base is not nn.Module
+    if (subclass := _subclasses.get((base, passes_for_torchs))) is None:
         body = {"__slots__": ()} | {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-        subclass = types.new_class(base.__name__, bases, exec_body=lambda names: names.update(body))
-        _subclasses[bases] = subclass
+        subclass = types.new_class(base.__name__, (CompiledModule, base), exec_body=lambda names: names.update(body))
+        _subclasses[base, passes_for_torchs] = subclass
+        if passes_for_torchs:
+            when_imported("torch._dynamo.eval_frame", functools.partial(_inherit_torchs, weakref.ref(subclass)))
     return subclass
+
+
+def _inherit_torchs(reference: weakref.ref[type], peer: Any) -> None:
+    if (subclass := reference()) is not None and not issubclass(subclass, peer.OptimizedModule):
+        subclass.__bases__ += (peer.OptimizedModule,)

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from stoker._native import StokerWarning
+from stoker._backend import Backend
+from stoker._notices import notice
+from stoker._switches import LARGEST_COUNT, default_dynamic
 
 BACKEND_USES_KERNELS = {None: True, "stoker": True, "inductor": True, "eager": False, "aot_eager": False}
 MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-LARGEST_COUNT = 2**31 - 1
 
 
 class Options(NamedTuple):
-    """What the extension reads. `None` leaves the choice to the settings."""
+    """What the extension reads. `None` leaves the choice to the settings.
+
+    A pickled module holds these by position, so new ones go last.
+    """
 
     fullgraph: bool = False
     dynamic: bool | None = None
     kernels: bool = True
-    freezing: bool = False
-    autotune: bool = False
-    cuda_graphs: bool = False
     verify: int | None = None
     background: bool | None = None
     swap_after: int | None = None
@@ -31,17 +31,26 @@ class Options(NamedTuple):
     recompile_limit: int | None = None
     name: str | None = None
     from_torch_compile: bool = False
+    freezing: bool = False
+    autotune: bool = False
+    cuda_graphs: bool = False
+    backend: Callable[..., Any] | None = None
 
 
 def check_options(
     *, backend: Any, mode: Any, options: Any, dynamic_shapes: Any, background: Any, swap_after: Any, **rest: Any
 ) -> Options:
     if callable(backend):
-        raise ValueError("stoker does not hand graphs to a callable backend; leave backend out, or use torch.compile")
+        given = {"mode": None if mode == "default" else mode, "options": options}
+        rest["backend"] = Backend(backend, {name: value for name, value in given.items() if value})
+        # It expects its graph at the first call, and may build for the sizes of its examples alone.
+        background = background if background is not None or swap_after is not None else False
+        rest["dynamic"] = False if rest["dynamic"] is None else rest["dynamic"]
+        backend, mode, options = "eager", None, None
+    if rest["dynamic"] is None:
+        rest["dynamic"] = default_dynamic()
     if dynamic_shapes is not None:
-        raise ValueError(
-            "stoker does not take dynamic_shapes; pass dynamic=True, or let sizes become symbolic as they change"
-        )
+        notice("stoker ignores dynamic_shapes; a size becomes symbolic once it changes, or at once with dynamic=True")
     _one_of("backend", backend, BACKEND_USES_KERNELS)
     _one_of("mode", mode, MODES)
     _one_of("on_miss", rest["on_miss"], (None, "compile", "eager", "raise"))
@@ -69,8 +78,7 @@ def _verified_calls(options: Any) -> int | None:
     _one_of('options["freezing"]', options.get("freezing", False), (False, True))
     _count('options["verify"]', options.get("verify"))
     if ignored := sorted(map(str, options.keys() - {"freezing", "verify"})):
-        notice = f"stoker ignores the options {', '.join(ignored)}; its own are freezing and verify"
-        warnings.warn(notice, StokerWarning, stacklevel=4)
+        notice(f"stoker ignores the options {', '.join(ignored)}; its own are freezing and verify")
     return options.get("verify")
 
 

@@ -1,27 +1,28 @@
-"""`stoker run`: runs a script as `python` would, with `torch.compile` routed to stoker."""
+"""`stoker run`: becomes `python`, with `torch.compile` routed to stoker there and in every Python that it starts."""
 
 from __future__ import annotations
 
-import runpy
+import os
 import sys
 from pathlib import Path
-
-from stoker._install import install
 
 USAGE = "usage: stoker run SCRIPT [ARGS...]\n       stoker run -m MODULE [ARGS...]"
 
 
 def main(arguments: list[str]) -> None:
     match arguments:
-        case ["-m", module, *rest]:
-            sys.argv, sys.path[0] = [module, *rest], str(Path.cwd())
-            install()
-            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        case ["-h" | "--help"]:
+            print(USAGE)
+            return
+        case ["-m", _, *_]:
+            pass
         case [script, *_] if not script.startswith("-"):
             if not Path(script).exists():
                 raise SystemExit(f"stoker run: there is no file {script}")
-            sys.argv, sys.path[0] = list(arguments), str(Path(script).resolve().parent)
-            install()
-            runpy.run_path(script, run_name="__main__")
         case _:
             raise SystemExit(USAGE)
+    startup = str(Path(__file__).with_name("_startup"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
+    # torchrun starts Python with -u, so that each rank's output comes in time.
+    flags = ["-u"] if getattr(sys.stdout, "write_through", False) else []
+    os.execv(sys.executable, [sys.executable, *flags, *arguments])

@@ -27,13 +27,19 @@ from stoker import _models
 
 LIBRARY_FOLDERS = [sysconfig.get_path("stdlib"), os.path.dirname(torch.__file__)]
 
+_HINTS = ["mark_dynamic", "maybe_mark_dynamic", "mark_unbacked", "mark_static", "mark_static_address"]
+
 # By module, since the tracer must not import those that the program has not.
 _TORCH_FUNCTIONS = {
-    "torch.compiler": {"is_compiling": "true", "is_dynamo_compiling": "true", "is_exporting": "false"},
+    "torch.compiler": {"is_compiling": "true", "is_dynamo_compiling": "true", "is_exporting": "false"}
+    | {"cudagraph_mark_step_begin": "nothing", "allow_in_graph": "first_argument"},
     "torch._utils": {"is_compiling": "true"},
-    "torch._dynamo": {"graph_break": "break", "is_compiling": "true"},
+    "torch._dynamo": {"graph_break": "break", "skip_frame": "break", "is_compiling": "true"}
+    | dict.fromkeys(_HINTS, "nothing"),
+    "torch.nn.attention.flex_attention": {"flex_attention": "handed_over"},
+    "stoker": {"compile": "first_argument"},
     "torch.random": {"get_rng_state": "generator_state"},
-    "torch": {"_check": "check"},
+    "torch": {"compile": "first_argument", "_check": "check"},
     "torch.optim.optimizer": {"_get_value": "model step_count", "_stack_if_compiling": "model unstacked"},
     **{f"torch.optim.{name}": {f"_fused_{name}": "around unfused"} for name in ("adam", "sgd", "adagrad")},
     "torch.autograd": {"_make_grads": "model seeds_for"},

@@ -44,6 +44,8 @@ pub struct Request {
     pub dynamic: Option<bool>,
     /// What the site's earlier plans saw.
     pub history: History,
+    /// Whether the graphs are to say which source line made each value.
+    pub with_lines: bool,
     pub cancel: Arc<AtomicBool>,
 }
 

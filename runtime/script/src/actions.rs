@@ -41,12 +41,14 @@ pub(crate) struct Run<'py> {
     found: std::vec::IntoIter<Obj<'py>>,
     bindings: Bindings,
     pub committed: bool,
+    /// Runs the graphs in place of their schedules.
+    pub backend: Option<Obj<'py>>,
 }
 
 impl<'py> Run<'py> {
     pub fn new(py: Python<'py>, vars: u32, found: stoker_guards::Match<'py>) -> Run<'py> {
         let vars = vec![None; vars as usize];
-        Run { py, vars, found: found.found.into_iter(), bindings: found.bindings, committed: false }
+        Run { py, vars, found: found.found.into_iter(), bindings: found.bindings, committed: false, backend: None }
     }
 
     pub fn get(&self, var: Var) -> Result<&Obj<'py>, RunError> {
@@ -70,8 +72,11 @@ impl<'py> Run<'py> {
             Action::Let(var, make) => self.vars[var.index()] = Some(self.make(make, constant)?),
             Action::Graph { graph, inputs, objects, outputs } => {
                 let (inputs, objects) = (self.all(inputs)?, self.all(objects)?);
-                let results =
-                    graphs[*graph].run(self.py, &inputs, &objects, &mut self.bindings, &mut self.committed)?;
+                let (graph, bindings, committed) = (&graphs[*graph], &mut self.bindings, &mut self.committed);
+                let results = match &self.backend {
+                    None => graph.run(self.py, &inputs, &objects, bindings, committed)?,
+                    Some(backend) => graph.run_through(backend, &inputs, &objects, bindings, committed)?,
+                };
                 for (var, result) in outputs.iter().zip(results) {
                     self.vars[var.index()] = Some(result);
                 }

@@ -53,6 +53,10 @@ impl Installed {
         &self.plan
     }
 
+    pub fn graphs(&self) -> &[Arc<Executable>] {
+        &self.graphs
+    }
+
     pub fn matches<'py>(&self, py: Python<'py>, inputs: &[Obj<'py>], state: &State) -> Option<Match<'py>> {
         self.guards.find(py, inputs, state)
     }
@@ -63,9 +67,11 @@ impl Installed {
     }
 
     /// Runs the script on a match of this plan's own guards.
-    pub fn run<'py>(&self, py: Python<'py>, found: Match<'py>) -> Outcome<'py> {
+    /// For `backend`, see [`Executable::run_through`].
+    pub fn run<'py>(&self, py: Python<'py>, found: Match<'py>, backend: Option<&Py<PyAny>>) -> Outcome<'py> {
         let script = &self.plan.capture.script;
         let mut run = Run::new(py, script.vars, found);
+        run.backend = backend.map(|backend| backend.bind(py).clone());
         match self.act(py, &mut run).and_then(|()| self.end(&run)) {
             Ok(outcome) => outcome,
             Err(RunError::Raise(error)) => Outcome::Raise(error),

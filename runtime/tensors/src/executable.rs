@@ -39,6 +39,7 @@ pub struct Executable {
     device: Device,
     /// Set until CUDA graphs are turned on, which waits for the verified calls.
     wants_cuda_graphs: AtomicBool,
+    pub(crate) fx: pyo3::sync::PyOnceLock<crate::fx::Module>,
 }
 
 pub(crate) fn forward_nodes(graph: &Graph) -> &[stoker_ir::graph::Node] {
@@ -76,6 +77,7 @@ impl Executable {
             verifier: OnceLock::new(),
             device: stoker_passes::kernel_device(graph),
             wants_cuda_graphs: AtomicBool::new(false),
+            fx: pyo3::sync::PyOnceLock::new(),
         }))
     }
 
@@ -113,11 +115,7 @@ impl Executable {
         let verifier = self.verifier.get().filter(|verifier| verifier.is_due());
         let captured = (verifier.is_some() || !self.random_devices.is_empty())
             && matches!(self.device, Device::Cuda(device) if crate::cuda::is_capturing(self.torch, device));
-        let random = if self.random_devices.is_empty() || captured {
-            Snapshot::default()
-        } else {
-            Snapshot::take(py, self.torch, &self.random_devices, objects)?
-        };
+        let random = if captured { Snapshot::default() } else { self.random_state(py, objects)? };
         match verifier {
             Some(verifier) if !captured => verifier.check(py, self, inputs, objects, bindings, &random)?,
             None if self.wants_cuda_graphs.load(Ordering::Relaxed) => self.turn_on_cuda_graphs(),
@@ -155,6 +153,14 @@ impl Executable {
         }
         let outputs = self.graph.outputs.iter().map(|output| self.output(output, inputs, &results, bindings));
         Ok(outputs.collect::<PyResult<_>>()?)
+    }
+
+    #[inline]
+    pub(crate) fn random_state(&self, py: Python<'_>, objects: &[Obj<'_>]) -> PyResult<Snapshot> {
+        if self.random_devices.is_empty() {
+            return Ok(Snapshot::default());
+        }
+        Snapshot::take(py, self.torch, &self.random_devices, objects)
     }
 
     /// Returns the graph's results, then what else the backward needs.
@@ -242,7 +248,7 @@ impl Executable {
 }
 
 #[cold]
-fn undo(py: Python<'_>, failure: Failure, random: &Snapshot) -> RunError {
+pub(crate) fn undo(py: Python<'_>, failure: Failure, random: &Snapshot) -> RunError {
     match (random.restore(py), failure) {
         (Err(error), _) => RunError::Raise(error),
         (_, Failure::Fault(reason)) => RunError::Fault(reason),

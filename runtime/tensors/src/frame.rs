@@ -67,7 +67,7 @@ impl Memory<'_> {
         self.tensors[buffer] = Some(tensor);
     }
 
-    fn run(&mut self, steps: &[Native]) -> Result<(), Failure> {
+    pub fn run(&mut self, steps: &[Native]) -> Result<(), Failure> {
         for step in steps {
             match step {
                 Native::Kernel(launch) => launch.run(self)?,
@@ -232,7 +232,11 @@ impl Schedule {
         let mut frame = Frame { py, schedule: self, memory, objects, borrowed: &[], _arena: arena };
         frame.place_inputs(inputs)?;
 
-        for stretch in &self.stretches {
+        let is_watched = crate::watch::is_wanted(py)?;
+        if is_watched {
+            crate::watch::run(&mut frame)?;
+        }
+        for stretch in if is_watched { &[] } else { self.stretches.as_slice() } {
             match stretch {
                 Stretch::Native { steps, work } => {
                     let memory = &mut frame.memory;

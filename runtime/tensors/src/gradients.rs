@@ -31,7 +31,7 @@ pub(crate) struct Variant {
     arrived: Vec<bool>,
     /// The inputs whose gradients it leaves out.
     unwanted: Vec<usize>,
-    schedule: Schedule,
+    pub schedule: Schedule,
     sharing: Vec<(usize, Sharing)>,
     /// By saved tensor: whether a later backward through the other results may still use it, as in eager.
     pub survivors: Vec<bool>,
@@ -123,6 +123,11 @@ impl Gradients {
         gradients.variants = Mutex::new(variants.collect::<PyResult<_>>()?);
         crate::node::preload(py)?;
         Ok(Some(gradients))
+    }
+
+    /// By position in [`LoweredBackward::variants`].
+    pub fn built(&self, position: usize) -> Option<Arc<Variant>> {
+        self.variants.lock().ok()?.get(position).cloned()
     }
 
     pub fn saved(&self) -> &[Saved] {

@@ -23,16 +23,19 @@ struct Differentiable {
     in_place: bool,
 }
 
+/// The pure operators that torch derives from in-place ones, such as `copy` and `zero`, have no derivative.
+pub(crate) fn in_place_twin(py: Python<'_>, torch: &Torch, name: &str) -> PyResult<Option<String>> {
+    let generated = torch.module(py).getattr("Tag")?.getattr("generated")?;
+    let derived = name == "aten.copy.default" || torch.operator(py, name)?.getattr("tags")?.contains(generated)?;
+    let twin = name.rsplit_once('.').filter(|_| derived).map(|(base, overload)| format!("{base}_.{overload}"));
+    Ok(twin.filter(|twin| torch.operator(py, twin).is_ok()))
+}
+
 impl Differentiable {
-    /// The pure twins that torch derives from in-place operators, such as `copy` and `zero`, have no derivative.
     fn find(py: Python<'_>, torch: &Torch, name: &str) -> PyResult<Differentiable> {
-        let generated = torch.module(py).getattr("Tag")?.getattr("generated")?;
-        let derived = name == "aten.copy.default" || torch.operator(py, name)?.getattr("tags")?.contains(generated)?;
-        let twin = name.rsplit_once('.').filter(|_| derived).map(|(base, overload)| format!("{base}_.{overload}"));
-        match twin.and_then(|twin| Operator::find(py, torch, &twin).ok()) {
-            Some(operator) => Ok(Differentiable { operator, in_place: true }),
-            None => Ok(Differentiable { operator: Operator::find(py, torch, name)?, in_place: false }),
-        }
+        let twin = in_place_twin(py, torch, name)?;
+        let operator = Operator::find(py, torch, twin.as_deref().unwrap_or(name))?;
+        Ok(Differentiable { operator, in_place: twin.is_some() })
     }
 }
 

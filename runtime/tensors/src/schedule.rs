@@ -20,6 +20,7 @@ use crate::layer::{self, Epilogue, Layer, Producer, Weights};
 use crate::masks::Mask;
 use crate::matmul::Product;
 use crate::numbers::{Number, Numbers, Span};
+use crate::watch::{self, Label};
 
 /// A [`program::Window`] whose sizes are in the table.
 pub(crate) struct Window {
@@ -70,6 +71,7 @@ pub(crate) struct Schedule {
     /// The bytes of each slot of the arena, and the buffers that lie there.
     pub slots: Vec<(Number, Vec<usize>)>,
     pub stretches: Vec<Stretch>,
+    pub labels: Vec<Label>,
     /// How many frozen weights its layers pack.
     pub packed_weights: usize,
     pub outputs: Vec<Option<Window>>,
@@ -238,9 +240,11 @@ impl Schedule {
             operators: FxHashMap::default(),
             packed_weights: FxHashMap::default(),
         };
+        let mut labels = Vec::new();
         for (position, (step, buffers)) in program.steps.iter().zip(&uses).enumerate() {
             buffers.iter().for_each(|buffer| linker.allocate(*buffer));
             linker.step(py, step, kernels)?;
+            watch::label(&mut labels, step, position, &linker.stretches);
             for &buffer in buffers {
                 if last_use[buffer.index()] == Some(position) && !linker.in_arena(buffer) {
                     linker.push(Native::Release(buffer.index()), None);
@@ -284,6 +288,7 @@ impl Schedule {
             graphs,
             slots,
             stretches,
+            labels,
             packed_weights,
             outputs,
         })

@@ -176,6 +176,10 @@ impl<'py> Tracer<'_, 'py> {
                     return Err(self.stop(Halt::Arrived));
                 }
             }
+            if self.request.with_lines && !frame.model {
+                let code = &frame.code;
+                self.recorder.enter_line(self.py, &code.file, located.line, &code.name, code.library)?;
+            }
             match self.step(frame, located.instr) {
                 Ok(Some(exit)) => return Ok(exit),
                 Ok(None) => {}

@@ -1,0 +1,1 @@
+"""An `Explanation` as text, and as a page."""
