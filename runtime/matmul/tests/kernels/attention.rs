@@ -174,11 +174,15 @@ impl Case {
 
     fn check(&self, rng: &mut Rng) {
         let (exact, wanted) = (self.exact(), [(); 3].map(|()| rng.u8(..8) > 0));
+        // A score's rounding error, which grows with the largest that it can be, is a weight's relative error.
+        let relative = f64::from(f32::EPSILON * (8.0 + 2.0 * self.scale() * self.sizes[4] as f32));
+        // Later cases must not depend on how many instruction sets there are.
+        let rng = &mut rng.fork();
         for kernels in Kernels::available() {
             let context = format!("{} on {:?}", kernels.name, self.sizes);
             let [alone, others @ ..] = [1, 3, 16].map(|threads| self.run(rng, kernels, threads, wanted));
             for (which, (found, exact)) in alone.iter().zip(&exact).enumerate() {
-                let bound = 3e-6 * exact.iter().filter(|x| x.is_finite()).fold(1.0, |most, x| x.abs().max(most));
+                let bound = relative * exact.iter().filter(|x| x.is_finite()).fold(1.0, |most, x| x.abs().max(most));
                 for (at, (found, exact)) in found.iter().flatten().zip(exact).enumerate() {
                     let agrees = (f64::from(*found) - exact).abs() <= bound || found.is_nan() && exact.is_nan();
                     assert!(agrees, "result {which} at {at}: {found} for {exact}, {context}");
