@@ -138,3 +138,13 @@ def test_an_exception_that_leaves_a_broken_handler_has_its_frames():
     with pytest.raises(KeyError) as caught:
         stoker.compile(fails, background=False, backend="eager")(torch.ones(2))
     assert (caught.traceback[-1].name, caught.traceback[-1].lineno + 1) == ("fails", fails.__code__.co_firstlineno + 2)
+
+
+def test_an_exception_from_before_the_call_can_be_raised_into_a_broken_exit():
+    body = "with contextlib.ExitStack() as stack:\n    stack.callback(opaque, 0)\n    raise GAIN"
+    assert_agrees(body, "GAIN = KeyError()")
+
+
+@pytest.mark.parametrize("change", ["xs.append(7)", "xs.clear()"])
+def test_an_iterator_that_was_passed_in_moves_before_its_list_changes(change):
+    assert_agrees(f"taken = list(ys)\n{change}\nreturn taken", "ys = iter(xs)", "print(*ys, file=SINK); ys = iter(xs)")

@@ -9,11 +9,18 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import itertools
 import random
 import re
+import sys
 import unittest
+import warnings
 
 from fuzz.case import Case
+from fuzz.run import Run
+
+# Calls and returns. A longer test mostly repeats itself.
+MOST_EVENTS = 800
 
 MODULES = """
     augassign binop bisect bool class collections compare contains contextlib copy dataclasses decorators defaultdict
@@ -27,7 +34,14 @@ MODULES = """
 UNSUITABLE = re.compile(
     r"gc\b|gc_collect|refcount|weakref|__del__|getsizeof|sizeof|_getframe|settrace|[rR]ecursion|thread|subprocess|TESTFN"
     r"|bigmem|cpython_only|impl_detail|random|randrange|shuffle|pickle|maxsize|\d{4}|\*\* ?\d"
-    r"|free_after|async|unraisable"
+    r"|free_after|BadHash|async|unraisable"
+)
+
+# These do what docs/tracing.md lists as differences: they change a container under its iterator or a key's hash under
+# its dict, damage an OrderedDict, print a set that holds itself, or replace a builtin that stoker's own code calls.
+DIFFERING = re.compile(
+    "test_(iter_with_altered_data|runtime_error_on_empty_deque|mutating_iteration_delete|dict_(delitem|pop|popitem|clear)$"
+    "|cyclical_repr|lru_reentrancy_with_len)"
 )
 
 PRELUDE = """
@@ -59,11 +73,30 @@ def tests_of(module: str) -> list[tuple[str, str]]:
 
 def case_of(module: str, name: str, method: str) -> Case | None:
     function = getattr(getattr(importlib.import_module(module), name), method)
-    if not inspect.isfunction(function) or UNSUITABLE.search(method + inspect.getsource(function)):
+    if not inspect.isfunction(function) or DIFFERING.match(method):
+        return None
+    if UNSUITABLE.search(method + inspect.getsource(function)):
         return None
     source = f"main = importlib.import_module({module!r}).{name}.{method}"
     options = {"background": False, "backend": "eager", "recompile_limit": 2}
-    return Case(source, [f"call(prepared({module!r}, {name!r}, {method!r}))"], options, prelude="cpython")
+    case = Case(source, [f"call(prepared({module!r}, {name!r}, {method!r}))"], options, prelude="cpython")
+    return case if is_short(case) else None
+
+
+def is_short(case: Case) -> bool:
+    events = itertools.count()
+
+    def count(*_: object) -> None:
+        if next(events) > MOST_EVENTS:
+            sys.setprofile(None)
+
+    sys.setprofile(count)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            Run(case)
+    finally:
+        sys.setprofile(None)
+    return next(events) <= MOST_EVENTS
 
 
 def generate(chance: random.Random) -> Case | None:

@@ -35,7 +35,7 @@ class Run:
         module = sys.modules["generated"] = types.ModuleType("generated")
         self.namespace = vars(module)
         self.namespace.update({name: getattr(self, name) for name in HELPERS})
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         exec(code_of(importlib.import_module(f"fuzz.{case.prelude}").PRELUDE), self.namespace)
         exec(code_of(case.source), self.namespace)
         self.main = self.cautious_main = self.namespace["main"]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyBaseException, PyRuntimeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt};
@@ -139,6 +139,13 @@ impl<'py> Frame<'py> {
 
     /// Lets CPython run the rest.
     pub fn finish(self) -> PyResult<Obj<'py>> {
+        // CPython hands a caught exception's traceback to `__exit__` without checking that there is one.
+        if matches!(self.current().instr, Instr::PushHandled | Instr::ExitWithException)
+            && let Ok(exception) = self.peek(1)?.cast_into::<PyBaseException>()
+            && PyErr::from_value(exception.clone().into_any()).traceback(self.py()).is_none()
+        {
+            self.add_to_traceback(PyErr::from_value(exception.into_any())).into_value(self.py());
+        }
         let Frame { state, dead: _kept_until_the_end, .. } = self;
         state.finish()
     }

@@ -267,6 +267,7 @@ impl Worker {
         if delivery.count > MOST_DELIVERIES {
             return Err(format!("{MOST_DELIVERIES} workers died while building it"));
         }
+        batch.iter().try_for_each(|(_, kernel)| kernel.verify()).map_err(|invalid| invalid.to_string())?;
         let Delivery { lane, entry, .. } = delivery;
         let span = build_span(batch.len(), lane.target, delivery.age());
         if let Some(parent) = traceparent {

@@ -1,6 +1,6 @@
 //! The builtin functions that look at the interpreter's own state, and numbers that stay symbols.
 
-use pyo3::exceptions::PyWarning;
+use pyo3::exceptions::{PyTypeError, PyWarning};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use stoker_ir::guard::Access;
@@ -59,7 +59,9 @@ impl<'py> Tracer<'_, 'py> {
             ("builtins", "delattr", [object, name]) => {
                 self.set_attr(object, &self.attribute_name(name)?, None).map(none)?
             }
-            ("builtins", "vars", [object]) => self.get_attr(object, "__dict__")?,
+            ("builtins", "vars", [object]) => self
+                .find_attr(object, "__dict__")?
+                .ok_or_else(|| PyTypeError::new_err("vars() argument must have __dict__"))?,
             ("builtins", "id", [value]) => self.id_of(value)?,
             ("builtins", "hash", [value]) => self.hash_of(call.callee, value)?,
             ("builtins", "iter", [iterable]) => self.iter(iterable)?,

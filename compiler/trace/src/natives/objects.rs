@@ -6,7 +6,7 @@ use pyo3::types::{PyIterator, PyString, PyType};
 use stoker_ir::guard::Access;
 
 use super::NativeCall;
-use crate::protocols::caught::Traceback;
+
 use crate::tracer::{Args, Note, Tracer};
 use crate::{Obj, breaks};
 
@@ -55,7 +55,7 @@ impl<'py> Tracer<'_, 'py> {
             ("builtins.object" | "builtins.NoneType", "__eq__" | "__lt__" | "__le__" | "__gt__" | "__ge__", [_]) => {
                 self.py.NotImplemented().into_bound(self.py)
             }
-            (_, "with_traceback", [traceback]) if traceback.is_exact_instance_of::<Traceback>() => receiver.clone(),
+            (_, "with_traceback", [traceback]) if self.restores_traceback(receiver, traceback)? => receiver.clone(),
             ("builtins.object", "__hash__", []) => self.id_of(receiver)?,
             ("builtins.type", "__instancecheck__", [value]) => self.boolean(self.is_plain_instance(value, receiver)?),
             ("builtins.type", "__subclasscheck__", [class]) | ("_abc", "_abc_subclasscheck", [class])

@@ -129,6 +129,13 @@ impl<'py> Tracer<'_, 'py> {
         Ok(())
     }
 
+    /// Moves the latest effect ahead of all others, and so of every change to a container.
+    pub fn replay_latest_first(&self) {
+        let mut journal = self.journal.borrow_mut();
+        journal.effects.rotate_right(1);
+        journal.ordered += 1;
+    }
+
     /// Queues the single writes and appends made up to now. A container with a whole shadow waits until the end.
     pub fn replay_writes_so_far(&self) -> PyResult<()> {
         self.replay_changes(false)

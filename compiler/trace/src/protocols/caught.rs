@@ -66,6 +66,17 @@ impl<'py> Tracer<'_, 'py> {
         }
     }
 
+    /// Whether this is a stand-in for a traceback, which may be given only to its own exception. That changes nothing.
+    pub fn restores_traceback(&self, exception: &Obj<'py>, traceback: &Obj<'py>) -> PyResult<bool> {
+        if !traceback.is_exact_instance_of::<Traceback>() {
+            return Ok(false);
+        }
+        if !self.traceback_of(exception)?.is(traceback) {
+            self.refuse_unknown_part(traceback, None)?;
+        }
+        Ok(true)
+    }
+
     /// The functions and lines that an exception has passed, innermost first.
     pub fn lines_passed(&self, exception: &Obj<'py>) -> Vec<(Obj<'py>, u32)> {
         self.journal.borrow().raised.get(&address(exception)).map(|raised| raised.lines.clone()).unwrap_or_default()

@@ -5,7 +5,6 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 use stoker_ir::guard::Access;
 
-use super::caught::Traceback;
 use crate::known::has_type;
 use crate::natives::numpy::NumpyValue;
 use crate::outside::journal::{Callee, Effect};
@@ -163,8 +162,9 @@ impl<'py> Tracer<'_, 'py> {
         if self.is_tensor(instance) {
             return self.set_tensor_field(instance, &name, value);
         }
-        // Raising the exception again gives it a traceback anyway.
-        if name == "__traceback__" && value.is_some_and(|value| value.is_exact_instance_of::<Traceback>()) {
+        if let ("__traceback__", Some(value)) = (name.as_str(), value)
+            && self.restores_traceback(instance, value)?
+        {
             return Ok(());
         }
         let changes_kind = matches!(name.as_str(), "__class__" | "__dict__" | "__code__");

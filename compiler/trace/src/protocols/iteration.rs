@@ -5,10 +5,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyIterator, PyList, PyTuple};
 use stoker_ir::guard::{Access, Path};
 
-use crate::Obj;
 use crate::frames::generator::Resumed;
 use crate::outside::journal::{Callee, Effect};
 use crate::tracer::{Args, Note, Tracer};
+use crate::{Obj, breaks};
 
 impl<'py> Tracer<'_, 'py> {
     pub fn iter(&self, iterable: &Obj<'py>) -> PyResult<Obj<'py>> {
@@ -47,7 +47,7 @@ impl<'py> Tracer<'_, 'py> {
     /// The next item of a sequence's iterator that was passed in. Its pickled form tells where it stands.
     pub fn advance_outside_iterator(&self, iterator: &Obj<'py>, path: Path) -> PyResult<Obj<'py>> {
         if self.note(iterator).is_none() {
-            let state = self.path(self.reading_method(path, "__reduce__", Vec::new()));
+            let state = self.pickled(path);
             let contents = self.contents(&self.read_existing(Access::Index(self.path(Access::Index(state, 1)), 0))?)?;
             let follower = self.c_constructor_owner(&contents.get_type())?.call_method1("__iter__", (contents,))?;
             if let Some(position) = self.read(Access::Index(state, 2))?.filter(|position| !position.is_none()) {
@@ -57,9 +57,18 @@ impl<'py> Tracer<'_, 'py> {
         }
         let note = self.note(iterator);
         let Some(Note::Follower(follower)) = note.as_deref() else { return Err(self.opaque(iterator)) };
+        let source = self.path(Access::Index(self.path(Access::Index(self.pickled(path), 1)), 0));
+        if self.found(source).is_some_and(|source| self.was_changed(&source)) {
+            return Err(self.unsupported(breaks::SIDE_EFFECT, "an iterator that was passed in walks a changed list"));
+        }
         let advance = Effect { callee: Callee::Global("builtins", "next"), args: Args::of(&[iterator, &self.none()]) };
         self.write_field(iterator, "__next__", None, advance);
+        self.replay_latest_first();
         follower.call_method0("__next__")
+    }
+
+    fn pickled(&self, path: Path) -> Path {
+        self.path(self.reading_method(path, "__reduce__", Vec::new()))
     }
 
     pub fn collect(&self, iterable: &Obj<'py>) -> PyResult<Vec<Obj<'py>>> {
