@@ -69,7 +69,7 @@ pub fn plain_argument<'py>(
         Arg::DType(dtype)
     } else if let Some((_, name)) = torch.named.iter().find(|(known, _)| object.is(known)) {
         Arg::Named((*name).into())
-    } else if let Some(device) = torch.device_of(object) {
+    } else if let Some(device) = torch.device_meant_by(object) {
         Arg::Device(device)
     } else {
         other(object)?

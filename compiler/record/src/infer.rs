@@ -16,7 +16,7 @@ use crate::numbers::{Number, Symbols};
 use crate::operator::{Operator, Returned};
 use crate::rules::{Call, Dtypes, Types, changing_fill_fits};
 use crate::session::Session;
-use crate::{Failure, Obj, layout, unsupported};
+use crate::{Failure, Obj, gpu, layout, unsupported};
 
 /// By operator and arguments, the dtypes of the results, or `None` for an error.
 pub type Samples = FxHashMap<(usize, Vec<Arg<TensorType>>), Option<Vec<Option<DType>>>>;
@@ -36,6 +36,17 @@ pub fn infer(
 ) -> Result<Inferred, Failure> {
     if let Some(inferred) = by_rule(session, py, operator, args)? {
         return Ok(inferred);
+    }
+    if gpu::is_fused_attention(operator) {
+        let types = gpu::attention(session, operator, args, |args| {
+            let hinted_type = |ty: &TensorType| {
+                let all = |sizes: &[Size]| sizes.iter().map(|size| session.symbols.hint(size).into()).collect();
+                Ok(TensorType { sizes: all(&ty.sizes), strides: all(&ty.strides), ..*ty })
+            };
+            let args = convert_all(args, &|number| Ok(hinted(&session.symbols, number)), &hinted_type)?;
+            Ok(run(session, py, operator, &args)?.1)
+        })?;
+        return Ok(Inferred { types, binds: Vec::new(), by_rule: true });
     }
     if operator.returns.is_empty() && operator.mutated(args).is_empty() {
         return Ok(Inferred { types: Vec::new(), binds: Vec::new(), by_rule: false });
@@ -118,6 +129,14 @@ fn convert_all(
     args.iter().map(one).collect()
 }
 
+fn hinted(symbols: &Symbols, number: Number) -> Number {
+    match number {
+        Number::Int(size) => Number::Int(symbols.hint(&size).into()),
+        Number::Real(real) => Number::Real(symbols.real_hint(&real).into()),
+        Number::Bool(_) => number,
+    }
+}
+
 fn sample(
     session: &Session,
     py: Python<'_>,
@@ -125,13 +144,7 @@ fn sample(
     args: &[Arg<Operand>],
 ) -> Result<Option<Vec<Option<DType>>>, Failure> {
     let symbols = &session.symbols;
-    let hinted = |number| {
-        Ok(match number {
-            Number::Int(size) => Number::Int(symbols.hint(&size).into()),
-            Number::Real(real) => Number::Real(symbols.real_hint(&real).into()),
-            Number::Bool(_) => number,
-        })
-    };
+    let hinted = |number| Ok(hinted(symbols, number));
     let shrunk = |ty: &TensorType| {
         let sizes = ty.sizes.iter().map(|size| symbols.hint(size).clamp(0, 2).into()).collect();
         Ok(TensorType::contiguous(ty.dtype, Device::Cpu, sizes))
@@ -195,14 +208,14 @@ fn run<'py>(
     args: &[Arg<TensorType>],
 ) -> Result<(Vec<Obj<'py>>, Vec<Obj<'py>>), Failure> {
     let (torch, generator) = (session.torch, operator.position("generator"));
-    if operator.is_random && generator.is_none() {
+    if operator.is_random && generator.is_none() && !gpu::is_fused_attention(operator) {
         return unsupported(format!(
             "{} with these arguments, since trying it would move the generator",
             operator.name
         ));
     }
     let _below = torch.below_autograd();
-    let attempt = |first: bool| -> PyResult<PyResult<_>> {
+    let call = |args: &[Arg<TensorType>], first: bool| -> PyResult<PyResult<_>> {
         // Zero is a good index and one a good divisor. LAPACK's pivots are 32 bits wide, and count from one.
         let value = |dtype| i64::from(if first { dtype != DType::I64 } else { dtype != DType::I32 });
         let mut device = Device::Cpu;
@@ -230,6 +243,11 @@ fn run<'py>(
             objects[position] = torch.native.bind(py).call_method1("Generator", (torch.device(py, device)?,))?;
         }
         Ok(call_as(operator.object.bind(py), operator, objects.clone()).map(|result| (objects, result)))
+    };
+    let rehearsal = gpu::rehearsal(args).filter(|_| !gpu::is_fused_attention(operator));
+    let attempt = |first| match rehearsal.as_ref().map(|on_cpu| call(on_cpu, first)).transpose()? {
+        Some(Err(error)) if !gpu::is_gpu_only(py, &error) => Ok(Err(error)),
+        _ => call(args, first),
     };
     let (objects, result) = match attempt(true)? {
         Ok(outcome) => outcome,
@@ -261,7 +279,9 @@ pub fn assemble<'py>(
     new: Vec<Obj<'py>>,
 ) -> Result<Obj<'py>, Failure> {
     let count = |kind| operator.returns.iter().filter(|returned| **returned == kind).count();
-    if count(Returned::List) > 1 || count(Returned::Other) > 0 {
+    let is_attention = gpu::is_fused_attention(operator);
+    let mut numbers = if is_attention { gpu::attention_lengths(session, py, operator, args)? } else { Vec::new() };
+    if count(Returned::List) > 1 || count(Returned::Other) > numbers.len() {
         return unsupported(format!("the kind of result that {} has", operator.name));
     }
     let list_length = new.len().saturating_sub(count(Returned::Tensor));
@@ -272,6 +292,7 @@ pub fn assemble<'py>(
             Returned::Argument(position) => to_object(py, &session.symbols, &args[*position], &mut |operand| {
                 Ok(operand.map_or(py.None().into_bound(py), |operand| session.tape().object(py, operand.id)))
             })?,
+            Returned::Other => numbers.remove(0),
             Returned::List => PyList::new(py, new.by_ref().take(list_length).collect::<Vec<_>>())?.into_any(),
             _ => new.next().ok_or_else(|| Failure::Fault(format!("too few results for {}", operator.name)))?,
         });

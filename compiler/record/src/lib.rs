@@ -9,6 +9,7 @@ mod builtins;
 mod custom;
 mod dispatch;
 mod finish;
+mod gpu;
 mod infer;
 mod layout;
 mod lines;

@@ -194,8 +194,9 @@ impl Operator {
 
     /// The arguments that this call writes.
     pub fn mutated(&self, args: &[Arg<Operand>]) -> Vec<usize> {
-        // Its schema hides that it updates the running statistics.
-        let trains = self.name == "aten.native_batch_norm.default" && args[5] == Arg::Bool(true);
+        // Their schemas hide that they update the running statistics.
+        let trains = matches!(self.name.as_str(), "aten.native_batch_norm.default" | "aten.cudnn_batch_norm.default")
+            && args[5] == Arg::Bool(true);
         let is_written = |position: usize| self.parameters[position].written || trains && matches!(position, 3 | 4);
         (0..args.len()).filter(|&position| is_written(position) && args[position] != Arg::None).collect()
     }

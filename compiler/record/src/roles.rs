@@ -28,6 +28,7 @@ const QUERIES: &str = "
     is_autocast_cache_enabled _autocast_supported_devices _get_privateuse1_backend_name _get_deterministic_algorithms
     _get_deterministic_algorithms_warn_only _get_deterministic_fill_uninitialized_memory _get_mkldnn_enabled
     _get_cudnn_enabled _get_cudnn_deterministic _get_flash_sdp_enabled _get_mem_efficient_sdp_enabled
+    _cuda_getDevice _cuda_isInBadFork
     _get_math_sdp_enabled _get_cudnn_sdp_enabled _get_overrideable_sdp_enabled _get_tracing_state _is_tracing
     _are_functorch_transforms_active _len_torch_dispatch_stack _is_fwd_grad_enabled _infer_size _log_api_usage_once
     _nn._parse_to device Size finfo iinfo Size.numel dtype.to_real dtype.to_complex

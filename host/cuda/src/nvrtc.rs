@@ -90,6 +90,8 @@ impl Nvrtc {
     /// The options must name a real architecture, since a virtual one gives no cubin.
     pub fn build(self, source: &str, options: &[String]) -> Result<Cubin, Error> {
         let source = CString::new(source).map_err(|error| Error::Rejected { log: error.to_string() })?;
+        // For a cache of its own, a newer NVRTC would initialise the driver, even in a worker.
+        let options = &[options, (self.version >= (12, 9)).then(|| "--no-cache".to_owned()).as_slice()].concat();
         let created = result::create_program(&source, Some(c"kernels.cu"));
         let program =
             Program(created.map_err(|error| Error::Call { call: "nvrtcCreateProgram", code: error.to_string() })?);

@@ -41,7 +41,7 @@ const PRECISIONS: [(i32, i32, &str); 4] = [
 
 const ATTENTION_BACKENDS: usize = 5;
 
-const LEADING: [&str; 11] = [
+const LEADING: [&str; 12] = [
     "grad mode",
     "inference mode",
     "autograd dispatch",
@@ -53,6 +53,7 @@ const LEADING: [&str; 11] = [
     "the number of torch function modes",
     "the autocast cache",
     "a dispatch mode or transform",
+    "the current CUDA device",
 ];
 
 const KEY_BYTES: usize = LEADING.len() + CONTEXT_FLAGS.len() + PRECISIONS.len() + ATTENTION_BACKENDS;
@@ -109,6 +110,7 @@ pub struct State {
     autocast: Autocast,
     function_modes: usize,
     allows_plans: bool,
+    gpu: u8,
 }
 
 impl State {
@@ -126,6 +128,7 @@ impl State {
             && switches.excluded & !understood == 0
             && dual_level.is_none_or(|level| level.extract::<i64>().is_ok_and(|level| level < 0));
 
+        let gpu = torch.current_gpu(py);
         let flipped = |bits: u64| switches.excluded & bits != 0;
         let autocast_on = flipped(keys.autocast_cpu | keys.autocast_cuda);
         let leading: [u8; LEADING.len()] = [
@@ -141,11 +144,12 @@ impl State {
             function_modes.min(255) as u8,
             u8::from(autocast.cache || !autocast_on),
             u8::from(!allows_plans),
+            gpu,
         ];
         let mut key = [0; KEY_BYTES];
         key[..LEADING.len()].copy_from_slice(&leading);
         torch.flags.read(torch, &mut key[LEADING.len()..]);
-        Ok(State { key, switches, autocast, function_modes: function_modes as usize, allows_plans })
+        Ok(State { key, switches, autocast, function_modes: function_modes as usize, gpu, allows_plans })
     }
 
     /// Equal for two states in which the same trace is right, under one version of torch.
@@ -172,8 +176,10 @@ impl State {
     }
 
     /// Gives the calling thread this state's thread-local parts, until the result is dropped. Pushes no modes.
+    /// The current GPU is not changed back: the thread is the caller's, or else the tracer's own.
     pub fn enter(&self, py: Python<'_>) -> PyResult<Entered> {
         let torch = Torch::get(py)?;
+        torch.set_current_gpu(py, self.gpu)?;
         let mut entered = torch.tls.change(|_| self.switches);
         entered.autocast = Some((torch, torch.autocast()));
         torch.set_autocast(self.autocast);

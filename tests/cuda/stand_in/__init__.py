@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import os
 import subprocess
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -53,3 +54,14 @@ def take_log() -> list[dict[str, str]]:
     take.restype = ctypes.c_char_p
     lines = (line.split() for line in take().decode().splitlines())
     return [{"kind": kind, **dict(detail.split("=") for detail in details)} for kind, *details in lines]
+
+
+def attach() -> None:
+    """Gives torch its operators, in a process that has been started on this machine."""
+    if is_active():
+        import_module("stand_in.operators")
+
+
+def importable() -> dict[str, str]:
+    """The environment in which a script can import this package."""
+    return {"PYTHONPATH": os.pathsep.join([str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])])}

@@ -53,6 +53,12 @@ def drawing(function: Callable[..., Any], generator: torch.Generator) -> Callabl
 
 
 def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__):
+        pairs = zip(operator._schema.arguments, args, strict=False)
+        args = tuple(
+            torch.tensor(arg) if str(formal.type) == "Tensor" and isinstance(arg, int | float) else arg
+            for formal, arg in pairs
+        )
     leaves, tree = pytree.tree_flatten((args, kwargs))
     devices = [
         leaf.device if isinstance(leaf, Tensor) else leaf for leaf in leaves if isinstance(leaf, Tensor | torch.device)
@@ -125,3 +131,6 @@ def install() -> None:
                 operator = getattr(getattr(torch.ops.aten, name), variant or "default")
                 if not operator.is_view:
                     library.impl(overload, functools.partial(kernel, operator), "CUDA", allow_override=True)
+
+
+install()

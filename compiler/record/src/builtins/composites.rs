@@ -54,6 +54,23 @@ impl<'py> Invocation<'_, 'py> {
         .map(Some)
     }
 
+    /// On a GPU eager may choose cuDNN's operator, which computes the same but cannot be fused.
+    pub(super) fn batch_norm_without_cudnn(&self, input: &Operand) -> Result<Option<Obj<'py>>, Failure> {
+        let session = self.this.get();
+        let is_usual = self.args.len() == 9 && self.given(1, "").is_some() && self.given(2, "").is_some();
+        let has_statistics = || self.given(3, "").is_some() && self.given(4, "").is_some();
+        let trains = || self.given(5, "").is_some_and(|training| training.is_truthy().unwrap_or(false));
+        if !matches!(input.ty.device, Device::Cuda(_))
+            || !(is_usual && (has_statistics() || trains()))
+            || session.symbols.expect(gt(input.ty.numel(), 0)).is_none()
+        {
+            return Ok(None);
+        }
+        let torch = session.torch.module(self.this.py());
+        Session::record(self.this, || torch.call_method1("native_batch_norm", self.args.get_slice(0, 8))?.get_item(0))
+            .map(Some)
+    }
+
     /// A count of sections in a tensor would decide how many results there are, so only a row of indices will do.
     pub(super) fn split_at_tensor(&self) -> Result<Option<Obj<'py>>, Failure> {
         let is_row = |ty: &stoker_ir::TensorType| {

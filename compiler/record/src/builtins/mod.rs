@@ -103,6 +103,7 @@ impl<'py> Invocation<'_, 'py> {
             {
                 return self.batched_product(name, &object, &tensor);
             }
+            "batch_norm" => return self.batch_norm_without_cudnn(&tensor),
             "tensor_split" => return self.split_at_tensor(),
             "cov" | "corrcoef" => return self.covariance(name, &object, &tensor),
             _ => return Ok(None),

@@ -7,6 +7,7 @@ use stoker_ir::guard::{Access, Check};
 use super::NativeCall;
 use super::callbacks::Answer;
 use crate::known::{address, has_type};
+use crate::outside::journal::Callee;
 use crate::protocols::raw_class_attr;
 use crate::tracer::{Args, Note, Tracer};
 use crate::{Obj, breaks};
@@ -50,6 +51,9 @@ impl<'py> Tracer<'_, 'py> {
             }
             ("check", [condition, ..]) if self.is_symbolic_number(condition) && self.assume(condition, true)? => {
                 Ok(self.none())
+            }
+            ("launch", _) => {
+                self.call_between_graphs(Callee::Value(function.clone()), &args, true).map(|_| self.none())
             }
             ("checkpoint", _) => self.call_checkpoint(function, args),
             ("report", _) => self.replay_report(function, &args),

@@ -1,11 +1,13 @@
 //! The switches behind `sdpa_kernel`. They belong to the whole process, so the tracer never turns the real ones.
 
 use pyo3::prelude::*;
+use stoker_ir::Device;
+use stoker_torch::TensorRef;
 
-use crate::Obj;
 use crate::natives::NativeCall;
 use crate::outside::journal::Callee;
 use crate::tracer::Tracer;
+use crate::{Obj, breaks};
 
 impl<'py> Tracer<'_, 'py> {
     pub(super) fn attention_intrinsic(&self, call: &NativeCall<'_, 'py>) -> PyResult<Option<Obj<'py>>> {
@@ -21,6 +23,12 @@ impl<'py> Tracer<'_, 'py> {
         }
         if call.method != "scaled_dot_product_attention" || self.attention_backends.borrow().is_empty() {
             return Ok(None);
+        }
+        let on_gpu =
+            |tensor: &Obj<'py>| TensorRef::of(tensor).is_some_and(|it| matches!(it.device(), Some(Device::Cuda(_))));
+        if call.args.values().any(on_gpu) {
+            let reason = "attention on a GPU, after its back ends were switched inside the compiled call";
+            return Err(self.unsupported(breaks::SIDE_EFFECT, reason));
         }
         let (mut args, mut as_at_entry) = (call.args.clone(), true);
         for backend in ["flash", "math"] {

@@ -1,0 +1,106 @@
+//! What differs for tensors on a GPU.
+
+use pyo3::exceptions::PyNotImplementedError;
+use pyo3::prelude::*;
+use stoker_ir::graph::Arg;
+use stoker_ir::{Device, Size, TensorType};
+
+use crate::arguments::{Operand, category, type_of};
+use crate::numbers::{Number, to_python};
+use crate::operator::Operator;
+use crate::rules::{Call, Types};
+use crate::session::Session;
+use crate::{Failure, Obj, layout, unsupported};
+
+/// The efficient kernel pads each head's log-sums to a multiple of this.
+const SUMS_ALIGNMENT: i64 = 32;
+
+pub fn is_fused_attention(operator: &Operator) -> bool {
+    let kernel = operator.base.trim_end_matches("_backward").strip_prefix("_scaled_dot_product_");
+    matches!(kernel, Some("flash_attention" | "efficient_attention" | "cudnn_attention"))
+}
+
+/// The results of a fused attention kernel, or of its backward.
+///
+/// Their layouts, and the odd tensors beside them, change from one release of torch or cuDNN to the next. So `run`
+/// tries the real kernel at the traced sizes, and each result's sizes are then put in terms of the arguments'.
+pub fn attention<'py>(
+    session: &Session,
+    operator: &Operator,
+    args: &[Arg<Operand>],
+    run: impl FnOnce(&[Arg<Operand>]) -> Result<Vec<Obj<'py>>, Failure>,
+) -> Result<Types, Failure> {
+    let (symbols, call) = (&session.symbols, Call::new(session, operator, args));
+    let unusual = || unsupported(format!("{} with these arguments", operator.name));
+    let sizes = |name| call.tensor(name).map(|ty| ty.sizes.clone());
+    let (Some(query), Some(value), Some(dropout)) = (sizes("query"), sizes("value"), operator.position("dropout_p"))
+    else {
+        return unusual();
+    };
+    let ([batch, heads, length, _], [.., width], false) = (&query[..], &value[..], call.flag("return_debug_mask"))
+    else {
+        return unusual();
+    };
+    let rows = |length: Size, rest: &[Size]| Some([&[batch.clone(), heads.clone(), length], rest].concat());
+    let expected = if operator.base.ends_with("_backward") {
+        vec![vec![Some(query.clone())], vec![sizes("key")], vec![Some(value.clone())], vec![sizes("attn_bias")]]
+    } else {
+        let padded = length.ceil_div(&SUMS_ALIGNMENT.into()) * SUMS_ALIGNMENT;
+        let length_of_sums = if operator.base.contains("efficient") { padded } else { length.clone() };
+        let sums = [(&length_of_sums, &[][..]), (&length_of_sums, &[Size::ONE]), (&Size::ZERO, &[])];
+        let sums = sums.map(|(length, rest)| rows(length.clone(), rest));
+        vec![vec![rows(length.clone(), std::slice::from_ref(width))], sums.to_vec()]
+    };
+
+    // With no dropout it draws nothing, so the program's generator stays where it is.
+    let mut without_dropout = args.to_vec();
+    without_dropout[dropout] = Arg::Real(0.0.into());
+    let mut types = Vec::new();
+    for (position, result) in run(&without_dropout)?.iter().enumerate() {
+        let Some(found) = type_of(result) else {
+            types.extend(result.is_none().then_some(None));
+            continue;
+        };
+        let mut forms = expected.get(position).into_iter().flatten().flatten();
+        types.push(Some(match forms.find(|sizes| symbols.hints(sizes) == symbols.hints(&found.sizes)) {
+            Some(sizes) => {
+                let mut order: Vec<usize> = (0..sizes.len()).rev().collect();
+                order.sort_by_key(|dim| symbols.hint(&found.strides[*dim]));
+                layout::ordered(&found, sizes.clone(), &order)
+            }
+            // Seeds and placeholders.
+            None if symbols.hint(&found.numel()) <= 2 => found,
+            None => return unusual(),
+        }));
+    }
+    Ok(types)
+}
+
+/// The numbers that a fused attention kernel returns among its tensors: the lengths of the query and of the key.
+pub fn attention_lengths<'py>(
+    session: &Session,
+    py: Python<'py>,
+    operator: &Operator,
+    args: &[Arg<Operand>],
+) -> Result<Vec<Obj<'py>>, Failure> {
+    let call = Call::new(session, operator, args);
+    let lengths = ["query", "key"].into_iter().filter_map(|name| call.tensor(name)?.sizes.get(2).cloned());
+    lengths.map(|length| Ok(to_python(py, &session.symbols, &Number::Int(length))?)).collect()
+}
+
+/// The same arguments on the CPU, if some are indices on a GPU. A bad placeholder raises on the CPU, but on a GPU it
+/// would be a device-side assert, which ends the program.
+pub fn rehearsal(args: &[Arg<TensorType>]) -> Option<Vec<Arg<TensorType>>> {
+    let mut has_indices = false;
+    let mut moved = |ty: &TensorType| {
+        has_indices |= matches!(ty.device, Device::Cuda(_)) && category(ty.dtype) < 2;
+        TensorType { device: Device::Cpu, ..ty.clone() }
+    };
+    let moved = args.iter().map(|arg| arg.map_tensors(&mut moved)).collect();
+    has_indices.then_some(moved)
+}
+
+/// Whether an error of the rehearsal says only that the CPU lacks the operator.
+pub fn is_gpu_only(py: Python<'_>, error: &PyErr) -> bool {
+    error.is_instance_of::<PyNotImplementedError>(py)
+}

@@ -1,0 +1,77 @@
+"""Every kernel of the benchmark workloads builds with the real NVRTC, and spills nothing. It needs no GPU.
+
+The workloads are traced on the CPU, and their graphs are lowered as if they were on a GPU.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import stoker
+import torch
+from models import PROGRAMS
+from stoker import _native
+
+WORKLOADS = Path(__file__).resolve().parents[3] / "shared/bench/workloads.py"
+BATCH = 48
+USAGE = re.compile(r"Function properties for (kernel_\w+)\n.*?(\d+) bytes spill stores, (\d+) bytes spill loads", re.S)
+
+
+def traced(target):
+    return stoker.compile(target, backend="eager", background=False)
+
+
+def run_own(build):
+    function, args = build("cpu")
+    traced(function)(*args)
+
+
+def workloads():
+    """By name, a function that traces it. The project's own programs stand in where the shared ones are absent."""
+    if not WORKLOADS.exists():
+        return {name: lambda build=build: run_own(build) for name, build in PROGRAMS.items()}
+
+    def run(workload):
+        step = workload.build(traced)
+        for index in range(workload.period):
+            step(index)
+
+    shared = runpy.run_path(str(WORKLOADS))["WORKLOADS"]
+    return {name: lambda workload=workload: run(workload) for name, workload in shared.items()}
+
+
+@pytest.fixture(scope="module")
+def sources():
+    functions = {}
+    for dtype in (torch.float32, torch.bfloat16):
+        for name, trace in workloads().items():
+            stoker.reset()
+            torch.set_default_dtype(dtype)
+            try:
+                trace()
+            finally:
+                torch.set_default_dtype(torch.float32)
+            prelude, own = _native.cuda_source()
+            assert own, name
+            assert dtype == torch.float32 or any("bf16" in function for function in own.values()), name
+            functions |= own
+    return prelude, functions
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_every_kernel_builds_without_spills(sources, architecture):
+    prelude, functions = sources
+    texts = list(functions.values())
+    batches = [prelude + "".join(texts[start : start + BATCH]) for start in range(0, len(texts), BATCH)]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        report = "".join(pool.map(lambda source: _native.cuda_build_report(source, architecture), batches))
+    spilled = {name: int(stores) + int(loads) for name, stores, loads in USAGE.findall(report)}
+    assert spilled == dict.fromkeys(functions, 0)
+    registers = sorted(map(int, re.findall(r"Used (\d+) registers", report)))
+    middle, most = registers[len(registers) // 2], registers[-1]
+    print(f"sm_{architecture}: {len(spilled)} kernels, no spills, {middle} registers at the median and {most} at most")

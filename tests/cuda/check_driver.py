@@ -1,0 +1,174 @@
+"""The calls that reach the stand-in for the driver. It refuses a wrong context, stream, argument or launch size."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+import stand_in
+import stoker
+import torch
+from conftest import assert_same
+from torch import nn
+
+stand_in.attach()
+pytestmark = pytest.mark.skipif(not stand_in.is_active(), reason="it needs the stand-in: see run.py")
+
+UNVERIFIED = {"background": False, "options": {"verify": 0}}
+
+
+def calls(action):
+    """What `action` asks of the driver and the runtime."""
+    stand_in.take_log()
+    action()
+    log = stand_in.take_log()
+    assert not of_kind(log, "refused")
+    return log
+
+
+def of_kind(log, *kinds):
+    return [call for call in log if call["kind"] in kinds]
+
+
+def kinds(log):
+    return {call["kind"] for call in log}
+
+
+def places(log):
+    return [(int(call["device"]), int(call["stream"])) for call in of_kind(log, "launch")]
+
+
+def wave(x):
+    return (x.sin() * 2).softmax(-1)
+
+
+def test_launches_go_to_the_tensors_device_and_the_current_stream():
+    compiled = stoker.compile(wave, **UNVERIFIED)
+    for device in (0, 1):
+        x, side = torch.randn(4, 50, device=device, requires_grad=True), torch.cuda.Stream(device)
+        assert places(calls(lambda x=x: compiled(x))) == [(device, 0)]
+        assert torch.cuda.current_device() == 0
+        with torch.cuda.stream(side):
+            y = compiled(x).sum()
+        # Autograd's own thread runs this, on the forward's stream.
+        assert places(calls(y.backward)) == [(device, side.cuda_stream)]
+
+
+def test_a_new_thread_has_no_context_of_its_own():
+    compiled, x, results = stoker.compile(wave, **UNVERIFIED), torch.randn(4, 50, device="cuda"), []
+    compiled(x)
+    thread = threading.Thread(target=lambda: results.append(compiled(x)))
+    assert places(calls(lambda: (thread.start(), thread.join()))) == [(0, 0)]
+    assert_same(results, [wave(x)])
+
+
+def test_only_the_verified_calls_wait_for_the_gpu():
+    compiled, x = stoker.compile(wave, background=False), torch.randn(4, 50, device="cuda", requires_grad=True)
+    waited = ["synchronise" in kinds(calls(lambda: compiled(x).sum().backward())) for _ in range(4)]
+    assert waited == [True, True, False, False]
+
+
+def test_a_wrong_kernel_is_caught_before_it_is_used(counted, monkeypatch):
+    from stand_in.gpu_only import GPU_ONLY
+
+    x = torch.randn(4, 50, device="cuda")
+    monkeypatch.setitem(GPU_ONLY, "sin", torch.cos)
+    with pytest.warns(stoker.StokerWarning, match="differs from ATen"):
+        assert_same(stoker.compile(wave, background=False)(x), wave(x))
+    assert (counted().calls_compiled, counted().failures) == (0, 1)
+
+
+def test_a_background_build_leaves_the_gpu_alone(counted):
+    compiled, x = stoker.compile(lambda x: x.cos() * 3, options={"verify": 0}), torch.randn(77, device="cuda")
+    assert kinds(calls(lambda: (compiled(x), stoker.wait()))) == set()
+    assert counted().local_builds == 1
+    assert [call["kind"] for call in of_kind(calls(lambda: compiled(x)), "load", "launch")] == ["load", "launch"]
+    assert kinds(calls(lambda: compiled(x))) == {"launch"}
+
+
+def network():
+    return nn.Sequential(nn.Linear(8, 40), nn.GELU(), nn.LayerNorm(40), nn.Linear(40, 3), nn.Tanh()).cuda()
+
+
+def test_a_steady_step_is_two_replays():
+    model, side, batches = network(), torch.cuda.Stream(), []
+    compiled = stoker.compile(model, mode="reduce-overhead", background=False)
+
+    def step():
+        batches.append(torch.randn(6, 8, device="cuda"))
+        compiled(batches[-1]).sum().backward()
+
+    with torch.cuda.stream(side):
+        assert len(of_kind(calls(lambda: [step() for _ in range(12)]), "capture")) <= 3
+        steady = of_kind(calls(step), "launch", "replay", "capture", "synchronise")
+    assert [(call["kind"], int(call["stream"])) for call in steady] == [("replay", side.cuda_stream)] * 2
+
+
+def test_a_graph_follows_a_parameter_that_moves_and_writes_in_place():
+    model, state = network().requires_grad_(False), torch.zeros(6, 3, device="cuda")
+    compiled, total = stoker.compile(lambda x: state.add_(model(x)) * 2, mode="reduce-overhead", **UNVERIFIED), 0
+    x, replays, old = torch.randn(6, 8, device="cuda"), [], model[0].weight.data
+    for step in range(12):
+        if step == 6:
+            model[0].weight.data = old + 1
+        replays.append("replay" in kinds(calls(lambda: compiled(x))))
+        total = total + model(x)
+        assert_same(state, total)
+    assert replays[5] and not replays[6] and replays[-1]
+
+
+def test_a_program_that_may_wait_is_never_captured():
+    model, x = network().requires_grad_(False), torch.randn(6, 8, device="cuda")
+    compiled = stoker.compile(lambda x: model(x)[x[:, 0] > 0] * 2, mode="reduce-overhead", **UNVERIFIED)
+    assert "capture" not in kinds(calls(lambda: [compiled(x) for _ in range(10)]))
+
+
+TRAINER = """
+    import json, os, stand_in, stoker, torch
+    stand_in.attach()
+    compiled = stoker.compile(lambda x: x.exp() + 5, background=False)
+    for device in os.environ["DEVICES"]:
+        x = torch.randn(9, device=int(device))
+        torch.testing.assert_close(compiled(x), x.exp() + 5)
+    stoker.wait()
+    stats = stoker.stats()
+    print(json.dumps({"counts": [stats.calls_compiled, stats.traces, stats.local_builds, stats.remote_builds]}))
+"""
+
+
+def test_cubins_are_cached_by_architecture(processes):
+    assert processes.run(TRAINER, DEVICES="0", **stand_in.importable())["counts"] == [1, 1, 1, 0]
+    assert processes.run(TRAINER, DEVICES="01", **stand_in.importable())["counts"] == [2, 1, 1, 0]
+
+
+@pytest.mark.skipif(not shutil.which("valkey-server"), reason="it needs valkey-server")
+def test_a_worker_builds_cubins(processes):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    fleet = {"STOKER_QUEUE_URL": f"redis://127.0.0.1:{port}", "STOKER_SECRET": "a secret for this test alone"}
+    started = []
+    try:
+        for command, when_ready in (
+            (["valkey-server", "--bind", "127.0.0.1", "--port", port, "--save", ""], "Ready to accept"),
+            ([sys.executable, "-m", "stoker._cli", "worker"], "sm_90"),
+        ):
+            options = {"env": processes.environment | fleet, "cwd": processes.folder, "text": True}
+            started.append(subprocess.Popen(command, stdout=subprocess.PIPE, **options))
+            assert any(when_ready in line for line in started[-1].stdout)
+        assert processes.run(TRAINER, DEVICES="1", **fleet, **stand_in.importable())["counts"] == [1, 1, 0, 1]
+    finally:
+        for process in reversed(started):
+            process.kill()
+            process.wait()
+
+
+def test_doctor_names_the_gpus(processes):
+    command = [sys.executable, "-m", "stoker._cli", "doctor", "--json"]
+    checks = json.loads(subprocess.run(command, env=processes.environment, capture_output=True, check=True).stdout)
+    (cuda,) = (check for check in checks if check["subject"] == "cuda")
+    assert cuda["status"] == "ok" and "sm_80, sm_90" in cuda["finding"]

@@ -1,0 +1,237 @@
+"""Compiled calls on a GPU against eager on that GPU. These run on real hardware, and on the stand-in."""
+
+from __future__ import annotations
+
+import copy
+
+import pytest
+import stand_in
+import stoker
+import torch
+import torch.nn.functional as F
+from conftest import assert_same, check, observe
+from models import PROGRAMS, language_model, leaves
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+stand_in.attach()
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+on_hardware = pytest.mark.skipif(stand_in.is_active(), reason="it needs a real GPU")
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    """TF32 would need a wider tolerance. The default device is the benchmarks' way to choose one."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), torch.device("cuda"):
+        yield
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs_give_eagers_results(name, counted):
+    function, args = PROGRAMS[name]("cuda")
+    check(function, *args, tolerance=1e-3)
+    assert counted().kernels > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast(dtype):
+    model, tokens = language_model("gpt2", "cuda"), torch.randint(97, (2, 16))
+
+    def step(tokens):
+        with torch.autocast("cuda", dtype):
+            return model(tokens)
+
+    want = torch.autograd.grad(observed := seeded(step, tokens), list(model.parameters()))
+    loss = seeded(stoker.compile(step, fullgraph=True, background=False), tokens)
+    assert_same((loss, torch.autograd.grad(loss, list(model.parameters()))), (observed, want), 2e-2)
+
+
+def seeded(function, *args):
+    torch.manual_seed(1)
+    return function(*args)
+
+
+def test_half_types_round_as_eager_does():
+    x = torch.cat([torch.randn(4000) * 100, torch.tensor([torch.nan, torch.inf, 1e-7, 65520.0, -0.0])])
+    check(lambda x: [(x.to(dtype) * 3).float() for dtype in (torch.float16, torch.bfloat16)], x, tolerance=0)
+
+
+def test_integers_and_bools():
+    def function(a, b):
+        return a // 3, a % -5, a.to(torch.int8) * 7, (a > b).any(0), (a ^ b).sum(1), a.amin(), a // (b | 1)
+
+    check(function, torch.randint(-999, 999, (37, 41)), torch.randint(-9, 9, (41,)))
+
+
+def test_sizes_become_symbols(counted):
+    model = language_model("llama", "cuda")
+    compiled = stoker.compile(model, fullgraph=True, background=False)
+    for length in (9, 21, 35, 12):
+        tokens = torch.randint(97, (2, length))
+        assert_same(observe(compiled, tokens), observe(model, tokens), 1e-3)
+    assert (counted().traces, counted().calls_compiled, counted().failures) == (2, 4, 0)
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_fused_attention_stays_in_the_graph(backend, counted):
+    def function(q, k, v):
+        return F.scaled_dot_product_attention(q * 0.5, k, v, dropout_p=0.25, is_causal=True).tanh()
+
+    compiled = stoker.compile(function, fullgraph=True, background=False, dynamic=True)
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        for length in (24, 40):
+            args = [torch.randn(2, 3, length, 16, dtype=torch.float16, requires_grad=True) for _ in range(3)]
+            try:
+                want = observe(function, *args)
+            except RuntimeError as error:
+                pytest.skip(f"eager cannot use it here: {error}")
+            assert_same(observe(compiled, *args), want, 1e-2)
+    assert (counted().traces, counted().calls_compiled, counted().failures) == (1, 2, 0)
+
+
+def test_running_statistics_are_updated_once():
+    # The second reaches cuDNN's operator from C++.
+    eager = nn.Sequential(nn.BatchNorm2d(4), nn.InstanceNorm2d(4, affine=True, track_running_stats=True))
+    ours, x = copy.deepcopy(eager), torch.randn(3, 4, 6, 6) + 2
+    assert_same(stoker.compile(ours, background=False, fullgraph=True)(x), eager(x), 1e-3)
+    assert_same(ours.state_dict(), eager.state_dict(), 1e-3)
+
+
+def test_tensors_on_the_cpu_and_on_other_gpus():
+    last = torch.device("cuda", torch.cuda.device_count() - 1)
+
+    def function(x, scale, offsets):
+        y = (x * scale + offsets.exp().to(x.device)).sin()
+        return (y.cpu() * 2).cuda(), y.to("cuda:0").cos().cuda(), torch.ones(2, device="cuda") + 1
+
+    args = *leaves(last, (5, 40)), torch.tensor(2.0, device="cpu"), torch.randn(40, device="cpu")
+    check(function, *args)
+    with torch.cuda.device(last):
+        check(function, *args)
+
+
+def test_streams_and_events_keep_their_order():
+    side = torch.cuda.Stream()
+
+    def function(x):
+        y = x.exp() + 1
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            z = (y * 2).sin()
+            done = side.record_event()
+        done.wait()
+        return z + y
+
+    x = torch.randn(1 << (10 if stand_in.is_active() else 24))
+    assert_same(stoker.compile(function, background=False)(x), function(x))
+
+
+def small_network():
+    return nn.Sequential(nn.Linear(8, 40), nn.GELU(), nn.Dropout(0.3), nn.LayerNorm(40), nn.Linear(40, 3), nn.Tanh())
+
+
+def test_training_under_cuda_graphs_is_eagers(counted):
+    def train(model, call):
+        torch.manual_seed(2)
+        optimizer, kept = torch.optim.SGD(model.parameters(), 0.1, foreach=False), []
+        for step in range(14):
+            # Late on, two forwards are alive at once.
+            outputs = [call(torch.randn(6, 8)) for _ in range(1 + (step > 10))]
+            sum(output.square().mean() for output in outputs).backward()
+            kept += [*outputs, model[0].weight.grad]
+            optimizer.step()
+            optimizer.zero_grad()
+        return kept, torch.rand(3)
+
+    eager = small_network()
+    ours = copy.deepcopy(eager)
+    assert_same(train(ours, stoker.compile(ours, mode="reduce-overhead", background=False)), train(eager, eager), 1e-3)
+    assert (counted().calls_eager, counted().failures) == (0, 0)
+
+
+def test_a_call_inside_the_users_own_graph(counted):
+    model, x = small_network().eval().requires_grad_(False), torch.randn(6, 8)
+    compiled, graph = stoker.compile(model, background=False, mode="reduce-overhead"), torch.cuda.CUDAGraph()
+    compiled(x)
+    with torch.cuda.graph(graph):
+        y = compiled(x)
+    x.normal_()
+    graph.replay()
+    assert_same(y, model(x))
+    assert (counted().calls_compiled, counted().failures) == (2, 0)
+
+
+def test_a_bad_index_is_a_device_side_assert(processes):
+    report = processes.run(
+        """
+        import json, os, stand_in, stoker, torch
+        stand_in.attach()
+        lookup = stoker.compile(lambda table, rows: table[rows] * 2, background=False, options={"verify": 0})
+        table, rows = torch.ones(4, 3, device="cuda"), torch.tensor([1, 4], device="cuda")
+        lookup(table, rows)
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            print(json.dumps({"error": str(error), "compiled": stoker.stats().calls_compiled}), flush=True)
+        os._exit(0)
+        """,
+        **stand_in.importable(),
+    )
+    assert "device-side assert" in report["error"] and report["compiled"] == 1
+
+
+@on_hardware
+def test_a_step_does_not_wait_for_the_gpu():
+    model, tokens = language_model("gpt2", "cuda"), torch.randint(97, (2, 16))
+    compiled = stoker.compile(model, background=False, options={"verify": 0})
+    compiled(tokens).backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        compiled(tokens).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@on_hardware
+def test_more_elements_than_32_bits_count():
+    if torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("it needs 12 GiB")
+    x = torch.ones(3, 1 << 30, dtype=torch.uint8)
+    x[-1, -1] = 9
+    y, most = stoker.compile(lambda x: (x + 1, x.amax(1)), background=False, options={"verify": 0})(x)
+    assert (y[-1, -2:].tolist(), y.min().item(), most.tolist()) == ([2, 10], 2, [1, 1, 9])
+
+
+def test_a_triton_launch_stays_in_the_graph(processes):
+    pytest.importorskip("triton")
+    report = processes.run(
+        """
+        import json, stoker, torch, triton, triton.language as tl
+
+        @triton.jit
+        def double(source, target, count, BLOCK: tl.constexpr):
+            at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+            tl.store(target + at, 2 * tl.load(source + at, at < count), at < count)
+
+        def doubled(x):
+            y = torch.zeros_like(x)
+            double[lambda meta: (triton.cdiv(y.numel(), meta["BLOCK"]),)](x, y, x.numel(), BLOCK=64)
+            return y
+
+        class Double(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: doubled(x))
+            backward = staticmethod(lambda context, gradient: doubled(gradient.contiguous()))
+
+        def function(x):
+            return Double.apply(x.sin()).cos() + doubled(x.detach() + 1)
+
+        compiled = stoker.compile(function, background=False, fullgraph=True)
+        for count in (100, 150, 70):
+            x = torch.randn(count, device="cpu" if triton.knobs.runtime.interpret else "cuda", requires_grad=True)
+            got, want = compiled(x), function(x)
+            torch.testing.assert_close(*([y, *torch.autograd.grad(y.sum(), x)] for y in (got, want)))
+        print(json.dumps({"compiled": stoker.stats().calls_compiled}))
+        """,
+        TRITON_INTERPRET=str(int(stand_in.is_active())),
+    )
+    assert report["compiled"] == 3
