@@ -152,6 +152,15 @@ def test_a_decorated_class_stays_a_class(counted):
     assert counted().calls_compiled == 1
 
 
+def test_a_module_may_keep_a_compiled_call_of_its_own(counted):
+    model, x = nn.Linear(2, 2), torch.randn(2)
+    model._compiled_call = blocking(model.__call__)
+    compiled = blocking(model)
+    compiled._compiled_call = None
+    assert compiled._orig_mod is model
+    assert_same(compiled(x), model(x))
+
+
 def test_a_checkpoint_of_torchs_wrapper_loads():
     trained, fresh = nn.Linear(2, 2), nn.Linear(2, 2)
     torch.save({f"0._orig_mod.{key}": value for key, value in trained.state_dict().items()}, file := io.BytesIO())

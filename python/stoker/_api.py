@@ -125,7 +125,7 @@ def native_of(target: object) -> _native.Compiled | None:
     """The compiled callable that `target` is, or that it calls if it is a compiled module."""
     if isinstance(target, _native.Compiled):
         return target
-    return getattr(target, "_compiled_call", None) if is_module(target) else None
+    return getattr(target, "_stoker_call", None) if is_module(target) else None
 
 
 def bound_native(target: Any, args: tuple[Any, ...]) -> tuple[_native.Compiled | None, tuple[Any, ...]]:

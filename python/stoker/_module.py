@@ -32,9 +32,9 @@ class _Forward:
         forward = wrapper._orig_mod.forward
         if type(forward) is _native.Compiled:
             return forward
-        if wrapper._compiled_forward.__wrapped__ != forward:
-            wrapper._compiled_forward = wrap_function(forward, _native.options_of(wrapper._compiled_call))
-        return wrapper._compiled_forward
+        if wrapper._stoker_forward.__wrapped__ != forward:
+            wrapper._stoker_forward = wrap_function(forward, _native.options_of(wrapper._stoker_call))
+        return wrapper._stoker_forward
 
     def __set__(self, wrapper: CompiledModule, forward: Callable[..., Any]) -> None:
         wrapper._orig_mod.forward = forward
@@ -44,9 +44,9 @@ class _Forward:
 
 
 class CompiledModule(nn.Module):
-    __slots__ = ("_compiled_call", "_compiled_forward")
-    _compiled_call: _native.Compiled
-    _compiled_forward: _native.Compiled
+    __slots__ = ("_stoker_call", "_stoker_forward")
+    _stoker_call: _native.Compiled
+    _stoker_forward: _native.Compiled
     forward = _Forward()
     # Hides the property of that name in the class that `torch.compile` returns, which may be a base.
     training = True
@@ -55,15 +55,15 @@ class CompiledModule(nn.Module):
         """Hides the subclass from the module's own hook, which may keep a registry or demand keywords."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._compiled_call(*args, **kwargs)
+        return self._stoker_call(*args, **kwargs)
 
     @property
     def _orig_mod(self) -> Any:
-        return self._compiled_call.__wrapped__
+        return self._stoker_call.__wrapped__
 
     def dynamo_ctx(self, function: Callable[..., Any]) -> Any:
         """Compiles another function with this module's keywords. Trainers ask for it by this name."""
-        return wrap(function, _native.options_of(self._compiled_call))
+        return wrap(function, _native.options_of(self._stoker_call))
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -71,11 +71,11 @@ class CompiledModule(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_orig_mod":
-            _point_at(self, value, _native.options_of(self._compiled_call))
+            _point_at(self, value, _native.options_of(self._stoker_call))
         elif name == "__class__":
             # Parametrisations and sharding work by swapping a module's class.
             self._orig_mod.__class__ = value
-            _set_class(self, _subclass_of(value, _native.options_of(self._compiled_call)))
+            _set_class(self, _subclass_of(value, _native.options_of(self._stoker_call)))
         else:
             super().__setattr__(name, value)
 
@@ -86,13 +86,13 @@ class CompiledModule(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return wrap_module, (self._orig_mod, _native.options_of(self._compiled_call))
+        return wrap_module, (self._orig_mod, _native.options_of(self._stoker_call))
 
     def __copy__(self) -> CompiledModule:
-        return wrap_module(copy.copy(self._orig_mod), _native.options_of(self._compiled_call))
+        return wrap_module(copy.copy(self._orig_mod), _native.options_of(self._stoker_call))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModule:
-        return wrap_module(copy.deepcopy(self._orig_mod, memo), _native.options_of(self._compiled_call))
+        return wrap_module(copy.deepcopy(self._orig_mod, memo), _native.options_of(self._stoker_call))
 
 
 def wrap_module(module: Any, options: Options) -> CompiledModule:
@@ -105,8 +105,8 @@ def _point_at(wrapper: CompiledModule, module: nn.Module, options: Options) -> N
     _set_class(wrapper, _subclass_of(type(module), options))
     assign = functools.partial(object.__setattr__, wrapper)
     assign("__dict__", module.__dict__)
-    assign("_compiled_call", _native.Compiled(module, options))
-    assign("_compiled_forward", wrap_function(module.forward, options))
+    assign("_stoker_call", _native.Compiled(module, options))
+    assign("_stoker_forward", wrap_function(module.forward, options))
 
 
 def _set_class(wrapper: CompiledModule, subclass: type) -> None:

@@ -51,7 +51,7 @@ def page(report: Explanation) -> str:
 
 
 def _entries(entries: Sequence[str]) -> Content:
-    return [tag("pre", entry, class_="entry") for entry in entries]
+    return [tag("pre", entry, class_="entry") for entry in dict.fromkeys(entries)]
 
 
 def _folded(summary: str, text: str) -> Markup:

@@ -18,11 +18,11 @@ WIDTH = 110
 
 def summary(report: Explanation) -> str:
     # Most guards are on classes and functions. Those on tensors are the ones that calls fail.
-    guards = sorted(report.guards, key=lambda guard: "tensor" not in guard.partition(" is ")[2])
+    guards = sorted(dict.fromkeys(report.guards), key=lambda guard: "tensor" not in guard.partition(" is ")[2])
     sections: dict[str, Sequence[object]] = {
         "Left to eager": report.eager_reasons,
         "Breaks": report.breaks,
-        "Recompiles": report.recompiles,
+        "Recompiles": list(dict.fromkeys(report.recompiles)),
         "Graphs": [f"{program.title}: {census(program)}" for program in report.programs],
         "Kernels and other steps, slowest first": [_row(total) for total in totals(report.programs)],
         "Guards": [_clipped(guard) for guard in guards],
