@@ -11,7 +11,7 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 
-.PHONY: demo test fuzz lint bench build shared-tools fleet clean
+.PHONY: demo test fuzz soak lint bench build shared-tools fleet clean
 
 demo: build
 	$(BIN)/python examples/train_gpt2.py
@@ -25,6 +25,9 @@ test: build
 fuzz: build
 	cargo build --locked -p fuzz-decoders
 	PYTHONPATH=tests $(BIN)/python -m fuzz --minutes $(or $(MINUTES),5) $(ARGS)
+
+soak: build
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python tests/soak/run.py --minutes $(or $(MINUTES),5) $(ARGS)
 
 lint: .venv/tools.stamp
 	cargo fmt --all --check

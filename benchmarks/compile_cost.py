@@ -7,6 +7,8 @@ import multiprocessing
 import os
 import resource
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -47,21 +49,41 @@ def cost_of_depth(layers: int) -> tuple[float, float]:
     return time.perf_counter() - start, peak_mebibytes() - memory
 
 
-def steps_beside_a_compile() -> tuple[float, float, int]:
-    """Median milliseconds of a step before and during a compile, and how many steps that lasted."""
+def timed_step() -> tuple[nn.Module, Callable[[nn.Module], float], float]:
+    """A model, a function that gives the milliseconds of a step, and their median with nothing beside them."""
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) - 1))
     model, x = transformer(6, 64), torch.randn(4, 32, 64)
 
-    def step(function: Callable[[torch.Tensor], torch.Tensor]) -> float:
+    def step(function: nn.Module) -> float:
         start = time.perf_counter()
         function(x).sum().backward()
         return (time.perf_counter() - start) * 1000
 
-    before = [step(model) for _ in range(100)]
-    compiled, during = stoker.compile(model), []
+    return model, step, statistics.median(step(model) for _ in range(100))
+
+
+def steps_beside_a_compile(stall_ms: float | None) -> tuple[float, list[float]]:
+    model, step, before = timed_step()
+    compiled, during = stoker.compile(model, stall_ms=stall_ms), []
     while not stoker.stats().calls_compiled and len(during) < 10_000:
         during.append(step(compiled))
-    return statistics.median(before), statistics.median(during), len(during)
+    return before, during
+
+
+def steps_beside_another_program() -> tuple[float, list[float]]:
+    """What any use of the free core costs, as when it shares its execution units with the busy one."""
+    model, step, before = timed_step()
+    with subprocess.Popen(["nice", sys.executable, "-c", "while True: sorted(map(str, range(9999)))"]) as other:
+        during = [step(model) for _ in range(200)]
+        other.kill()
+    return before, during
+
+
+def show(beside: str, before: float, times: list[float]) -> None:
+    during, steps = statistics.median(times), len(times)
+    print(f"a step: {before:.2f} ms, and {during:.2f} ms for the {steps} beside {beside} ({during / before:.2f}x)")
+    fifths = [times[part * steps // 5 : (part + 1) * steps // 5] for part in range(5)]
+    print("  by fifths:", *(f"{statistics.median(part) / before:.2f}x" for part in fifths if part))
 
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
@@ -75,8 +97,10 @@ def main() -> None:
     for layers in (12, 120):
         seconds, memory = in_new_process(cost_of_depth, layers)
         print(f"{layers:3} layers: {seconds:.2f} s and {memory:.0f} MiB to compile")
-    before, during, steps = in_new_process(steps_beside_a_compile)
-    print(f"a step: {before:.2f} ms, and {during:.2f} ms for the {steps} beside a compile ({during / before:.2f}x)")
+    # By default this small trace ends while its caller waits, so only the build runs beside the steps.
+    show("a compile", *in_new_process(steps_beside_a_compile, None))
+    show("a compile with stall_ms=0", *in_new_process(steps_beside_a_compile, 0))
+    show("another program", *in_new_process(steps_beside_another_program))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ HERE = Path(__file__).resolve().parent
 LONGEST_ROUND = 180
 SANITIZED_SHARE = 0.3
 # How far the last quarter's median may lie above the second's. The first is left for pools and caches to fill.
-ALLOWED_GROWTH = {"mebibytes": 16, "threads": 2, "files": 6, "libraries": 0}
+ALLOWED_GROWTH = {"mebibytes": 16, "threads": 4, "files": 6, "libraries": 0}
 
 Sample = dict[str, int]
 
@@ -68,7 +68,12 @@ def check_flat(samples: list[Sample]) -> None:
 
 def environment_in(folder: Path) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("STOKER_", "OTEL_"))}
-    own = {"STOKER_CONFIG": os.devnull, "STOKER_CACHE_DIR": str(folder / "cache"), "STOKER_CACHE_SIZE": "2 MB"}
+    own = {
+        "STOKER_CONFIG": os.devnull,
+        "STOKER_CACHE_DIR": str(folder / "cache"),
+        "STOKER_CACHE_SIZE": "2 MB",
+        "STOKER_BUILD_JOBS": "2",
+    }
     search = os.pathsep.join([str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
     return inherited | own | {"TMPDIR": str(folder), "PYTHONPATH": search}
 

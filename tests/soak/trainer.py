@@ -205,6 +205,8 @@ def main() -> None:
     bugs = list[str]()
     warnings.showwarning = lambda text, *_: bugs.append(str(text)) if "bug in stoker" in str(text) else None
     chance, deadline = random.Random(arguments.seed), time.monotonic() + arguments.seconds
+    # torch imports much at first use, and a child that is forked meanwhile would wait for those modules for ever.
+    assert_same(*(outcome(torch.sin, [torch.ones(1, requires_grad=True)], []) for _ in range(2)))
     plant_panics(random.Random(arguments.seed))
     forks = 0
     while time.monotonic() < deadline:

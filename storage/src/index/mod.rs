@@ -40,7 +40,7 @@ struct Kept {
 impl Index {
     /// Opens the index and brings it up to date with the journal. Unless it is closed, the next open rebuilds it.
     ///
-    /// A folder that is read-only, full or without locks cannot keep one. It gets a temporary index of its records,
+    /// A folder that is read-only or full cannot keep one. It gets a temporary index of its records,
     /// so that they can still be listed and evicted.
     pub fn open(folder: &Folder) -> Result<Self, Error> {
         match Self::open_kept(folder) {
