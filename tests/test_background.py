@@ -1,5 +1,6 @@
 """Compiling beside a running job: the swap, raced traces, threads, forks, Ctrl-C and exit."""
 
+import contextlib
 import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ import pytest
 import stoker
 import torch
 from conftest import assert_same
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 # A compiler that answers questions, and hangs when it is given something to build.
@@ -112,6 +114,27 @@ def test_a_checkpoint_recomputes_as_its_forward_ran_and_is_not_a_call(counted):
     for _ in range(2):
         assert_same(gradients(compiled, x), gradients(block, x))
     assert (counted().calls_eager, counted().calls_compiled) == (2, 4)
+
+
+def test_a_dispatch_mode_around_only_one_pass_of_a_checkpoint_changes_no_gradient():
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            return operator(*args, **kwargs or {})
+
+        @classmethod
+        def _should_skip_dynamo(cls):
+            return False
+
+    def block(x):
+        return (x.sin() * x.exp()).tanh() * x
+
+    compiled, x = stoker.compile(block, background=False), torch.rand(6, requires_grad=True)
+    for forward, backward in (Watching, contextlib.nullcontext), (contextlib.nullcontext, Watching):
+        with forward():
+            loss = checkpoint(compiled, x, use_reentrant=False).sum()
+        with backward():
+            got = torch.autograd.grad(loss, x)
+        assert_same(got, torch.autograd.grad(block(x).sum(), x))
 
 
 def test_threads_keep_their_own_locals_context_and_grad_mode(counted):

@@ -85,3 +85,43 @@ def test_two_ranks_train_as_in_eager_and_swap_at_different_steps(processes):
         assert 0 < second[layout]["calls_compiled"] < STEPS, layout
     inside = first["compiled_inside_ddp"], second["compiled_inside_ddp"]
     assert sum(report["local_builds"] for report in inside) == inside[0]["kernels"] > 0
+
+
+def test_ddp_reduces_a_bucket_before_earlier_layers_have_their_gradients(quick):
+    script = """
+        import copy, json, torch, stoker
+        from torch import nn
+        class Layer(nn.Linear):
+            def forward(self, x, kept):
+                kept.append(x.cos())
+                return nn.functional.dropout(super().forward(x).tanh(), 0.2)
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList(Layer(32, 32) for _ in range(3))
+            def forward(self, x):
+                kept = []
+                for layer in self.layers:
+                    x = x + layer(x, kept)
+                return x.square().mean(), kept
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        model, x, events = Model(), torch.randn(4, 32, requires_grad=True), []
+        eager, compiled = copy.deepcopy(model), stoker.compile(model, background=False, fullgraph=True)
+        parallel = nn.parallel.DistributedDataParallel(compiled, bucket_cap_mb=1 / 256)
+        def reduce(_, bucket):
+            events.append("reduce")
+            (done := torch.futures.Future()).set_result(bucket.buffer())
+            return done
+        parallel.register_comm_hook(None, reduce)
+        # DDP makes its buckets after the first step.
+        for network in eager, parallel, eager, parallel:
+            torch.manual_seed(0), events.clear()
+            loss, kept = network(x)
+            kept[0].grad_fn.register_prehook(lambda _: events.append("first layer"))
+            loss.backward()
+        torch.testing.assert_close(*([weight.grad for weight in each.parameters()] for each in (model, eager)))
+        print(json.dumps({"events": events, **vars(stoker.stats())}))
+    """
+    report = quick.run(script, GLOO_SOCKET_IFNAME="lo")
+    assert report["events"] == ["reduce", "reduce", "first layer", "reduce"]
+    assert (report["calls_compiled"], report["traces"], report["failures"]) == (2, 1, 0)

@@ -12,7 +12,7 @@ use stoker_script::{Match, Outcome};
 use stoker_torch::State;
 
 use crate::callable::{Compiled, Slot, helpers};
-use crate::checkpoint::{self, Checkpoint};
+use crate::checkpoint::{self, Checkpoint, HiddenModes};
 use crate::miss::{Eager, Miss, Purpose};
 use crate::process::Process;
 use crate::report::{self, Report};
@@ -78,6 +78,8 @@ pub struct Call<'a, 'py> {
     /// Some part ran eagerly only because its plan had not taken over yet.
     is_warming_up: Cell<bool>,
     stalled: Cell<Duration>,
+    /// Lasts from the choice of a recomputation's plan until that has run.
+    hidden_modes: Cell<Option<HiddenModes<'py>>>,
 }
 
 /// What one entry, the call's own or one after a break, is to do.
@@ -95,6 +97,7 @@ impl<'a, 'py> Call<'a, 'py> {
             is_recomputation: false.into(),
             is_warming_up: false.into(),
             stalled: Cell::default(),
+            hidden_modes: Cell::default(),
         })
     }
 
@@ -157,6 +160,7 @@ impl<'a, 'py> Call<'a, 'py> {
 
     fn enter(&self, slot: &Slot, inputs: &[Obj<'py>]) -> PyResult<Outcome<'py>> {
         let choice = self.choose(slot, inputs)?;
+        let _hidden_modes = self.hidden_modes.take();
         notices::deliver(self.py)?;
         let (variant, matched) = match choice {
             Ok(chosen) => chosen,
@@ -190,18 +194,22 @@ impl<'a, 'py> Call<'a, 'py> {
         if let Some(reason) = &self.process.unusable {
             return Ok(Err(Eager::Unusable(reason.clone())));
         }
-        let state = State::capture(py)?;
+        let (state, checkpoint) = (State::capture(py)?, Checkpoint::current(py)?);
+        if let Checkpoint::Recomputation(made) = &checkpoint {
+            self.is_recomputation.set(true);
+            let Some(variant) = checkpoint::next_choice(made)? else { return Ok(Err(Eager::Recomputation)) };
+            // Eager would save other tensors than the forward's plan did, and the gradients would be wrong.
+            self.hidden_modes.set((!state.allows_plans()).then(|| HiddenModes::new(py)).transpose()?);
+            let state = State::capture(py)?;
+            let matched = variant.ready().and_then(|built| built.installed.matches(py, inputs, &state));
+            return Ok(matched.map(|matched| (variant, matched)).ok_or(Eager::Recomputation));
+        }
         if !state.allows_plans() {
+            checkpoint.record(None)?;
             return Ok(Err(Eager::Mode));
         }
         let matching =
             |variant: &Arc<Variant>| Some((variant.clone(), variant.ready()?.installed.matches(py, inputs, &state)?));
-
-        let checkpoint = Checkpoint::current(py)?;
-        if let Checkpoint::Recomputation(made) = &checkpoint {
-            self.is_recomputation.set(true);
-            return Ok(checkpoint::next_choice(made)?.as_ref().and_then(matching).ok_or(Eager::Recomputation));
-        }
 
         let options = &self.compiled.options;
         let at_full_speed =

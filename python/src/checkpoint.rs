@@ -50,3 +50,23 @@ pub fn next_choice(made: &Bound<'_, PyIterator>) -> PyResult<Option<Arc<Variant>
     let Some(choice) = made.clone().next() else { return Ok(None) };
     Ok(choice?.cast_into::<Choice>()?.get().0.clone())
 }
+
+/// Takes torch's dispatch modes off this thread until it is dropped.
+pub struct HiddenModes<'py>(Bound<'py, PyAny>);
+
+impl<'py> HiddenModes<'py> {
+    pub fn new(py: Python<'py>) -> PyResult<Self> {
+        let block = py.import("torch.utils._python_dispatch")?.call_method0("_disable_current_modes")?;
+        block.call_method0("__enter__")?;
+        Ok(Self(block))
+    }
+}
+
+impl Drop for HiddenModes<'_> {
+    fn drop(&mut self) {
+        let py = self.0.py();
+        if let Err(error) = self.0.call_method1("__exit__", (py.None(), py.None(), py.None())) {
+            error.write_unraisable(py, None);
+        }
+    }
+}

@@ -45,7 +45,8 @@ fn kernels(plan: &Plan) -> Vec<&Kernel> {
 
 fn lower(capture: &Capture, kernels: bool, freezing: bool) -> Result<Vec<Lowered>, Fault> {
     let lower = |(position, graph)| {
-        let options = stoker_passes::Options { kernels, device: stoker_passes::kernel_device(graph) };
+        let (device, handed_on) = (stoker_passes::kernel_device(graph), stoker_passes::handed_on(capture, position));
+        let options = stoker_passes::Options { kernels, device, handed_on };
         let weights = if freezing { stoker_passes::weights_of(capture, position) } else { Vec::new() };
         stoker_passes::lower_frozen(graph, &weights, &capture.hints, &options).map_err(fault)
     };

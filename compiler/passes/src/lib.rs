@@ -12,18 +12,20 @@ mod facts;
 mod freeze;
 mod fuse;
 mod index;
+mod patterns;
 mod prim;
 mod schedule;
 mod split;
 mod translate;
 
-use stoker_ir::graph::{Backward, Graph, Value, Write};
+use stoker_ir::graph::{Backward, Graph, Write};
 use stoker_ir::program::{Lowered, LoweredBackward, Program, Variant};
 use stoker_ir::{Bindings, DType, Device, Size, TensorType};
 
 pub use crate::device::kernel_device;
 use crate::facts::Facts;
 pub use crate::freeze::{lower_frozen, weights_of};
+pub use crate::patterns::handed_on;
 use crate::schedule::Kernels;
 use crate::translate::Returns;
 
@@ -33,11 +35,13 @@ pub struct Options {
     pub kernels: bool,
     /// Kernels compute only tensors on this device: see [`kernel_device`]. ATen computes the others.
     pub device: Device,
+    /// The results that later graphs of the plan differentiate: see [`handed_on`].
+    pub handed_on: Vec<usize>,
 }
 
 impl Default for Options {
     fn default() -> Options {
-        Options { kernels: true, device: Device::Cpu }
+        Options { kernels: true, device: Device::Cpu, handed_on: Vec::new() }
     }
 }
 
@@ -79,7 +83,7 @@ pub fn lower(graph: &Graph, hints: &Bindings, options: &Options) -> Result<Lower
     let forward = forward_program(&halves.forward, &facts, options, &mut kernels)?;
     let wanted = vec![true; graph.inputs.len()];
     let mut variants = Vec::new();
-    for arrived in likely_patterns(graph, backward) {
+    for arrived in patterns::likely(graph, backward, &options.handed_on) {
         let program = backward_program(&halves.backward, &arrived, &wanted, &facts, options, &mut kernels)?;
         variants.push(Variant { arrived, program });
     }
@@ -99,14 +103,6 @@ pub fn variant(backward: &LoweredBackward, arrived: &[bool], wanted: &[bool]) ->
         &Options { kernels: false, ..Options::default() },
         &mut Kernels::default(),
     )
-}
-
-/// All gradients arrive; or only those of scalars, as when a model returns its loss beside its logits.
-fn likely_patterns(graph: &Graph, backward: &Backward) -> Vec<Vec<bool>> {
-    let all: Vec<bool> = backward.tangents.iter().map(Option::is_some).collect();
-    let is_scalar = |tangent: &Option<Value>| tangent.is_some_and(|value| graph.ty(value).numel() == Size::ONE);
-    let scalars: Vec<bool> = backward.tangents.iter().map(is_scalar).collect();
-    if scalars.contains(&true) && scalars != all { vec![all, scalars] } else { vec![all] }
 }
 
 fn forward_program(graph: &Graph, facts: &Facts, options: &Options, kernels: &mut Kernels) -> Result<Program, Error> {

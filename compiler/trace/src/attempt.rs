@@ -11,6 +11,7 @@ use crate::frames::Unwound;
 use crate::known::Known;
 use crate::natives::callbacks;
 use crate::script::Draft;
+use crate::tensors::chain::{self, Chain};
 use crate::tensors::overrides::Enabled;
 use crate::tracer::{Args, Checkpoint, Halt, Tracer};
 use crate::{Fault, Obj, Request};
@@ -33,9 +34,20 @@ enum Outcome {
 /// Traces a call. Breaks and the user's exceptions are no faults: they come as [`Capture::stop`].
 pub fn trace(py: Python<'_>, request: &Request) -> Result<Capture, Fault> {
     let known = Known::new(py)?;
+    let chain = Chain::new(Some(chain::bucket_bytes(&known)));
+    let traced = until_captured(request, &known, &chain);
+    // Not every place can take a cut, and one whole graph is worth more than an overlap.
+    if chain.was_cut.get() && !traced.as_ref().is_ok_and(|capture| capture.stop.is_none()) {
+        return until_captured(request, &known, &Chain::new(None));
+    }
+    traced
+}
+
+fn until_captured(request: &Request, known: &Known<'_>, chain: &Chain) -> Result<Capture, Fault> {
     let mut cut = None;
     for run in 1..=RUN_LIMIT {
-        match attempt(request, &known, cut.as_ref(), run == RUN_LIMIT)? {
+        chain.restart();
+        match attempt(request, known, chain, cut.as_ref(), run == RUN_LIMIT)? {
             Outcome::Captured(capture) => return Ok(*capture),
             Outcome::Again(earlier) => cut = Some(earlier),
         }
@@ -43,11 +55,17 @@ pub fn trace(py: Python<'_>, request: &Request) -> Result<Capture, Fault> {
     Err(Fault("the last run of a trace asked for another".to_owned()))
 }
 
-fn attempt(request: &Request, known: &Known<'_>, cut: Option<&Cut>, last: bool) -> Result<Outcome, Fault> {
+fn attempt(
+    request: &Request,
+    known: &Known<'_>,
+    chain: &Chain,
+    cut: Option<&Cut>,
+    last: bool,
+) -> Result<Outcome, Fault> {
     let py = known.builtins.py();
     let enabled = Enabled::of(py, &request.state)?;
     let recorder = Recorder::start(py, &request.state)?;
-    let tracer = Tracer::new(request, known, &recorder, cut.map(|cut| cut.at));
+    let tracer = Tracer::new(request, known, &recorder, chain, cut.map(|cut| cut.at));
     let ending = callbacks::serving(&tracer, || tracer.run_entry(enabled, cut.is_some_and(|cut| cut.rest_eagerly)));
     let stack = tracer.stack();
     let (draft, stop) = match (ending, tracer.halt.take()) {

@@ -20,6 +20,7 @@ use crate::outside::containers::Shadow;
 use crate::outside::journal::Journal;
 use crate::outside::reads::Reads;
 use crate::script::Builder;
+use crate::tensors::chain::Chain;
 use crate::tensors::gradients::Gradients;
 use crate::tensors::overrides::Overrides;
 use crate::{Obj, Request};
@@ -129,6 +130,7 @@ pub struct Tracer<'a, 'py> {
     pub request: &'a Request,
     pub known: &'a Known<'py>,
     pub recorder: &'a Recorder,
+    pub chain: &'a Chain,
     pub reads: RefCell<Reads<'py>>,
     pub shadows: RefCell<FxHashMap<usize, Shadow<'py>>>,
     pub journal: RefCell<Journal<'py>>,
@@ -167,6 +169,7 @@ impl<'a, 'py> Tracer<'a, 'py> {
         request: &'a Request,
         known: &'a Known<'py>,
         recorder: &'a Recorder,
+        chain: &'a Chain,
         stop_at: Option<Checkpoint>,
     ) -> Self {
         let py = known.builtins.py();
@@ -175,6 +178,7 @@ impl<'a, 'py> Tracer<'a, 'py> {
             request,
             known,
             recorder,
+            chain,
             reads: RefCell::new(Reads::new(request.inputs.iter().map(|input| input.bind(py).clone()).collect())),
             shadows: RefCell::default(),
             journal: RefCell::default(),

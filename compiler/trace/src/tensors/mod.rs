@@ -3,6 +3,7 @@
 mod attention;
 mod autograd;
 mod call_outs;
+pub mod chain;
 mod control;
 pub mod gradients;
 pub mod overrides;
@@ -62,6 +63,7 @@ impl<'py> Tracer<'_, 'py> {
                     |(name, value): &mut (String, Obj<'py>)| name == "requires_grad" && value.is(self.boolean(true));
                 makes_leaf = args.keywords.extract_if(.., wanted).count() > 0;
             }
+            self.cut_if_bucket_is_full(&args)?;
             self.tensor_calls.set(self.tensor_calls.get() + 1);
             if self.tensor_calls.get() > TENSOR_CALL_LIMIT {
                 return Err(self.over_limit(format!("more than {TENSOR_CALL_LIMIT} tensor operations")));
