@@ -28,6 +28,9 @@ from stoker import _models
 LIBRARY_FOLDERS = [sysconfig.get_path("stdlib"), os.path.dirname(torch.__file__)]
 
 _HINTS = ["mark_dynamic", "maybe_mark_dynamic", "mark_unbacked", "mark_static", "mark_static_address"]
+_COLLECTIVES = """
+    all_reduce reduce broadcast barrier all_gather all_gather_into_tensor all_gather_single reduce_scatter
+    reduce_scatter_tensor reduce_scatter_single all_to_all all_to_all_single"""
 
 # By module, since the tracer must not import those that the program has not.
 _TORCH_FUNCTIONS = {
@@ -42,6 +45,7 @@ _TORCH_FUNCTIONS = {
     "torch": {"compile": "first_argument", "_check": "check"},
     "torch.optim.optimizer": {"_get_value": "model step_count", "_stack_if_compiling": "model unstacked"},
     **{f"torch.optim.{name}": {f"_fused_{name}": "around unfused"} for name in ("adam", "sgd", "adagrad")},
+    "torch.distributed.distributed_c10d": dict.fromkeys(_COLLECTIVES.split(), "collective"),
     "torch.autograd": {"_make_grads": "model seeds_for"},
     "torch.autograd.graph": {"_engine_run_backward": "model run_backward"},
     "torch._functorch.vmap": {"vmap_impl": "unbroken", "lazy_load_decompositions": "set_up"},
@@ -77,6 +81,8 @@ def special_functions() -> Iterator[tuple[Any, str]]:
         members = vars(sys.modules[module]) if module in sys.modules else {}
         yield from ((members[name], treatment) for name, treatment in treatments.items() if name in members)
     yield torch.Tensor.register_hook, "register_hook"
+    if hidden := sys.modules.get("torch._dynamo._trace_wrapped_higher_order_op"):
+        yield hidden.TransformGetItemToIndex.__torch_function__, "model unchanged_call"
     yield torch.Tensor.__deepcopy__, "model copied_deeply"
     yield torch.Tensor.__reduce_ex__, "model reduced"
     yield torch._ops.HigherOrderOperator.__call__, "model higher_order"

@@ -17,8 +17,8 @@ const OTHER_OPERATORS: &str = "
 
 /// These have an operator's name, but touch memory, autograd or files in ways that a stand-in cannot mimic.
 const HIDDEN: &str = "
-    storage_offset sym_storage_offset set_ set_data is_set_to retain_grad retains_grad _backward _version is_leaf
-    is_inference is_pinned pin_memory record_stream from_file _print data output_nr is_conj is_neg
+    sym_storage_offset set_ set_data is_set_to retain_grad retains_grad _backward _version is_leaf
+    is_inference is_pinned pin_memory record_stream from_file _print data output_nr
     _cufft_clear_plan_cache _cufft_set_plan_cache_max_size _cufft_get_plan_cache_size _cufft_get_plan_cache_max_size";
 
 /// In `torch._C`.
@@ -33,7 +33,8 @@ const QUERIES: &str = "
     _are_functorch_transforms_active _len_torch_dispatch_stack _is_fwd_grad_enabled _infer_size _log_api_usage_once
     _nn._parse_to device Size finfo iinfo Size.numel dtype.to_real dtype.to_complex
     _functorch.is_batchedtensor _functorch.is_functorch_wrapped_tensor _functorch.is_gradtrackingtensor
-    _functorch.peek_interpreter_stack _functorch.maybe_current_level _functorch.unwrap_if_dead _is_fake_tensor";
+    _functorch.peek_interpreter_stack _functorch.maybe_current_level _functorch.unwrap_if_dead _is_fake_tensor
+    _VariableFunctions.promote_types _VariableFunctions.can_cast";
 
 /// In `torch._C._functorch`. Forward mode is absent: its levels belong to the whole process.
 const TRANSFORMS: &str = "

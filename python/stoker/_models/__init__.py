@@ -21,7 +21,7 @@ from stoker._models import (
     text,
 )
 from stoker._models.base import MODELS
-from stoker._models.control import higher_order
+from stoker._models.control import higher_order, unchanged_call
 from stoker._models.dicts import mapping_items
 from stoker._models.gradients import copied_deeply, push_forward, reduced, run_backward, seeds_for, transform_gradients
 from stoker._models.iteration import iterate_by_index
@@ -62,6 +62,7 @@ __all__ = [
     "apply_methodcaller",
     "dispatch",
     "step_count",
+    "unchanged_call",
     "unfused",
     "unstacked",
     "higher_order",

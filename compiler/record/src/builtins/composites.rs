@@ -85,6 +85,29 @@ impl<'py> Invocation<'_, 'py> {
         self.call_with(args)
     }
 
+    /// `one_hot` with as many columns as the largest class needs.
+    pub(super) fn one_hot_of_any_width(
+        &self,
+        classes: &Obj<'py>,
+        input: &Operand,
+    ) -> Result<Option<Obj<'py>>, Failure> {
+        let (py, session) = (self.this.py(), self.this.get());
+        if input.ty.dtype != DType::I64 || session.symbols.expect(gt(input.ty.numel(), 0)).is_none() {
+            return Ok(None);
+        }
+        let torch = session.torch.module(py);
+        let width = self.list(&Session::record(self.this, || {
+            torch.call_method1("_assert_async", (classes.call_method1("ge", (0,))?.call_method0("all")?,))?;
+            classes.call_method0("max")?.add(1)
+        })?)?;
+        Session::record(self.this, || {
+            let options = [("device", classes.getattr("device")?)].into_py_dict(py)?;
+            let columns = torch.call_method("arange", (width,), Some(&options))?;
+            let rows = classes.call_method0("contiguous")?.call_method1("unsqueeze", (-1,))?;
+            rows.call_method1("eq", (columns,))?.call_method0("long").map(Some)
+        })
+    }
+
     /// `cov` and `corrcoef` of real numbers. Eager branches on the degrees of freedom, to warn when there are none.
     pub(super) fn covariance(
         &self,

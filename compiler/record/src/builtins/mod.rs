@@ -62,12 +62,22 @@ impl<'py> Invocation<'_, 'py> {
             "new_tensor" => return self.with_symbolic_data(1),
             _ => {}
         }
-        let Some((object, tensor)) = self.tensor(0, "input") else { return Ok(None) };
+        let Some((object, tensor)) = self.tensor(0, "input") else {
+            // These would answer for the stand-in inside a transform's wrapper.
+            return match name {
+                "storage_offset" | "is_conj" | "is_neg" => unsupported(format!("{name} inside a torch.func transform")),
+                _ => Ok(None),
+            };
+        };
         let is_single = || session.symbols.expect(eq(tensor.ty.numel(), 1)).is_some();
         let converted = |conversion| arithmetic(&session.symbols, conversion, &[item(session, py, &tensor)?]);
         let is_input = || {
             let tape = session.tape();
             tape.storage(tape.storage_of(tensor.id)).input.is_some()
+        };
+        let is_frozen = || {
+            let tape = session.tape();
+            tape.storage(tape.storage_of(tensor.id)).frozen
         };
         let is_integral = !tensor.ty.dtype.is_float() && !tensor.ty.dtype.is_complex();
         Ok(Some(match name {
@@ -86,6 +96,20 @@ impl<'py> Invocation<'_, 'py> {
             "equal" | "allclose" => return self.all_alike(name, &object, &tensor),
             "masked_select" if self.args.len() == 2 && self.kwargs.is_none_or(|kwargs| kwargs.is_empty()) => {
                 return self.masked_select(&object, &tensor);
+            }
+            "storage_offset" => {
+                let Some(start) = session.tape().guard_storage_offset(tensor.id, tensor.ty.dtype) else {
+                    return unsupported("the storage offset of a tensor that an earlier graph made");
+                };
+                to_python(py, &session.symbols, &Number::Int(&tensor.offset + start))?
+            }
+            "is_conj" | "is_neg" if is_frozen() => return unsupported(format!("{name} near a lazy view")),
+            "one_hot"
+                if self
+                    .argument(1, "num_classes")
+                    .is_none_or(|count| count.extract::<i64>().is_ok_and(|count| count == -1)) =>
+            {
+                return self.one_hot_of_any_width(&object, &tensor);
             }
             "one_hot" => return self.checked_one_hot(&object).map(Some),
             "narrow" if self.args.len() == 4 => return self.narrow_at_tensor(&tensor),

@@ -235,13 +235,14 @@ impl Recorder {
         let _prepared = this.get().prepare_thread(py)?;
         let mut swaps = Swaps::new();
         let current = self.current(tensor, &mut swaps)?;
+        let is_made_here = {
+            let tape = this.get().tape();
+            tape.find(&current).is_some_and(|id| tape.input(id).is_none())
+        };
         let is_known = match name {
             "is_leaf" => true,
-            "retains_grad" | "grad" => {
-                let tape = this.get().tape();
-                tape.find(&current).is_some_and(|id| tape.input(id).is_none())
-            }
-            "grad_fn" => Session::record(this, || Tracking::of(&current))? != Tracking::WithHistory,
+            "retains_grad" | "grad" => is_made_here,
+            "grad_fn" => is_made_here || Session::record(this, || Tracking::of(&current))? != Tracking::WithHistory,
             _ => ATTRIBUTES.split_whitespace().any(|known| known == name),
         };
         if !is_known {

@@ -75,6 +75,20 @@ impl Recorder {
         self.handles.borrow_mut().renew(this, handle, if wanted { Tracking::Leaf } else { Tracking::Untracked })
     }
 
+    /// Makes a tensor of an earlier segment share the memory of another of its type, as the script has just done.
+    pub fn share_memory(&self, tensor: &Obj<'_>, data: &Obj<'_>) -> Result<(), Failure> {
+        let (handle, _) = self.keep_apart(tensor)?;
+        let mut tape = self.session.get().tape();
+        let family = tape.family_of(tape.find(data).ok_or_else(|| Failure::Fault("the data is no stand-in".into()))?);
+        if tape.overlapping.contains(&family) {
+            return unsupported("giving a tensor the memory of an input that overlaps another");
+        }
+        // Earlier views keep the old memory, but no harm comes of taking them for rivals.
+        let own = tape.family_of(handle);
+        tape.merge_families(&[family].into_iter().collect(), own);
+        Ok(())
+    }
+
     /// Guards that a tensor shares memory with no other of the caller's. Gives it, and a number for its memory.
     pub fn keep_apart(&self, tensor: &Obj<'_>) -> Result<(crate::TensorId, usize), Failure> {
         let mut tape = self.session.get().tape();

@@ -6,11 +6,35 @@ use stoker_torch::TensorRef;
 
 use crate::natives::NativeCall;
 use crate::outside::journal::Callee;
-use crate::tracer::Tracer;
 use crate::{Obj, breaks};
+use crate::tracer::{Args, Tracer};
+
+/// Stands for an `SDPAParams` on tensors that are not on a GPU.
+#[pyclass(frozen, immutable_type, module = "stoker._native")]
+struct ParamsOffCuda;
 
 impl<'py> Tracer<'_, 'py> {
+    /// Makes an `SDPAParams`, if `class` is that. It can only be asked about CUDA's kernels.
+    pub fn attention_params(&self, class: &Obj<'py>, args: &Args<'py>) -> PyResult<Option<Obj<'py>>> {
+        let is_params = class.is(self.py.import("torch._C")?.getattr("_SDPAParams")?);
+        let Some(query) = args.positional.first().filter(|query| is_params && self.is_tensor(query)) else {
+            return Ok(None);
+        };
+        if self.tensor_field(query, "is_cuda")?.is_truthy()? {
+            return Ok(None);
+        }
+        let params = Bound::new(self.py, ParamsOffCuda)?.into_any();
+        self.note_birth(&params);
+        Ok(Some(params))
+    }
+
     pub(super) fn attention_intrinsic(&self, call: &NativeCall<'_, 'py>) -> PyResult<Option<Obj<'py>>> {
+        if let (true, Some([params, explains])) = (call.method.starts_with("_can_use_"), call.positional())
+            && params.is_instance_of::<ParamsOffCuda>()
+            && !self.truth(explains)?
+        {
+            return Ok(Some(self.boolean(false)));
+        }
         let switched = |backend: &str| self.attention_backends.borrow().get(backend).copied();
         if let (Some(backend), Some([on])) = (call.method.strip_prefix("_set_sdp_use_"), call.positional()) {
             let on = self.truth(on)?;

@@ -79,6 +79,15 @@ impl<'py> Tracer<'_, 'py> {
         if let Some(other) = inputs.iter().find(|input| is_kind(input, &self.known.tensor) && !self.is_tensor(input)) {
             return Err(self.opaque(other));
         }
+        let is_differentiated =
+            || self.gradients.borrow().levels > 0 || inputs.iter().any(|input| self.recorder.is_tracked_inside(input));
+        if self.recorder.in_transform()
+            && (is_differentiated() || !self.truth(&self.get_attr(class, "generate_vmap_rule")?)?)
+        {
+            return Err(
+                self.unsupported(breaks::TENSOR_OPERATION, "an autograd.Function inside a torch.func transform")
+            );
+        }
         let wanted = inputs.iter().map(|input| self.requires_grad(input)).collect::<PyResult<Vec<_>>>()?;
         let tracked = wanted.contains(&true) && self.grad_enabled()?;
         let context = self.get_attr(&self.import_module("stoker._replay")?, "Context")?;

@@ -18,7 +18,7 @@ pub struct Gradients<'py> {
     /// Where the latest outermost `torch.func` transform began.
     transform_began: Checkpoint,
     /// How many transforms that differentiate are open.
-    levels: usize,
+    pub levels: usize,
     /// For each function of `jvp` that is under way, what may yet differentiate its result.
     forward_mode: Vec<Outside>,
 }

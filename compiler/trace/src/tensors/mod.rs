@@ -7,6 +7,7 @@ pub mod chain;
 mod control;
 pub mod gradients;
 pub mod overrides;
+mod process;
 mod treatments;
 mod wrappers;
 
@@ -177,6 +178,7 @@ impl<'py> Tracer<'_, 'py> {
                     Self::autograd_intrinsic,
                     Self::gradient_intrinsic,
                     Self::attention_intrinsic,
+                    Self::process_intrinsic,
                     Self::numpy_bridge,
                 ] {
                     if let Some(result) = family(self, call)? {
@@ -205,7 +207,11 @@ impl<'py> Tracer<'_, 'py> {
             // A tensor that the traced code made has a gradient only if that gave it one.
             return Ok(self.written_field(tensor, name).flatten().unwrap_or_else(|| self.none()));
         }
-        self.recorded(self.recorder.get(tensor, name))
+        let found = self.recorded(self.recorder.get(tensor, name))?;
+        if name == "grad_fn" && !found.is_none() {
+            self.note_birth(&found);
+        }
+        Ok(found)
     }
 
     pub fn set_tensor_field(&self, tensor: &Obj<'py>, name: &str, value: Option<&Obj<'py>>) -> PyResult<()> {
@@ -215,6 +221,15 @@ impl<'py> Tracer<'_, 'py> {
             && self.change_tracking(tensor, value.is_truthy()?)?
         {
             return Ok(());
+        }
+        if name == "data" && self.is_tensor(&value) && self.recorder.have_one_type(tensor, &value) {
+            let args = Args::of(&[tensor, &self.text(name), &value]);
+            self.call_between_graphs(
+                Callee::Global("builtins", "object.__setattr__"),
+                &args,
+                self.origin(tensor).is_some(),
+            )?;
+            return self.recorded(self.recorder.share_memory(tensor, &value));
         }
         if name == "grad" && self.recorder.wrapped(tensor).is_none() {
             self.forget_gradient(tensor);

@@ -22,6 +22,7 @@ impl<'py> Tracer<'_, 'py> {
             return self.inline(&self.known.models.getattr(model)?, args, false);
         }
         match (treatment, args.positional.as_slice()) {
+            ("collective", _) => self.call_collective(function, &args),
             ("unbroken", _) => self.inline(function, args, false),
             ("functorch", _) => {
                 let name = function.getattr("__name__")?.to_string();
