@@ -105,7 +105,7 @@ def test_copies_share_memory_as_eagers_do():
 
 
 def schedules(function, *args):
-    return str(stoker.explain(function)(*args)).split("Schedules")[1].split("Kernels")[0]
+    return "".join(stoker.explain(function)(*args).schedules)
 
 
 def test_adamw_updates_a_weight_in_place_with_one_kernel():
@@ -164,3 +164,28 @@ def test_a_cache_is_written_in_place_and_as_far_as_eager_gets(name):
 
     assert_like_eager(program, backend=None)
     assert "commit" not in schedules(decode, torch.zeros(256, 64), *[torch.tensor([1]) for _ in range(3)])
+
+
+def test_an_update_by_assigning_data():
+    def program(wrap):
+        weight = nn.Parameter(torch.randn(3))
+
+        @wrap
+        def step(x):
+            old = weight.data
+            weight.data = old - x
+            weight.data.mul_(2)
+            return (weight * x).sum(), old
+
+        return step(torch.randn(3)), step(torch.randn(3)), weight
+
+    assert_like_eager(program)
+
+
+def test_one_hot_takes_its_width_from_the_data(counted):
+    compiled = traced(nn.functional.one_hot)
+    for classes in map(torch.tensor, ([0, 2], [5, 1])):
+        assert_same(compiled(classes), nn.functional.one_hot(classes))
+    with pytest.raises(RuntimeError, match="non-negative"):
+        compiled(torch.tensor([-1, 1]))
+    assert counted().traces == 1

@@ -118,3 +118,14 @@ def test_scans_and_maps():
 
     x = torch.randn(5, 3)
     assert_same(traced(function)(x), (x.sum(0), x.cumsum(0), x.cumprod(0), x * x.sum(0)))
+
+
+class Clipped(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x * 3)
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, gradient: gradient.clamp(-0.1, 0.1))
+
+
+def test_a_function_under_vmap_keeps_its_own_backward():
+    check(lambda x: vmap(Clipped.apply)(x.sin()), torch.randn(3, requires_grad=True), fullgraph=False, backend="eager")

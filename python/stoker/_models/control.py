@@ -135,42 +135,7 @@ def unchanged_call(_torch: Any, _mode: Any, function: Any, _types: Any, args: An
     return function(*args, **(keywords or {}))
 
 
-def flex_attention(
-    torch: Any,
-    query: Any,
-    key: Any,
-    value: Any,
-    modify: Any,
-    block_mask: Any,
-    scale: float,
-    _options: Any,
-    *extras: Any,
-) -> Any:
-    """With all the scores at once, as eager has them. The mask's function decides, and its blocks go unused."""
-    if any(extras) or key.shape[0] not in (1, query.shape[0]):
-        refuse("flex_attention is given buffers of its own, or batches that differ")
-    key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
-    wide = torch.promote_types(query.dtype, torch.float32)
-    scores = query.to(wide) @ key.to(wide).mT * scale
-
-    def masked(score: Any, *place: Any) -> Any:
-        return torch.where(block_mask[-1](*place), modify(score, *place), -torch.inf)
-
-    for dim in (3, 2, 1, 0):
-        masked = torch.vmap(masked, (0, *[0 if other == dim else None for other in range(4)]))
-    scores = masked(scores, *[torch.arange(size, device=query.device) for size in scores.shape])
-    output = torch._safe_softmax(scores, -1).to(query.dtype) @ value.to(query.dtype)
-    order = [*sorted(range(3), key=lambda dim: -query.stride(dim)), 3]
-    output = output.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
-    # The statistics are to base 2. A row with nothing in it must pass no NaN to the gradients.
-    largest, per_bit = scores.amax(-1), 1.4426950408889634
-    is_empty = largest == -torch.inf
-    total = scores.masked_fill(is_empty[..., None], 0).logsumexp(-1).masked_fill(is_empty, -torch.inf)
-    return output, total * per_bit, largest.detach() * per_bit
-
-
 OPERATORS: dict[str, Any] = {
-    "flex_attention": flex_attention,
     "cond": cond,
     "while_loop": while_loop,
     "scan": scan,

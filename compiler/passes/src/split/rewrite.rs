@@ -27,13 +27,16 @@ pub fn pure(name: &str) -> Aten {
 pub fn for_saving(graph: &Graph, options: &Options) -> Graph {
     let mut rewriter = Rewriter { graph: Graph { nodes: Vec::new(), ..graph.clone() } };
     let mut moved_to = vec![0];
+    // The traced code may have run the backward itself.
+    let is_differentiated = graph.backward.is_some()
+        || graph.nodes.iter().any(|node| name(node) == "aten._log_softmax_backward_data.default");
     for node in &graph.nodes {
         let result = node.results.first().copied().flatten().filter(|value| options.fuses(graph.ty(*value)));
         let replaced = result.and_then(|result| match name(node) {
             "aten.bernoulli_.float" if !matches!(options.device, Device::Cuda(_)) => {
                 rewriter.mask_as_bools(node, result)
             }
-            "aten._log_softmax.default" if graph.backward.is_some() => rewriter.log_softmax_in_steps(node, result),
+            "aten._log_softmax.default" if is_differentiated => rewriter.log_softmax_in_steps(node, result),
             _ => None,
         });
         if replaced.is_none() {

@@ -163,6 +163,10 @@ impl Recorder {
         self.session.get().tape().mark_checkpoint(opens);
     }
 
+    pub fn in_checkpoint(&self) -> bool {
+        self.session.get().tape().checkpoint.0 > 0
+    }
+
     /// Ends the current segment, and gives its number. Stand-ins stay usable, as inputs of later segments.
     pub fn cut(&self, py: Python<'_>) -> Result<usize, Failure> {
         let mut tape = self.session.bind(py).get().tape();

@@ -6,8 +6,8 @@ use stoker_torch::TensorRef;
 
 use crate::natives::NativeCall;
 use crate::outside::journal::Callee;
-use crate::{Obj, breaks};
 use crate::tracer::{Args, Tracer};
+use crate::{Obj, breaks};
 
 /// Stands for an `SDPAParams` on tensors that are not on a GPU.
 #[pyclass(frozen, immutable_type, module = "stoker._native")]

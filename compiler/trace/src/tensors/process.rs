@@ -34,6 +34,10 @@ impl<'py> Tracer<'_, 'py> {
         if self.truth(&asynchronous)? {
             return Err(self.unsupported(breaks::TENSOR_OPERATION, "a collective with async_op=True"));
         }
+        // Eager makes it again in the backward, and another rank may still be running eagerly.
+        if self.recorder.in_checkpoint() {
+            return Err(self.unsupported(breaks::TENSOR_OPERATION, "a collective inside a checkpoint"));
+        }
         self.call_between_graphs(Callee::Value(function.clone()), args, true).map(|_| self.none())
     }
 }
