@@ -41,6 +41,8 @@ _TORCH_FUNCTIONS = {
     | dict.fromkeys(_HINTS, "nothing"),
     "torch.nn.attention.flex_attention": {"flex_attention": "handed_over"},
     "stoker": {"compile": "first_argument"},
+    # Plans are keyed by the GPUs' architectures, and guarded by the current one.
+    "torch.cuda": {"is_bf16_supported": "pure", "get_device_capability": "pure"},
     "torch.random": {"get_rng_state": "generator_state"},
     "torch": {"compile": "first_argument", "_check": "check"},
     "torch.optim.optimizer": {"_get_value": "model step_count", "_stack_if_compiling": "model unstacked"},
@@ -103,6 +105,9 @@ def special_functions() -> Iterator[tuple[Any, str]]:
         yield from ((getattr(random.Random, name), treatment) for name in names.split())
     for namespace in (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverloadPacket):
         yield namespace.__getattr__, "fill"
+    if (triton := sys.modules.get("triton.runtime.jit")) is not None:
+        # What `kernel[grid]` gives is called for real, between two graphs.
+        yield triton.KernelInterface()[()].__code__, "launch"
     yield importlib.import_module, "import"
     for name in ("debug", "info", "warning", "error", "critical", "log"):
         yield getattr(logging.Logger, name), "report"
