@@ -11,7 +11,7 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 
-.PHONY: demo test fuzz soak lint bench build shared-tools fleet clean
+.PHONY: demo test test-cuda fuzz soak lint bench build shared-tools fleet clean
 
 demo: build
 	$(BIN)/python examples/train_gpt2.py
@@ -28,6 +28,16 @@ fuzz: build
 
 soak: build
 	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python tests/soak/run.py --minutes $(or $(MINUTES),5) $(ARGS)
+
+# With WHEEL=<file> it needs no Rust. Cargo gets the same flags as above, so that it reuses that build.
+test-cuda: $(if $(WHEEL),.venv/tools.stamp,build) $(if $(wildcard $(SHARED)/bench),shared-tools)
+ifdef WHEEL
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps $(WHEEL)
+	rm -f .venv/build.stamp
+else
+	cargo test --locked --workspace --exclude stoker-python --features stoker-cli/tls --test cuda
+endif
+	$(BIN)/python tests/cuda/run.py $(ARGS)
 
 lint: .venv/tools.stamp
 	cargo fmt --all --check
