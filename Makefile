@@ -10,8 +10,9 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
+export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 
-.PHONY: demo test test-cuda fuzz soak lint bench build shared-tools fleet clean
+.PHONY: demo test test-matrix test-packages test-cuda fuzz soak lint bench build shared-tools fleet clean
 
 demo: build
 	$(BIN)/python examples/train_gpt2.py
@@ -21,6 +22,12 @@ test: build
 	LD_LIBRARY_PATH="$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))'):$$LD_LIBRARY_PATH" \
 		cargo test --locked --workspace --exclude stoker-python --features stoker-cli/tls -- $(CARGO_TEST_FLAGS)
 	$(BIN)/pytest -q
+
+test-matrix: build
+	$(BIN)/python ops/matrix.py $(ARGS)
+
+test-packages: .venv/tools.stamp
+	$(BIN)/python ops/packaging/check.py
 
 fuzz: build
 	cargo build --locked -p fuzz-decoders

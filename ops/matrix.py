@@ -41,6 +41,8 @@ class Entry:
 
     def run(self, *command: str | Path, **variables: str) -> None:
         environment = os.environ | {"PYTHONPATH": str(ROOT / "python"), "OMP_WAIT_POLICY": "passive"} | variables
+        # uv installs no bytecode, and without it every process would compile torch's sources again.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
         with self.log.open("a") as log:
             subprocess.run(command, cwd=ROOT, env=environment, stdout=log, stderr=log, check=True)
 

@@ -15,9 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 
 # Nothing may lead back to the checkout. The builds share only what they compile of other people's crates.
-VARIABLES = {
-    name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "PYO3_", "STOKER_"))
-}
+VARIABLES = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYO3_", "STOKER_"))}
 VARIABLES.setdefault("CARGO_TARGET_DIR", str(ROOT / "target/packaging"))
 
 TYPED_USE = """

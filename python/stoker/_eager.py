@@ -39,7 +39,6 @@ class StokerWarning(UserWarning):
 _lock = threading.Lock()
 _has_warned = False
 _calls = 0
-_stance = "default"
 
 
 class Compiled:
@@ -100,12 +99,6 @@ def wait(timeout: float | None) -> bool:
 
 def reset() -> None:
     """There are no plans to forget."""
-
-
-def set_stance(name: str) -> str:
-    global _stance
-    earlier, _stance = _stance, name
-    return earlier
 
 
 def counters() -> dict[str, int]:
