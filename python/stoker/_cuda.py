@@ -1,8 +1,10 @@
-"""Stream capture, which torch offers only in Python."""
+"""What CUDA needs of Python: torch's stream capture, and the launch of the user's own kernels."""
 
 from __future__ import annotations
 
 import threading
+from types import CellType, FunctionType
+from typing import Any
 
 import torch
 
@@ -45,3 +47,17 @@ class Capture:
         finally:
             self.on_side_stream.__exit__(None, None, None)
         return self.graph
+
+
+def launch(launcher: tuple[Any, Any], /, *args: Any, **keywords: Any) -> None:
+    _with_closure(*launcher)(*args, **keywords)
+
+
+def _with_closure(value: Any, closure: tuple[tuple[Any, Any], ...]) -> Any:
+    """A function that was made during the trace, with its cells as they were at the launch."""
+    if not closure:
+        return value
+    cells = tuple(CellType(_with_closure(*contents)) for contents in closure)
+    function = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
+    function.__kwdefaults__ = value.__kwdefaults__
+    return function

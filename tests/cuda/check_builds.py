@@ -5,9 +5,12 @@ The workloads are traced on the CPU, and their graphs are lowered as if they wer
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import runpy
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -75,3 +78,11 @@ def test_every_kernel_builds_without_spills(sources, architecture):
     registers = sorted(map(int, re.findall(r"Used (\d+) registers", report)))
     middle, most = registers[len(registers) // 2], registers[-1]
     print(f"sm_{architecture}: {len(spilled)} kernels, no spills, {middle} registers at the median and {most} at most")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_doctor_says_what_is_missing(processes):
+    command = [sys.executable, "-m", "stoker._cli", "doctor", "--json"]
+    checks = json.loads(subprocess.run(command, env=processes.environment, capture_output=True, check=True).stdout)
+    (cuda,) = (check for check in checks if check["subject"] == "cuda")
+    assert cuda["status"] == "off" and cuda["finding"].startswith("no GPU can be used: ")

@@ -7,7 +7,6 @@ use stoker_ir::guard::{Access, Check};
 use super::NativeCall;
 use super::callbacks::Answer;
 use crate::known::{address, has_type};
-use crate::outside::journal::Callee;
 use crate::protocols::raw_class_attr;
 use crate::tracer::{Args, Note, Tracer};
 use crate::{Obj, breaks};
@@ -52,9 +51,7 @@ impl<'py> Tracer<'_, 'py> {
             ("check", [condition, ..]) if self.is_symbolic_number(condition) && self.assume(condition, true)? => {
                 Ok(self.none())
             }
-            ("launch", _) => {
-                self.call_between_graphs(Callee::Value(function.clone()), &args, true).map(|_| self.none())
-            }
+            ("launch", _) => self.launch_between_graphs(function, &args),
             ("checkpoint", _) => self.call_checkpoint(function, args),
             ("report", _) => self.replay_report(function, &args),
             ("pure", _) => self.call_pure(function, &args),

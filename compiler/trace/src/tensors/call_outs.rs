@@ -62,6 +62,25 @@ impl<'py> Tracer<'_, 'py> {
         self.adopt_results(&like, self.call_between_graphs(callee, &args.clone().after(operator), true)?)
     }
 
+    /// The launch of a kernel of the user's own, which may write any tensor that it is given.
+    pub fn launch_between_graphs(&self, launcher: &Obj<'py>, args: &Args<'py>) -> PyResult<Obj<'py>> {
+        let args = args.clone().after(&self.with_closure(launcher, 0)?);
+        self.call_between_graphs(Callee::Global("stoker._cuda", "launch"), &args, true).map(|_| self.none())
+    }
+
+    /// A value, paired with what its closure holds now. The script fills a new function's cells only at its end.
+    fn with_closure(&self, value: &Obj<'py>, depth: usize) -> PyResult<Obj<'py>> {
+        const DEEPEST: usize = 8;
+        let is_new_function = value.get_type().is(&self.known.function) && self.outside(value).is_none();
+        let cells = if is_new_function { value.getattr("__closure__")?.extract()? } else { None::<Vec<Obj<'py>>> };
+        let contents = |cell: &Obj<'py>| match self.cell_get(cell)? {
+            Some(contents) if depth < DEEPEST => self.with_closure(&contents, depth + 1),
+            _ => Err(self.opaque(value)),
+        };
+        let closure = cells.iter().flatten().map(contents).collect::<PyResult<Vec<_>>>()?;
+        self.tuple(&[value.clone(), self.tuple(&closure)?])
+    }
+
     fn adopt_results(&self, like: &Obj<'py>, real: Var) -> PyResult<Obj<'py>> {
         if self.is_tensor(like) {
             return self.adopt(like, self.is_inexact(like)?, real);
