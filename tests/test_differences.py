@@ -41,6 +41,8 @@ def assert_agrees(body, *changes, **options):
         "xs += [0, text]; xs.sort()",
         "ys[:] = [1, 2]; heapq.heappush(ys, text)",
         "sum([text], '')",
+        "group.update(ys)",
+        "vars(slots)",
         "max(1, 2, default=3)",
         "collections.defaultdict(1)",
         "Thing.__len__ = lambda self: -1; len(obj)",
@@ -76,6 +78,11 @@ def test_a_changing_int_is_the_small_int_that_it_equals():
 @pytest.mark.parametrize("walk", ["iter(d)", "reversed(d)", "iter(d.keys())", "reversed(d.items())", "iter(ordered)"])
 def test_an_iterator_that_crosses_a_break_still_walks_its_dict(walk):
     assert_agrees(f"keys = {walk}\nnext(keys)\nopaque(0)\nd['new'] = ordered['new'] = 0\nreturn list(keys)")
+
+
+@pytest.mark.parametrize("container", ["bag", "queue"])
+def test_a_container_is_extended_by_itself(container):
+    assert assert_agrees(f"{container}.extend({container})")
 
 
 def test_a_sequence_is_reversed_lazily():
@@ -148,3 +155,8 @@ def test_an_exception_from_before_the_call_can_be_raised_into_a_broken_exit():
 @pytest.mark.parametrize("change", ["xs.append(7)", "xs.clear()"])
 def test_an_iterator_that_was_passed_in_moves_before_its_list_changes(change):
     assert_agrees(f"taken = list(ys)\n{change}\nreturn taken", "ys = iter(xs)", "print(*ys, file=SINK); ys = iter(xs)")
+
+
+@pytest.mark.parametrize("change", ["queue.append(0)", "group.add(9)"])
+def test_an_iterator_still_notices_a_change_that_came_before_a_break(change):
+    assert_agrees(f"items = iter({change.split('.')[0]})\n{change}\nopaque(0)\nreturn next(items)")

@@ -80,7 +80,7 @@ class Fuzzer:
             spent[kind] += time.monotonic() - began
             if len(self.passed[self.subject(kind)]) >= CASES_PER_PROCESS:
                 self.restart(self.subject(kind))
-        for subject in list(self.passed):
+        for subject in list(self.passed) if self.finds < self.options.most_finds else ():
             self.restart(subject)
 
     def restart(self, subject: Subject) -> None:

@@ -40,8 +40,7 @@ UNSUITABLE = re.compile(
 # These do what docs/tracing.md lists as differences: they change a container under its iterator or a key's hash under
 # its dict, damage an OrderedDict, print a set that holds itself, or replace a builtin that stoker's own code calls.
 DIFFERING = re.compile(
-    "test_(iter_with_altered_data|runtime_error_on_empty_deque|mutating_iteration_delete|dict_(delitem|pop|popitem|clear)$"
-    "|cyclical_repr|lru_reentrancy_with_len)"
+    "test_(mutating_iteration_delete|dict_(delitem|pop|popitem|clear)$|cyclical_repr|lru_reentrancy_with_len)"
 )
 
 PRELUDE = """

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import random
+import resource
 import sys
 from typing import Any
 
@@ -17,7 +18,12 @@ GENERATORS = {module.__name__.removeprefix("fuzz."): module for module in (contr
 GENERATORS["cpython"] = cpython
 
 
+# A case that grows without end must fail alone, and not exhaust the machine.
+MOST_BYTES = 4 << 30
+
+
 def serve() -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     # What cases print or read must stay out of the conversation.
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     nothing = os.open(os.devnull, os.O_RDWR)

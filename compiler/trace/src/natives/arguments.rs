@@ -2,7 +2,9 @@
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyBytes, PyFloat, PyFrozenSet, PyInt, PySet, PySlice, PyString, PyTuple, PyType};
+use pyo3::types::{
+    PyByteArray, PyBytes, PyFloat, PyFrozenSet, PyInt, PyIterator, PySet, PySlice, PyString, PyTuple, PyType,
+};
 use stoker_cpython::instr::CompareOp;
 
 use super::NativeCall;
@@ -38,7 +40,16 @@ impl<'py> Tracer<'_, 'py> {
     pub(super) fn run_with_signature(&self, call: &NativeCall<'_, 'py>, signature: &Signature) -> PyResult<Obj<'py>> {
         let mut prepared = Args::default();
         for (position, value) in call.args.positional.iter().enumerate() {
-            prepared.positional.push(self.prepare(signature.positional(position), value)?);
+            let usage = signature.positional(position);
+            // A container that is extended by itself must see that it is the same one, or it never ends.
+            let is_receiver = position > 0 && usage == Use::Iterable && value.is(&call.args.positional[0]);
+            let ready = if is_receiver { self.contents(value) } else { self.prepare(usage, value) };
+            // C code takes such items one by one, and all before the bad one would have left their mark.
+            let leaves_marks = signature.positional(0) == Use::Changed || value.is_instance_of::<PyIterator>();
+            if ready.is_err() && usage == Use::Keys && leaves_marks {
+                return Err(self.unsupported(breaks::SIDE_EFFECT, format!("{} fails half way", call.method)));
+            }
+            prepared.positional.push(ready?);
         }
         for (name, value) in &call.args.keywords {
             prepared.keywords.push((name.clone(), self.prepare(signature.keyword(name), value)?));

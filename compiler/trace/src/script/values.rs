@@ -207,7 +207,9 @@ impl<'py> Tracer<'_, 'py> {
         {
             return self.build_instance(value, &base);
         }
-        if self.native_name(&class).is_none() || self.generator_index(value).is_some() {
+        // The pickled form of these forgets that their container has changed, on which they must raise.
+        let watches = |name: &str| name.ends_with("iterator") && (name.contains("deque") || name.contains("set_"));
+        if self.native_name(&class).is_none_or(|name| watches(&name)) || self.generator_index(value).is_some() {
             return Err(self.cannot_rebuild(value));
         }
         self.build_pickled(value)
@@ -286,6 +288,10 @@ impl<'py> Tracer<'_, 'py> {
                 "fill_exception",
                 &[var, field(&owner, "args")?, field(&owner, "__context__")?, field(&owner, "__cause__")?],
             );
+            let traceback = owner.getattr("__traceback__")?.call_method1("__get__", (value,))?;
+            if self.origin(&traceback).is_some() {
+                self.emit_set_attr(var, "__traceback__", &traceback)?;
+            }
             for (function, line) in self.lines_passed(value) {
                 let (function, callee) = (self.build(&function)?, self.global("stoker._replay", "pass_through_caller"));
                 self.emit(Make::CallFrom { function, line, callee, args: vec![var], keywords: Vec::new() });
