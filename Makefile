@@ -12,7 +12,7 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 
-.PHONY: demo test test-matrix test-packages test-cuda fuzz soak lint bench build shared-tools fleet clean
+.PHONY: demo test test-matrix test-packages test-cuda test-pretrained fuzz soak lint bench build shared-tools fleet clean
 
 demo: build
 	$(BIN)/python examples/train_gpt2.py
@@ -28,6 +28,11 @@ test-matrix: build
 
 test-packages: .venv/tools.stamp
 	$(BIN)/python ops/packaging/check.py
+
+# Downloads GPT-2 from the Hugging Face hub.
+test-pretrained: build
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check accelerate
+	$(BIN)/pytest -q tests/pretrained/check_gpt2.py
 
 fuzz: build
 	cargo build --locked -p fuzz-decoders

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import stoker
 import torch
+import torch._dynamo
 from conftest import assert_same, check, observe
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -62,8 +63,6 @@ PROGRAMS = [
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_the_graph_gives_eagers_results_writes_and_gradients(program, counted):
-    import torch._dynamo
-
     check(program, torch.randn(4, 6, requires_grad=True), torch.randn(4, 6), backend=as_it_is, fullgraph=False)
     assert counted().kernels == 0
 

@@ -48,12 +48,16 @@ def test_graph_break_breaks():
 
 def test_hints_and_wrappers_inside_traced_code_break_nothing():
     allowed = torch.compiler.allow_in_graph(lambda x: x * 2)
+    region = torch.compiler.nested_compile_region(torch._dynamo.dont_skip_tracing(lambda x: x - 1))
 
     def hinted(x):
-        torch.compiler.cudagraph_mark_step_begin()
+        # Run for real, these would import and start torch's own compiler.
+        if torch.compiler.is_compiling():
+            torch.compiler.cudagraph_mark_step_begin()
+            x = torch.compile(torch.positive)(x)
         torch._dynamo.mark_static(x, 0)
         torch._dynamo.mark_static_address(x)
-        return torch.compile(torch.neg)(allowed(x))
+        return region(allowed(x))
 
     check(hinted, torch.randn(3), backend="eager")
 
@@ -199,6 +203,8 @@ facts |= {"dynamo_before": "torch._dynamo" in sys.modules, "keys": list(model.st
 facts["recognised"] = isinstance(model, torch._dynamo.OptimizedModule)
 torch.compiler.reset()
 before = stoker.stats()
+facts["handed"] = []
+stoker._handover.replaced_compile = lambda function, **_: facts["handed"].append(function.__module__) or function
 with warnings.catch_warnings(record=True, action="always") as caught:
     facts["cond"] = torch.cond(torch.tensor(True), torch.sin, torch.cos, (torch.zeros(()),)).item()
     facts["other_backend"] = torch.compile(torch.cos, backend="eager_debug")(torch.zeros(())).item()
@@ -230,6 +236,7 @@ def test_run_routes_an_unchanged_script_and_the_pythons_that_it_starts(processes
         "dynamo_before": False,
         "keys": ["weight", "bias"],
         "recognised": True,
+        "handed": ["torch._higher_order_ops.cond", "torch"],
         "cond": 0.0,
         "other_backend": 1.0,
         "notices": ["stoker has no backend 'eager_debug', so the original torch.compile handles it"],

@@ -24,17 +24,17 @@ def install() -> None:
 
 
 def _route_compile(torch: Any) -> None:
-    original = _handover.replaced_compile = torch.compile
+    _handover.replaced_compile = torch.compile
 
-    @functools.wraps(original)
+    @functools.wraps(torch.compile)
     def routed(model: Any = None, **keywords: Any) -> Any:
         if model is None:
             return functools.partial(routed, **keywords)
         if _handover.torch_is_calling():
-            return original(model, **keywords)
+            return _handover.original_compile(model, **keywords)
         if isinstance(backend := keywords.get("backend"), str) and backend not in BACKEND_USES_KERNELS:
             notice(f"stoker has no backend {backend!r}, so the original torch.compile handles it")
-            return original(model, **keywords)
+            return _handover.original_compile(model, **keywords)
         compiled = compile(model, **keywords)
         if compiled is model or (native := native_of(compiled)) is None:
             return compiled

@@ -40,6 +40,7 @@ _TORCH_FUNCTIONS = {
     "torch._dynamo": {"graph_break": "break", "skip_frame": "break", "is_compiling": "true"}
     | dict.fromkeys(_HINTS, "nothing"),
     "torch.nn.attention.flex_attention": {"flex_attention": "handed_over"},
+    "torch._higher_order_ops.invoke_subgraph": {"invoke_subgraph_placeholder": "model call_region"},
     "stoker": {"compile": "first_argument"},
     # Plans are keyed by the GPUs' architectures, and guarded by the current one.
     "torch.cuda": {"is_bf16_supported": "pure", "get_device_capability": "pure"},
@@ -82,6 +83,9 @@ def special_functions() -> Iterator[tuple[Any, str]]:
     for module, treatments in _TORCH_FUNCTIONS.items():
         members = vars(sys.modules[module]) if module in sys.modules else {}
         yield from ((members[name], treatment) for name, treatment in treatments.items() if name in members)
+    # It sets options of torch's own compiler for the length of a block.
+    if patch := getattr(sys.modules.get("torch._dynamo.decorators"), "DynamoConfigPatchProxy", None):
+        yield from ((patch.__enter__, "nothing"), (patch.__exit__, "nothing"))
     yield torch.Tensor.register_hook, "register_hook"
     if hidden := sys.modules.get("torch._dynamo._trace_wrapped_higher_order_op"):
         yield hidden.TransformGetItemToIndex.__torch_function__, "model unchanged_call"

@@ -81,3 +81,8 @@ def dispatch(torch: Any, tensors: list[Any], steps: list[Any], result: Any) -> A
             refuse("a wrapper subclass declines an operator")
         tensors += made if type(made) in (tuple, list) else [made]
     return filled(result, tensors)
+
+
+def call_region(torch: Any, function: Any, /, *args: Any, **keywords: Any) -> Any:
+    """`nested_compile_region` saves compiling equal layers twice, as sharing equal kernels already does."""
+    return function(*args, **keywords)

@@ -17,7 +17,8 @@ def excerpt(file: str, marked: Collection[int]) -> dict[int, str]:
     shown: set[int] = set()
     for number in marked:
         around = [span for span in functions if number in span]
-        shown.update(min(around, key=len, default=range(number - CONTEXT, number + CONTEXT + 1)))
+        innermost = min(around, key=len) if around else range(number - CONTEXT, number + CONTEXT + 1)
+        shown.update(innermost)
     return {number: lines[number - 1].rstrip() for number in sorted(shown) if 1 <= number <= len(lines)}
 
 
