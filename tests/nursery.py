@@ -84,8 +84,10 @@ def become(script: str, folder: str, environment: dict[str, str]) -> None:
 
 
 def serve() -> None:
-    import torch.utils.checkpoint  # noqa: F401
+    import torch.utils.checkpoint
 
+    # Its first use takes seconds to import more of torch.
+    torch.testing.assert_close(torch.ones(1), torch.ones(1))
     # Exit then skips collecting torch's objects, which would copy every page that holds one.
     gc.freeze()
     for line in sys.stdin:
