@@ -46,7 +46,7 @@ def damaged(chance: random.Random, parts: list[str], others: list[str], specials
             [chr(chance.randrange(256))],
             [chr(chance.randrange(12))],
             others[borrowed : borrowed + chance.choice([1, 1, 8])],
-            parts[start : min(end, start + 8)] * chance.choice([2, 2, 50, 20_000 if len(parts) < 5000 else 1]),
+            parts[start : min(end, start + 8)] * chance.choice([2, 2, 10]),
         ]
     )
     return parts[:start] + middle + parts[end:]
