@@ -50,7 +50,7 @@ class Description:
 
     def add_tensor(self, place: str, tensor: torch.Tensor) -> None:
         layout = f"{tensor.dtype}{list(tensor.shape)}"
-        if tensor.numel() or torch.is_grad_enabled():
+        if torch.is_grad_enabled():
             layout += f", requires_grad={tensor.requires_grad}"
         if tensor.numel():
             strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
