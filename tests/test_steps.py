@@ -64,6 +64,19 @@ def test_backward_accumulates_and_runs_hooks_that_come_later():
     assert_like_eager(program, fullgraph=False)
 
 
+@pytest.mark.parametrize("graph_is_alive", [False, True])
+def test_backward_runs_the_hooks_of_a_weights_accumulator(graph_is_alive):
+    def program(wrap):
+        weight, seen = torch.randn(3, requires_grad=True), []
+        accumulator = torch.autograd.graph.get_gradient_edge(weight).node
+        accumulator.register_hook(lambda *_: seen.append(weight.grad.clone()))
+        earlier = weight * 2 if graph_is_alive else None
+        wrap(lambda x: (weight * x).cos().sum().backward())(torch.randn(3))
+        return seen, earlier
+
+    assert_like_eager(program, fullgraph=False)
+
+
 def test_backward_goes_on_through_an_inputs_history():
     def program(wrap):
         step = wrap(lambda x: x.sin().sum().backward())

@@ -5,6 +5,7 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use stoker_ir::guard::Access;
+use stoker_torch::{TensorRef, Torch};
 
 use crate::natives::NativeCall;
 use crate::outside::journal::Callee;
@@ -115,6 +116,13 @@ impl<'py> Tracer<'_, 'py> {
         if let Some(path) = self.origin(tensor) {
             for name in ["_backward_hooks", "_post_accumulate_grad_hooks", "retains_grad"] {
                 found |= self.truth(&self.read_existing(Access::Field(path, name.to_owned()))?)?;
+            }
+            if let Some(real) =
+                self.found(path).filter(|real| TensorRef::of(real).is_some_and(TensorRef::requires_grad))
+            {
+                let _as_in_eager = Torch::get(self.py)?.pristine();
+                let ask = || self.py.import("stoker._gradients")?.call_method1("accumulator_may_have_hooks", (&real,));
+                found = found || real.getattr("is_leaf")?.is_truthy()? && ask()?.is_truthy()?;
             }
         }
         Ok(found)
