@@ -32,7 +32,7 @@ pub fn literal(value: i64) -> String {
     match value {
         i64::MIN => format!("(-{}LL - 1)", i64::MAX),
         _ if i128::from(value).abs() >= NARROW => format!("({value}LL)"),
-        ..0 => format!("({value})"),
+        _ if value < 0 => format!("({value})"),
         _ => value.to_string(),
     }
 }

@@ -86,10 +86,11 @@ impl<'py> Tracer<'_, 'py> {
         }
         let constructor = self.class_attr(class, "__new__")?.unwrap_or_else(|| self.none());
         let instance = self.call(&self.bind_descriptor(&constructor, None, class)?, args.clone().after(class))?;
-        if self.is_subclass(&self.type_of(&instance)?, class)? && self.recorder.symbolic(&instance).is_none() {
-            if !self.call_special(&instance, "__init__", args)?.is_none() {
-                return Err(PyTypeError::new_err("__init__() should return None"));
-            }
+        if self.is_subclass(&self.type_of(&instance)?, class)?
+            && self.recorder.symbolic(&instance).is_none()
+            && !self.call_special(&instance, "__init__", args)?.is_none()
+        {
+            return Err(PyTypeError::new_err("__init__() should return None"));
         }
         Ok(instance)
     }
