@@ -1,5 +1,6 @@
 //! Gets machine code for a plan's kernels, building only what nobody has built or is building.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use stoker_config::Settings;
 use stoker_ir::Digest;
 use stoker_ir::loops::{Kernel, Target};
 use stoker_process::forks::resting;
+use stoker_process::pace;
 use stoker_storage::{Cache, Lease, Library};
 use tracing::{Dispatch, Span, field};
 
@@ -21,12 +23,15 @@ use crate::{BuildError, Built, Compiler};
 const LARGEST_BATCH: usize = 16;
 /// After this many turns of waiting for others, a request builds whatever is still missing.
 const PATIENT_ROUNDS: usize = 8;
+/// How often batches that are held back look for a caller that has begun to wait.
+const LOOK_AGAIN: Duration = Duration::from_millis(10);
 
 pub type Batch = Vec<(Digest, Kernel)>;
 
 pub struct Builder {
     workshop: Arc<Workshop>,
     pool: Pool,
+    spare_cores: usize,
 }
 
 /// What the pool's threads need.
@@ -41,7 +46,8 @@ impl Builder {
     pub fn new(settings: &Settings, cache: Arc<Cache>) -> Self {
         let compiler = Compiler::new(settings);
         let workshop = Workshop { cache, compiler, identity: OnceLock::new(), stopping: AtomicBool::new(false) };
-        Self { workshop: Arc::new(workshop), pool: Pool::new(settings.build_jobs) }
+        let spare_cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1);
+        Self { workshop: Arc::new(workshop), pool: Pool::new(settings.build_jobs), spare_cores }
     }
 
     /// Never builds, and runs no program.
@@ -101,37 +107,49 @@ impl Builder {
         Ok(())
     }
 
+    /// Even at low priority, a compiler on every core slows the steps beside it. So one is left while nobody waits.
+    fn builders(&self) -> usize {
+        if pace::is_awaited() { self.pool.size() } else { self.pool.size().min(self.spare_cores) }
+    }
+
     fn run_batches(&self, found: &mut Found, target: Target, patient: bool) -> Result<(), BuildError> {
-        let batches = split(found.missing(), self.pool.size());
-        let count = batches.len();
-        let (answer, answers) = bounded(count);
-        let failed = Arc::new(AtomicBool::new(false));
-        for batch in batches {
+        let mut batches = split(found.missing(), self.builders());
+        let (answer, answers) = bounded(batches.len());
+        let (failed, mut under_way) = (Arc::new(AtomicBool::new(false)), 0);
+        let mut take = |result: Option<_>| {
+            let panicked = || {
+                let output = "stoker failed while preparing it".to_owned();
+                Err(BuildError::Rejected { compiler: self.workshop.compiler.name(), output })
+            };
+            result.unwrap_or_else(panicked).map(|library: Option<Library>| {
+                library.into_iter().for_each(|library| found.add(library, Origin::Local));
+            })
+        };
+        while let Some(batch) = batches.pop() {
+            while under_way >= self.builders() {
+                if let Ok(result) = resting(|| answers.recv_timeout(LOOK_AGAIN)) {
+                    take(result)?;
+                    under_way -= 1;
+                }
+            }
             let (workshop, answer, failed) = (self.workshop.clone(), answer.clone(), failed.clone());
             let (dispatch, parent, queued) = (Dispatch::default(), Span::current(), Instant::now());
             let job = move || {
                 // One hung compiler is enough to know: the other batches need not each wait out the limit.
                 if !failed.load(Ordering::Relaxed) {
-                    let result = parent.in_scope(|| workshop.build(batch, target, patient, queued.elapsed()));
-                    failed.fetch_or(result.is_err(), Ordering::Relaxed);
+                    let build = || parent.in_scope(|| workshop.build(batch, target, patient, queued.elapsed()));
+                    let result = catch_unwind(AssertUnwindSafe(build)).ok();
+                    failed.fetch_or(!matches!(result, Some(Ok(_))), Ordering::Relaxed);
                     // The trace must be free to end as soon as the answer is in.
                     drop(parent);
                     answer.send(result).ok();
                 }
             };
             self.pool.submit(move || tracing::dispatcher::with_default(&dispatch, job))?;
+            under_way += 1;
         }
         drop(answer);
-        for _ in 0..count {
-            let panicked = || {
-                let output = "stoker failed while preparing it".to_owned();
-                Err(BuildError::Rejected { compiler: self.workshop.compiler.name(), output })
-            };
-            if let Some(library) = resting(|| answers.recv()).unwrap_or_else(|_| panicked())? {
-                found.add(library, Origin::Local);
-            }
-        }
-        Ok(())
+        (0..under_way).try_for_each(|_| take(resting(|| answers.recv()).ok().flatten()))
     }
 
     fn wait_for_holders(&self, found: &Found) -> Result<(), BuildError> {

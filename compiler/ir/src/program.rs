@@ -71,6 +71,8 @@ pub struct Epilogue {
     pub elements_per_point: Size,
     /// Whether anything else reads the result. If not, it need never exist whole.
     pub kept: bool,
+    /// A buffer of the result's size that the kernel writes, and that is worth fetching while the result is computed.
+    pub target: Option<usize>,
 }
 
 /// A way to multiply float32 matrices that was timed and found faster than the rules' choice.

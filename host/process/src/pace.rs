@@ -54,7 +54,8 @@ pub(crate) fn forget_other_threads() {
     WAITING_CALLERS.store(OWN_WAITS.get(), Relaxed);
 }
 
-fn is_awaited() -> bool {
+/// Whether any caller is waiting for a compile.
+pub fn is_awaited() -> bool {
     WAITING_CALLERS.load(Relaxed) > 0
 }
 

@@ -24,6 +24,7 @@ impl Ahead {
     /// Covers the block in about `turns` calls of [`Ahead::turn`].
     pub fn new(block: Matrix, rows: usize, columns: usize, turns: usize) -> Ahead {
         let (runs, run_stride, length) = match block {
+            Matrix { column: 1, row, .. } if row == columns as isize => (1, 0, rows * columns),
             Matrix { column: 1, .. } => (rows, block.row, columns),
             Matrix { row: 1, .. } => (columns, block.column, rows),
             _ => return Ahead::NOTHING,

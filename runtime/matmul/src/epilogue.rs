@@ -29,6 +29,8 @@ pub struct Epilogue<'a> {
     pub elements_per_point: usize,
     /// Whether the output itself must be left in its place.
     pub kept: bool,
+    /// The address of floats that it writes in step with its reading. They are fetched while the band is computed.
+    pub target: Option<usize>,
     /// The multiplications of a product that take as long as all of it.
     pub cost: usize,
     /// Takes points, and where the output would start if those points' elements lay in it.
@@ -91,7 +93,7 @@ impl Kernels {
         let pays = |cut: &Cut| packed.is_some() || weights <= SMALL_WEIGHTS || rows >= cut.threads * ROWS_TO_PACK_FOR;
         let Some(Cut { threads, unit, band }) = cut(layer, epilogue, pool.threads).filter(pays) else { return false };
 
-        let Epilogue { points, elements_per_point, kept, run, .. } = *epilogue;
+        let Epilogue { points, elements_per_point, kept, target, run, .. } = *epilogue;
         debug_assert!(out.row == columns as isize);
         (pool.run)(threads, &|thread| {
             let own_copy;
@@ -109,9 +111,10 @@ impl Kernels {
                 let first = rows.min(points.start * elements_per_point / columns);
                 let band = first..rows.min((points.end * elements_per_point).div_ceil(columns));
                 let start = if kept { layer.out.data } else { scratch.floats().wrapping_sub(first * columns) };
-                let out = Matrix::dense(start, columns).from(first, 0);
+                let at_band = |start| Matrix::dense(start, columns).from(first, 0);
+                let target = target.map(std::ptr::without_provenance).map(at_band);
                 // SAFETY: the band goes to this thread's scratch, or to whole rows that no other band has.
-                unsafe { self.compute(layer, packed, band, 0..columns, out) };
+                unsafe { self.compute(layer, packed, band, 0..columns, at_band(start), target) };
                 run(points, start);
             }
         });

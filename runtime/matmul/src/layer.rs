@@ -102,11 +102,12 @@ impl Kernels {
             Work { batches: 1, rows: layer.rows, columns: layer.columns, units, row_weight: 1, depth: layer.cost() };
         work.share(pool, &|Block { rows, columns, .. }| {
             // SAFETY: the part lies within the layer, and no other thread writes it.
-            unsafe { self.compute(layer, packed, rows.clone(), columns.clone(), layer.out.from(rows.start, 0)) }
+            unsafe { self.compute(layer, packed, rows.clone(), columns.clone(), layer.out.from(rows.start, 0), None) }
         });
     }
 
-    /// `out` starts at the first of the rows, and at column zero. `columns` starts at a panel.
+    /// `out` starts at the first of the rows, and at column zero. So does `wanted_next`, which is only prefetched.
+    /// `columns` starts at a panel.
     pub(crate) unsafe fn compute(
         &self,
         layer: &Layer<'_>,
@@ -114,13 +115,14 @@ impl Kernels {
         rows: Range<usize>,
         columns: Range<usize>,
         out: Matrix,
+        wanted_next: Option<Matrix>,
     ) {
         let panels = |depth: &Range<usize>| layer.panels(packed.0.read().cast_mut(), depth);
         let (mut patches, addend) = match layer.kind {
             Kind::Depthwise(convolution) => {
                 let weights = panels(&(0..layer.depth)).panel(0);
                 // SAFETY: its one panel has all the channels, and the caller vouches for the rest.
-                return unsafe { depthwise::filter(self, convolution, rows, columns, weights, out) };
+                return unsafe { depthwise::filter(self, convolution, rows, columns, weights, out, wanted_next) };
             }
             Kind::Product(product) => (None, product.addend),
             Kind::Dense(convolution) => {
@@ -132,6 +134,7 @@ impl Kernels {
         let is_large = layer.packed_floats() > self.block_floats / 4;
         for band in pieces_of(&rows, held_rows) {
             let out = out.from(band.start - rows.start, 0);
+            let wanted_next = wanted_next.map(|wanted| wanted.from(band.start - rows.start, 0));
             for depth in pieces(layer.depth, layer.block_depth) {
                 let left = match (layer.kind, &mut patches) {
                     (Kind::Product(product), _) => product.left.from(band.start, depth.start),
@@ -148,10 +151,16 @@ impl Kernels {
                 // Small weights stay in cache, so each strip of rows may as well meet all their panels at once.
                 for part in pieces_of(&columns, if is_large { layer.width } else { columns.len() }) {
                     let mut ahead = [Ahead::NOTHING, Ahead::NOTHING];
-                    if is_large {
+                    let turns = turns(self, band.len(), part.len(), depth.len());
+                    // Narrow layers wait for memory, unless the next band and the epilogue's target arrive meanwhile.
+                    if !is_large && matches!(layer.kind, Kind::Product(_)) {
+                        ahead[0] = Ahead::new(left.from(band.len(), 0), band.len(), depth.len(), turns);
+                    }
+                    if let Some(wanted) = wanted_next.filter(|_| !is_large) {
+                        ahead[1] = Ahead::new(wanted, 1, band.len() * layer.columns, turns);
+                    } else if is_large {
                         let (block, column) =
                             if part.end < columns.end { (&depth, part.end) } else { (&later, columns.start) };
-                        let turns = turns(self, band.len(), part.len(), depth.len());
                         ahead[1] =
                             Ahead::new(panels(block).panel(column / layer.width), 1, block.len() * layer.width, turns);
                     }

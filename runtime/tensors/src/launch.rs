@@ -182,6 +182,10 @@ pub(crate) struct Parts<'a> {
 }
 
 impl Parts<'_> {
+    pub fn address(&self, buffer: usize) -> *mut c_void {
+        self.arguments.buffers[buffer]
+    }
+
     pub fn run(&self, points: Range<usize>, start: *const u8) {
         thread_local!(static OWN: RefCell<Arguments> = RefCell::default());
         OWN.with_borrow_mut(|own| {

@@ -26,6 +26,7 @@ pub(crate) struct Epilogue {
     pub buffer: usize,
     pub elements_per_point: Number,
     pub kept: bool,
+    pub target: Option<usize>,
 }
 
 pub(crate) struct Layer {
@@ -89,12 +90,13 @@ impl Layer {
             slot.get()
         });
         let pool = Pool { threads: memory.threads, run: &|tasks, task| memory.torch.parallel(tasks, task) };
-        if let Some(Epilogue { launch, buffer, elements_per_point, kept }) = &self.epilogue {
+        if let Some(Epilogue { launch, buffer, elements_per_point, kept, target }) = &self.epilogue {
             let parts = launch.in_parts(memory, *buffer);
             let epilogue = stoker_matmul::Epilogue {
                 points: parts.points,
                 elements_per_point: memory.numbers[*elements_per_point] as usize,
                 kept: *kept,
+                target: target.map(|position| parts.address(position).addr()),
                 cost: (memory.numbers[launch.work] as usize).saturating_mul(COST_OF_WORK),
                 run: &|points, start| parts.run(points, start.cast()),
             };

@@ -28,8 +28,8 @@ pub struct Fused {
     pub kernel: Kernel,
     /// Nodes, each with an offset into its memory.
     pub buffers: Vec<(Id, Size)>,
-    /// Positions in `buffers`.
-    pub written: Vec<usize>,
+    /// Positions in `buffers`, each with its number of elements if those are `F32`.
+    pub written: Vec<(usize, Option<Size>)>,
     /// For each of `buffers` that it could read as an epilogue, the elements that each grid point reads.
     pub runs: Vec<Option<Size>>,
     pub ints: Vec<Size>,
@@ -69,9 +69,10 @@ pub fn emit(members: &[&Stage], grid: &Grid, stored: &FxHashSet<Id>, prims: &Pri
     let mut origins: Vec<usize> = members.iter().flat_map(|stage| stage.origins.iter().copied()).collect();
     origins.sort_unstable();
     let (kernel, offsets, ints) = canonical::canonical(emitter.kernel, facts);
-    let is_written = |position: &usize| members.iter().any(|stage| stage.node == emitter.buffers[*position]);
+    let is_written = |(_, node): &(usize, &Id)| members.iter().any(|stage| stage.node == **node);
+    let floats = |node: Id| (prims[node].dtype == DType::F32).then(|| Size::product(&prims[node].sizes));
     Fused {
-        written: (0..emitter.buffers.len()).filter(is_written).collect(),
+        written: emitter.buffers.iter().enumerate().filter(is_written).map(|(at, node)| (at, floats(*node))).collect(),
         runs: emitter.buffers.iter().map(|node| elements_per_point(*node, members, grid, prims, facts)).collect(),
         kernel: Kernel { reals: emitter.reals.len() as u32, ..kernel },
         buffers: emitter.buffers.into_iter().zip(offsets).collect(),

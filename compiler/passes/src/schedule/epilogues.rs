@@ -1,6 +1,6 @@
 //! Pairs a kernel with the product or convolution that it reads.
 
-use stoker_ir::program::{BufferId, Convolved, Epilogue, Launch, Place, Program, Step, Window};
+use stoker_ir::program::{Convolved, Epilogue, Launch, Place, Program, Step, Window};
 use stoker_ir::{DType, Size};
 
 /// A product is moved past at most this many unrelated kernels, such as the one that prepares a norm's scales.
@@ -17,16 +17,27 @@ fn result_of(step: &Step) -> Option<&Window> {
 /// If the launch that comes after these steps can be an epilogue, makes its producer the last of them.
 ///
 /// `runs` goes by the launch's buffers, and has the elements that each point reads of those that it reads in order.
-pub fn pair(steps: &mut [Step], launch: &Launch, runs: &[Option<Size>], written: &[BufferId]) -> Option<Epilogue> {
+/// `written` has positions among them, each with its number of elements if those are floats.
+pub fn pair(
+    steps: &mut [Step],
+    launch: &Launch,
+    runs: &[Option<Size>],
+    written: &[(usize, Option<Size>)],
+) -> Option<Epilogue> {
     let between = steps.iter().rev().take(MOST_BETWEEN + 1).position(|step| !matches!(step, Step::Kernel(_)))?;
     let first = steps.len() - 1 - between;
-    let (result, touched) = (result_of(&steps[first])?.buffer, steps[first].buffers());
+    let (window, touched) = (result_of(&steps[first])?, steps[first].buffers());
+    let (result, floats) = (window.buffer, Some(Size::product(&window.sizes)));
+    let target = written.iter().find(|(_, own)| *own == floats).map(|(position, _)| *position);
     let mut positions = (0..runs.len()).filter(|position| launch.buffers[*position].0 == result);
     let buffer = positions.next().filter(|_| positions.next().is_none())?;
-    let mut others = steps[first + 1..].iter().flat_map(Step::buffers).chain(written.iter().copied());
+    let mut others = steps[first + 1..]
+        .iter()
+        .flat_map(Step::buffers)
+        .chain(written.iter().map(|(position, _)| launch.buffers[*position].0));
     let elements_per_point = runs[buffer].clone().filter(|_| !others.any(|other| touched.contains(&other)))?;
     steps[first..].rotate_left(1);
-    Some(Epilogue { buffer, elements_per_point, kept: true })
+    Some(Epilogue { buffer, elements_per_point, kept: true, target })
 }
 
 /// Marks the results that only an epilogue reads. Temporaries must have their places.

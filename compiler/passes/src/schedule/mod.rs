@@ -207,8 +207,7 @@ impl Scheduler<'_> {
             values: fused.origins.iter().filter_map(|origin| computed_by(graph, *origin)).collect(),
             epilogue: None,
         };
-        let written: Vec<BufferId> = fused.written.iter().map(|position| launch.buffers[*position].0).collect();
-        let epilogue = epilogues::pair(&mut self.program.steps, &launch, &fused.runs, &written);
+        let epilogue = epilogues::pair(&mut self.program.steps, &launch, &fused.runs, &fused.written);
         self.program.steps.push(Step::Kernel(Launch { epilogue, ..launch }));
     }
 }

@@ -51,7 +51,7 @@ pub unsafe fn convolve(kernels: &Kernels, convolution: &Convolution, wanted: Wan
             if wanted == Wanted::Output {
                 let pixels = rows.start * across.output..rows.end * across.output;
                 let out = convolution.output_of(0).from(pixels.start, 0);
-                return filter(kernels, convolution, pixels, columns, weights, out);
+                return filter(kernels, convolution, pixels, columns, weights, out, None);
             }
             if wanted == Wanted::Input {
                 let pixels = rows.start * down.input * across.input..rows.end * down.input * across.input;
@@ -86,12 +86,13 @@ pub unsafe fn filter(
     channels: Range<usize>,
     weights: Matrix,
     out: Matrix,
+    wanted_next: Option<Matrix>,
 ) {
     let (first, channels) = (channels.start, channels.len());
     let (input, bias) = (convolution.input_of(first), convolution.bias_of(first).map(|bias| bias.data));
     let output = out.from(0, first);
     // SAFETY: the caller vouches for the pixels and channels.
-    unsafe { (kernels.filter)(&Filter { convolution, pixels, channels, input, output, weights, bias }) };
+    unsafe { (kernels.filter)(&Filter { convolution, pixels, channels, input, output, weights, bias, wanted_next }) };
 }
 
 /// Neighbouring pixels of the output, and the taps that fall inside the input for all of them.

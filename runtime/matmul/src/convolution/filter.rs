@@ -5,10 +5,12 @@ use std::ops::Range;
 
 use super::{Convolution, inside};
 use crate::Matrix;
-use crate::simd::Vector;
+use crate::simd::{Vector, prefetch};
 
 /// Neighbouring pixels of the output whose sums are held at once.
 const PIXELS: usize = 8;
+/// An input with more floats comes from beyond the second-level cache.
+const CACHED_FLOATS: usize = 256 << 10;
 
 /// One thread's work. The matrices and the bias start at its first channel.
 pub struct Filter<'a> {
@@ -22,6 +24,8 @@ pub struct Filter<'a> {
     /// A row of whole vectors for each tap.
     pub weights: Matrix,
     pub bias: Option<*const f32>,
+    /// Memory that is laid out as the output is, and is about to be used.
+    pub wanted_next: Option<Matrix>,
 }
 
 /// Some pixels in one row of the output.
@@ -80,12 +84,26 @@ impl Filter<'_> {
     unsafe fn slide<V: Vector, const TAPS: usize, const STRIDE: usize>(&self, run: &Run) {
         let ([down, across], pitch) = (self.convolution.axes, self.input.row);
         let row_pitch = (down.dilation * across.input) as isize * pitch;
+        let is_large = self.convolution.images * down.input * across.input * self.channels > CACHED_FLOATS;
+        // The rows that the next row of the output adds to this one's.
+        let later_rows = if is_large { down.taps..down.taps + down.stride.min(2) } else { 0..0 };
         for x in run.columns.clone().step_by(PIXELS) {
             let (pixels, left) = (PIXELS.min(run.columns.end - x), across.source(x, 0));
             let present = inside(left, 1, (pixels - 1) * STRIDE + TAPS, across.input);
             let present = (1_u32 << present.end.max(present.start)) - (1 << present.start);
             let output = run.output.from(x - run.columns.start, 0);
+            let wanted = self.wanted_next.filter(|_| is_large).map(|wanted| {
+                wanted.data.wrapping_byte_offset(output.data.addr().wrapping_sub(self.output.data.addr()) as isize)
+            });
             for channel in (0..self.channels).step_by(V::LANES) {
+                // Each turn of this loop fetches its share of what follows, in the order of memory.
+                for row in later_rows.clone() {
+                    let start = run.input.data.wrapping_offset(row as isize * row_pitch + left * pitch);
+                    fetch::<V>(start.wrapping_add(channel * PIXELS * STRIDE), PIXELS * STRIDE);
+                }
+                if let Some(wanted) = wanted {
+                    fetch::<V>(wanted.wrapping_add(channel * PIXELS), PIXELS);
+                }
                 // Going back over some channels is quicker than a mask.
                 let channel = channel.min(self.channels - V::LANES);
                 // SAFETY: only pixels inside the input are read, and only the run's are written.
@@ -160,6 +178,13 @@ impl Filter<'_> {
                 sums[pixel].store_first(place.cast_mut(), lanes);
             }
         }
+    }
+}
+
+#[inline(always)]
+fn fetch<V: Vector>(start: *const f32, vectors: usize) {
+    for line in (0..vectors * V::LANES).step_by(16) {
+        prefetch(start.wrapping_add(line).cast());
     }
 }
 

@@ -45,7 +45,7 @@ pub fn check_layer(
                 }
             };
             let points = length.div_ceil(elements_per_point);
-            let epilogue = Epilogue { points, elements_per_point, kept, cost: 0, run: &run };
+            let epilogue = Epilogue { points, elements_per_point, kept, target: Some(64), cost: 0, run: &run };
             clear();
             // SAFETY: as above.
             let ran = unsafe { kernels.run_with_epilogue(layer, packed, pool(threads), &epilogue) };
