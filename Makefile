@@ -12,7 +12,8 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 
-.PHONY: demo test test-matrix test-packages test-cuda test-pretrained fuzz soak lint bench build shared-tools fleet clean
+.PHONY: demo test test-matrix test-packages test-cuda test-pretrained fuzz soak bench build shared-tools fleet clean
+.PHONY: lint lint-rust lint-python
 
 demo: build
 	$(BIN)/python examples/train_gpt2.py
@@ -51,9 +52,13 @@ else
 endif
 	$(BIN)/python tests/cuda/run.py $(ARGS)
 
-lint: .venv/tools.stamp
+lint: lint-rust lint-python
+
+lint-rust: | $(BIN)/python
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+
+lint-python: .venv/tools.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

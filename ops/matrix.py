@@ -80,8 +80,7 @@ class Entry:
             return
         self.run(*pytest, *(QUICK_TESTS if quick else []))
         if CONFORMANCE.exists():
-            pending = "|".join((ROOT / ".ci/pending-cases.txt").read_text().split())
-            self.run(self.python, CONFORMANCE, "-k", f"^(?!({pending})$)")
+            self.run(self.python, CONFORMANCE)
 
     def passes(self, quick: bool) -> bool:
         self.folder.mkdir(parents=True, exist_ok=True)

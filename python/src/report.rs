@@ -87,7 +87,8 @@ impl Report {
             with_lines: true,
             cancel: Arc::default(),
         };
-        let located = signals::deferring(py, || Ok(stages::trace_here(py, &request, &Context::copy(py)?).ok()))?;
+        let trace = || Ok(stages::trace_here(py, &request, &Context::copy(py)?).ok());
+        let located = stoker_process::pace::awaiting(|| signals::deferring(py, trace))?;
         self.plans.borrow_mut().push(Used { site: site.clone(), variant: variant.clone(), located });
         Ok(())
     }
