@@ -27,7 +27,9 @@ fn with_cc(settings: &Settings, cc: String) -> Settings {
 fn kernels_are_batched_at_low_priority_yet_cached_one_by_one() {
     let (home, settings) = home();
     let settings = with_cc(&settings, compiler(home.path(), "cc-nice", r#"nice >> "$home/runs"; exec cc "$@""#));
-    assert_eq!(Trainer::new(&settings).counts([1, 2, 3, 4, 5, 6, 1, 1]), [0, 6, 0]);
+    // While a caller waits, every builder is used.
+    let counts = stoker_process::pace::awaiting(|| Trainer::new(&settings).counts([1, 2, 3, 4, 5, 6, 1, 1]));
+    assert_eq!(counts, [0, 6, 0]);
     let runs = fs::read_to_string(home.path().join("runs")).unwrap();
     let ten_nicer = Command::new("nice").args(["-n", "10", "nice"]).output().unwrap().stdout;
     assert_eq!(runs.as_bytes(), ten_nicer.repeat(2));

@@ -1,6 +1,6 @@
 //! Pairs a kernel with the product or convolution that it reads.
 
-use stoker_ir::program::{Convolved, Epilogue, Launch, Place, Program, Step, Window};
+use stoker_ir::program::{Convolved, Epilogue, Launch, Program, Step, Window};
 use stoker_ir::{DType, Size};
 
 /// A product is moved past at most this many unrelated kernels, such as the one that prepares a norm's scales.
@@ -40,14 +40,16 @@ pub fn pair(
     Some(Epilogue { buffer, elements_per_point, kept: true, target })
 }
 
-/// Marks the results that only an epilogue reads. Temporaries must have their places.
-pub fn drop_unread_results(program: &mut Program) {
-    let mut uses = vec![0; program.buffers.len()];
+/// Marks the temporaries that only an epilogue reads, and says by buffer which they are.
+pub fn drop_unread_results(program: &mut Program, temporaries: &[Option<Size>]) -> Vec<bool> {
+    let (mut uses, mut dropped) = (vec![0; program.buffers.len()], vec![false; program.buffers.len()]);
     program.steps.iter().flat_map(Step::buffers).for_each(|buffer| uses[buffer.index()] += 1);
     for step in &mut program.steps {
         if let Step::Kernel(Launch { epilogue: Some(epilogue), buffers, .. }) = step {
             let result = buffers[epilogue.buffer].0.index();
-            epilogue.kept = uses[result] > 2 || !matches!(program.buffers[result].place, Place::Arena(_));
+            dropped[result] = uses[result] == 2 && temporaries[result].is_some();
+            epilogue.kept = !dropped[result];
         }
     }
+    dropped
 }

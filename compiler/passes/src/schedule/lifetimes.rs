@@ -1,6 +1,6 @@
 //! Shares arena slots between temporaries, and releases other buffers after their last use.
 
-use stoker_ir::program::{Place, Program, Slot, Step};
+use stoker_ir::program::{BufferId, Place, Program, Slot, Step};
 use stoker_ir::{Device, Size};
 
 use crate::facts::Facts;
@@ -8,8 +8,9 @@ use crate::facts::Facts;
 /// How many of the slots that fell free last are considered. They are the ones still in the cache.
 const RECENT_SLOTS: usize = 32;
 
-/// `temporaries` has, by buffer, the bytes of those that belong in the arena.
-pub fn plan(program: &mut Program, mut temporaries: Vec<Option<Size>>, facts: &Facts) {
+/// `temporaries` has, by buffer, the bytes of those that belong in the arena. Those that are `seldom_touched` share
+/// slots only with each other, which leaves the rest fewer pages to keep in cache.
+pub fn plan(program: &mut Program, mut temporaries: Vec<Option<Size>>, seldom_touched: &[bool], facts: &Facts) {
     let used = program.buffers_in_use();
     let mut last_use = vec![None; program.buffers.len()];
     for (position, buffers) in used.iter().enumerate() {
@@ -17,18 +18,19 @@ pub fn plan(program: &mut Program, mut temporaries: Vec<Option<Size>>, facts: &F
     }
     program.outputs.iter().flatten().for_each(|window| last_use[window.buffer.index()] = None);
 
-    let mut free = Vec::new();
+    let mut free = [Vec::new(), Vec::new()];
+    let kind = |buffer: &BufferId| usize::from(seldom_touched[buffer.index()]);
     for (position, (step, buffers)) in std::mem::take(&mut program.steps).into_iter().zip(used).enumerate() {
         for buffer in &buffers {
             if let Some(bytes) = temporaries[buffer.index()].take() {
                 program.buffers[buffer.index()].place =
-                    Place::Arena(lease(&mut program.arena, &mut free, bytes, facts));
+                    Place::Arena(lease(&mut program.arena, &mut free[kind(buffer)], bytes, facts));
             }
         }
         program.steps.push(step);
         for buffer in buffers.into_iter().filter(|buffer| last_use[buffer.index()] == Some(position)) {
             match program.buffers[buffer.index()].place {
-                Place::Arena(slot) => free.push(slot),
+                Place::Arena(slot) => free[kind(&buffer)].push(slot),
                 Place::Fresh { .. } | Place::Returned => program.steps.push(Step::Release(buffer)),
                 Place::Input(_) | Place::Constant(_) => {}
             }

@@ -59,8 +59,8 @@ pub fn schedule(mut prims: Prims, graph: &Graph, facts: &Facts, options: &Option
         made_for[buffer.index()] = prims[*id].origin.and_then(|origin| computed_by(graph, origin));
     }
     let mut program = Program { outputs, made_for, ..scheduler.program };
-    lifetimes::plan(&mut program, scheduler.temporaries, facts);
-    epilogues::drop_unread_results(&mut program);
+    let dropped = epilogues::drop_unread_results(&mut program, &scheduler.temporaries);
+    lifetimes::plan(&mut program, scheduler.temporaries, &dropped, facts);
     program
 }
 
