@@ -1,13 +1,14 @@
 //! Runs a layer a band of rows at a time, and hands each band to other work while it is in the nearest cache.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::layer::{Kind, Layer, Packed};
 use crate::method::Method;
 use crate::microkernels::ROWS;
 use crate::share::{WORK_PER_THREAD, share};
 use crate::workspace::{Purpose, Workspace};
-use crate::{Kernels, Matrix, Pool, pieces_of};
+use crate::{Kernels, Matrix, Pool};
 
 /// A band should fit the first-level cache beside its operands, but have enough rows to pay for reading the weights.
 const BAND_FLOATS: usize = 4 << 10;
@@ -43,6 +44,20 @@ struct Cut {
     /// Each thread's points start at a multiple of this.
     unit: usize,
     band: usize,
+}
+
+/// One thread's points. Others take from them once their own are done, since cores seldom keep the same pace.
+#[repr(align(128))]
+struct Queue {
+    next: AtomicUsize,
+    end: usize,
+}
+
+impl Queue {
+    fn take(&self, count: usize) -> Option<Range<usize>> {
+        let start = self.next.fetch_add(count, Ordering::Relaxed);
+        (start < self.end).then(|| start..self.end.min(start + count))
+    }
 }
 
 fn common_divisor(a: usize, b: usize) -> usize {
@@ -95,6 +110,8 @@ impl Kernels {
 
         let Epilogue { points, elements_per_point, kept, target, run, .. } = *epilogue;
         debug_assert!(out.row == columns as isize);
+        let queue = |own: Range<usize>| Queue { next: own.start.into(), end: own.end };
+        let queues: Vec<Queue> = (0..threads).map(|thread| queue(share(points, unit, threads, thread))).collect();
         (pool.run)(threads, &|thread| {
             let own_copy;
             let packed = match packed {
@@ -107,7 +124,8 @@ impl Kernels {
             };
             let mut scratch =
                 Workspace::new(Purpose::Out, if kept { 0 } else { band * elements_per_point + 2 * columns });
-            for points in pieces_of(&share(points, unit, threads, thread), band) {
+            let own_first = queues[thread..].iter().chain(&queues[..thread]);
+            for points in own_first.flat_map(|queue| std::iter::from_fn(|| queue.take(band))) {
                 let first = rows.min(points.start * elements_per_point / columns);
                 let band = first..rows.min((points.end * elements_per_point).div_ceil(columns));
                 let start = if kept { layer.out.data } else { scratch.floats().wrapping_sub(first * columns) };

@@ -43,7 +43,8 @@ fn forward<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
         "leaky_relu" => float()?.gt(0.0).choose(float()?, float()? * number(1)?),
         "hardtanh" if args.number(1)? <= args.number(2)? => float()?.max(number(1)?).min(number(2)?),
         "hardsigmoid" => relu6_of_shifted(float()?) / 6.0,
-        "hardswish" => float().map(|x| x * relu6_of_shifted(x) / 6.0)?,
+        // A division would take longer than all the rest. Six sixths round to exactly one.
+        "hardswish" => float().map(|x| x * (relu6_of_shifted(x) * (1.0 / 6.0)))?,
         "elu" => {
             let (x, scale) = (float()?, number(2)?);
             x.gt(0.0).choose(x * scale, (x * number(3)?).expm1() * (number(1)? * scale))
