@@ -165,9 +165,6 @@ def generate(chance: random.Random) -> Case | None:
     shapes, statement = chance.choice(LAYERS)(chance)
     dtype = chance.choice(["float32"] * 10 + ["float64", "bfloat16"])
     layouts = [layout(chance, shape, dtype) for shape in shapes]
-    if ("conv" in statement and "2d" not in statement) or "with_logits" in statement:
-        # Given permuted tensors, these do not follow eager's choice of the result's layout.
-        layouts = [{**each, "order": None} for each in layouts]
     for _ in range(10):
         sizes = {letter: chance.choice(choices) for letter, choices in LETTERS.items()}
         inputs = sized(shapes, layouts, sizes)

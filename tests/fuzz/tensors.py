@@ -16,6 +16,7 @@ PRELUDE = """
 import io, torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+from tensor_programs import assigned, mixed
 
 SCALE, COUNT, LOG, SINK = 0.5, 2, [], io.StringIO()
 
@@ -104,13 +105,13 @@ def form_of(chance: random.Random, tensor: torch.Tensor) -> Input:
     }
 
 
-def generate(chance: random.Random) -> Case | None:
+def generate(chance: random.Random, families: list[list[str]] = tensor_programs.FAMILIES) -> Case | None:
     # A few are large enough to be shared among threads.
     most = 80_000 if chance.random() < 0.05 else 3000
     examples = tensor_programs.make_inputs(chance)
     while examples[0].numel() > most:
         examples = tensor_programs.make_inputs(chance)
-    statements = tensor_programs.grow(chance, examples, [], chance.randint(3, 10), 4 * most)
+    statements = tensor_programs.grow(chance, examples, [], chance.randint(3, 10), 4 * most, families)
     inputs = [form_of(chance, example) for example in examples]
 
     def redraw() -> list[Input]:

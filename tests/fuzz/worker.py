@@ -10,12 +10,12 @@ import resource
 import sys
 from typing import Any
 
-from fuzz import control, cpython, guards, layers, tensors, values
+from fuzz import control, cpython, guards, layers, operators, tensors, values
 from fuzz.case import Case
 from fuzz.judge import judge
 
-GENERATORS = {module.__name__.removeprefix("fuzz."): module for module in (control, values, guards, tensors, layers)}
-GENERATORS["cpython"] = cpython
+KINDS = (control, values, guards, cpython, tensors, operators, layers)
+GENERATORS = {module.__name__.removeprefix("fuzz."): module for module in KINDS}
 
 
 # A case that grows without end must fail alone, and not exhaust the machine.

@@ -151,8 +151,10 @@ fn loss(call: &Call<'_>) -> Option<Types> {
         _ => call.same(&input.sizes, &target.sizes).map(|()| input.sizes.clone())?,
     };
     call.tensors().iter().try_for_each(|ty| call.broadcasts_to(&ty.sizes, &sizes))?;
-    call.each(match call.int("reduction")? {
-        0 => layout::elementwise(call.symbols, sizes, &[input, target], false),
+    call.each(match (call.int("reduction")?, call.operator.base.as_str()) {
+        (0, "mse_loss" | "smooth_l1_loss") => layout::elementwise(call.symbols, sizes, &[input, target], false),
+        (0, "binary_cross_entropy_with_logits") => layout::elementwise(call.symbols, sizes, &[target], true),
+        (0, _) => call.like(input),
         _ => layout::contiguous(input, Vec::new()),
     })
 }

@@ -1,6 +1,6 @@
 //! Convolution, pooling and resampling.
 
-use stoker_ir::{Size, TensorType};
+use stoker_ir::{DType, Device, Size, TensorType};
 
 use super::Dtypes::Ruled;
 use super::indexing::as_indices;
@@ -74,8 +74,30 @@ fn per_dim(call: &Call<'_>, name: &str, dims: usize, least: i64) -> Option<Vec<i
 }
 
 fn convolution_format(call: &Call<'_>) -> Option<Format> {
-    let is_last = |name| call.tensor(name).is_some_and(|ty| layout::suggests(call.symbols, ty, Format::ChannelsLast));
-    Some(if is_last("input") || is_last("weight") { Format::ChannelsLast } else { Format::Contiguous })
+    let (input, weight) = (call.tensor("input")?, call.tensor("weight")?);
+    let looks_last = |ty: &TensorType| layout::suggests(call.symbols, ty, Format::ChannelsLast);
+    let is_last = if let [_, _, width] = weight.sizes.as_slice() {
+        // Eager makes the input contiguous, and runs it as an image of one row.
+        let mut window = weight.clone();
+        window.sizes.insert(2, Size::ONE);
+        window.strides.insert(2, width * &weight.strides[2]);
+        looks_last(&window)
+    } else {
+        let can_be_last = weight.sizes.len() == 4 || input.device != Device::Cpu || goes_to_onednn(call)?;
+        can_be_last && (looks_last(input) || looks_last(weight))
+    };
+    Some(if is_last { Format::ChannelsLast } else { Format::Contiguous })
+}
+
+/// Small convolutions and those in float64 go to torch's own code, which has no channels-last form for volumes.
+fn goes_to_onednn(call: &Call<'_>) -> Option<bool> {
+    const LARGEST_SMALL_INPUT: i64 = 20480;
+    let (input, window) = (call.tensor("input")?, call.symbols.hints(call.tensor("weight")?.sizes.last_chunk::<2>()?));
+    let is_large = call.int("groups")? > 1
+        || window.iter().all(|size| *size > 3)
+        || call.symbols.hint(&input.sizes[0]) > 1
+        || call.symbols.hint(&input.numel()) > LARGEST_SMALL_INPUT;
+    Some(input.dtype != DType::F64 && (is_large || input.dtype != DType::F32))
 }
 
 fn convolution(call: &Call<'_>) -> Option<Types> {
