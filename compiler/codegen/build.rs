@@ -1,4 +1,5 @@
-//! Hashes the renderer's source, so that cached machine code never outlives a change to it.
+//! Hashes the source of the renderer and of the IR, so that cached machine code never outlives a change to either.
+//! A kernel's key is made from its encoding, and only the IR's source says what those bytes mean.
 
 use std::fs;
 use std::io;
@@ -19,8 +20,10 @@ fn hash_folder(folder: &Path, hasher: &mut blake3::Hasher) -> io::Result<()> {
 
 fn main() -> io::Result<()> {
     let mut hasher = blake3::Hasher::new();
-    hash_folder(Path::new("src"), &mut hasher)?;
-    println!("cargo::rerun-if-changed=src");
+    for folder in ["src", "../ir/src"] {
+        hash_folder(Path::new(folder), &mut hasher)?;
+        println!("cargo::rerun-if-changed={folder}");
+    }
     println!("cargo::rustc-env=SOURCE_HASH={}", &hasher.finalize().to_hex()[..16]);
     Ok(())
 }

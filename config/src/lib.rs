@@ -79,7 +79,9 @@ impl Settings {
         // Job scripts often export a variable with nothing in it, and mean that it is not set.
         let variable = |name: &str| environment(name).filter(|value| !value.is_empty());
         let home = variable("HOME").map(PathBuf::from).or_else(std::env::home_dir);
-        let caches = variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(home.as_ref()?.join(".cache")));
+        // XDG has a relative path ignored, and here it would move with each `chdir`.
+        let caches = variable("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        let caches = caches.or_else(|| Some(home.as_ref()?.join(".cache")));
         let mut settings = Self::with_cache_dir(caches.unwrap_or_else(std::env::temp_dir).join("stoker"));
 
         let found = match variable("STOKER_CONFIG") {

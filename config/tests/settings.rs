@@ -110,6 +110,8 @@ fn values_from_the_environment() {
     assert_eq!(from_variable("CC", "ccache 'my gcc' -m64").unwrap().cc, ["ccache", "my gcc", "-m64"]);
     assert_eq!(from_variable("STOKER_CACHE_SIZE", "2GiB").unwrap().cache_size, 2 << 30);
     assert_eq!(from_variable("STOKER_BUILD_TIMEOUT", "1.5 min").unwrap().build_timeout, Duration::from_secs(90));
+    assert_eq!(from_variable("XDG_CACHE_HOME", "/caches").unwrap().cache_dir, Path::new("/caches/stoker"));
+    assert_eq!(from_variable("XDG_CACHE_HOME", "relative"), Ok(defaults()));
     let log = Log { breaks: true, graph: true, ..Log::default() };
     assert_eq!(from_variable("STOKER_LOG", "graph_breaks, Graph").unwrap().log, log);
     let error = from_variable("STOKER_BACKGROUND", "flase").unwrap_err();

@@ -95,10 +95,7 @@ impl Process {
         if let Some(pipeline) = self.started_pipeline() {
             return Ok(pipeline);
         }
-        let telemetry = Telemetry::start("stoker").unwrap_or_else(|problem| {
-            notices::warn(problem);
-            None
-        });
+        let telemetry = Telemetry::start("stoker", |text| notices::warn(text.into()));
         let cache = Cache::open(&self.settings, indexer, Warnings::new(|text: &str| notices::warn(text.into())));
         let builder = Builder::new(&self.settings, Arc::clone(&cache));
         let dispatch = telemetry.as_ref().map_or_else(Dispatch::none, |telemetry| telemetry.dispatch());
@@ -115,6 +112,8 @@ impl Process {
         }
         let depth = || self.started_pipeline().map_or(0, |pipeline| pipeline.pending().len() as u64);
         telemetry.observe_gauge("stoker.compiles_in_flight", "Compiles that are queued or under way", depth);
+        let waiting = || self.started_pipeline().map_or(0, |pipeline| pipeline.stages().builder.queue_depth() as u64);
+        telemetry.observe_gauge("stoker.builds_waiting", "Batches of kernels that wait for a local compiler", waiting);
     }
 
     pub fn cancel_compiles(&self) {

@@ -1,12 +1,10 @@
 //! `stoker doctor`. It contacts only the queue and the collector that the settings name.
 
-use std::net::TcpStream;
 use std::time::Duration;
 
 use serde_json::json;
 use stoker_config::Settings;
 use stoker_storage::{Folder, Server, Warnings};
-use stoker_telemetry::Signal;
 use stoker_workers::{Compiler, fleet};
 
 use crate::Report;
@@ -103,7 +101,7 @@ fn queue(settings: &Settings) -> Check {
         Err(error) => return Check::bad("queue", error, fix),
     };
     let (address, target) = (server.address(), stoker_codegen::host_target());
-    match fleet::has_worker(&server, target) {
+    match server.refuse_cluster().and_then(|()| fleet::has_worker(&server, target)) {
         Ok(true) => Check::good("queue", format!("{address} has a worker for {target:?}")),
         Ok(false) => Check::bad(
             "queue",
@@ -115,19 +113,10 @@ fn queue(settings: &Settings) -> Check {
 }
 
 fn collector() -> Check {
-    let Some(endpoint) = stoker_telemetry::endpoint(Signal::Traces) else {
-        return Check::off("collector", "OTEL_EXPORTER_OTLP_ENDPOINT is not set, so no spans are exported");
-    };
-    let fix = "Point OTEL_EXPORTER_OTLP_ENDPOINT at a running OTLP/HTTP collector, as in http://host:4318.";
-    let Some(url) = url::Url::parse(&endpoint).ok().filter(|url| url.scheme() == "http") else {
-        return Check::bad("collector", "the endpoint is not an http:// URL", fix);
-    };
-    // The rest of the URL may hold a password.
-    let origin = url.origin().ascii_serialization();
-    let addresses = url.socket_addrs(|| None).unwrap_or_default();
-    if addresses.iter().any(|address| TcpStream::connect_timeout(address, COLLECTOR_LIMIT).is_ok()) {
-        Check::good("collector", format!("{origin} accepts connections"))
-    } else {
-        Check::bad("collector", format!("nothing answers at {origin}"), fix)
+    let fix = "Check the OTEL_* variables, and that an OTLP/HTTP collector is running, as at http://host:4318.";
+    match stoker_telemetry::probe(COLLECTOR_LIMIT) {
+        Ok(Some(origin)) => Check::good("collector", format!("{origin} takes spans")),
+        Ok(None) => Check::off("collector", "OTEL_EXPORTER_OTLP_ENDPOINT is not set, or spans are turned off"),
+        Err(problem) => Check::bad("collector", problem, fix),
     }
 }

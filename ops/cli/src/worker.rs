@@ -23,7 +23,7 @@ pub fn serve(settings: &Settings) -> Result<(), Box<dyn Error>> {
         signal_hook::flag::register(signal, draining.clone())?;
     }
     let worker = Worker::join(settings, Warnings::new(log))?;
-    let telemetry = Telemetry::start("stoker-worker").inspect_err(|warning| log(warning)).ok().flatten();
+    let telemetry = Telemetry::start("stoker-worker", log);
     let counter = |name, description| {
         let total = Arc::new(AtomicU64::new(0));
         if let Some(telemetry) = &telemetry {

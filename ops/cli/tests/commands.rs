@@ -101,6 +101,7 @@ fn mistakes_are_named() {
         ("cache ls", &[("STOKER_CACHE_SIZE", "big")], 1, "STOKER_CACHE_SIZE: expected a size"),
         ("worker", &[], 1, "needs STOKER_QUEUE_URL"),
         ("worker", &[("STOKER_QUEUE_URL", "redis://127.0.0.1:1")], 1, "needs STOKER_SECRET"),
+        ("worker", &[("STOKER_QUEUE_URL", "redis://:a/b@127.0.0.1:1"), ("STOKER_SECRET", SECRET)], 1, "%2F"),
     ] {
         let (status, output) = run(home.path(), arguments, variables);
         assert!(status == wanted_status && output.contains(message), "{arguments}: {status} {output}");

@@ -2,11 +2,14 @@
 
 mod common;
 
+use std::process::Output;
 use std::thread;
 
-use common::builds::{Trainer, compiler, eventually};
-use common::{Fleet, PASSWORD};
+use common::builds::{Trainer, compiler, eventually, kernel};
+use common::{Fleet, PASSWORD, SECRET, free_port, stoker};
+use redis::streams::StreamPendingCountReply;
 use stoker_config::{Secret, Settings};
+use stoker_ir::loops::Target;
 
 /// Given a kernel, it leaves a mark and waits for `go`, or for the test to end.
 const WAITS: &str = r#"grep -q kernel_ kernels.c || exec cc "$@"
@@ -152,7 +155,7 @@ fn a_queue_that_dies_costs_one_warning_and_is_used_again_when_it_returns() {
         assert_eq!(training.join().unwrap(), [0, 1, 0]);
     });
     std::fs::write(fleet.home.path().join("go"), "").unwrap();
-    fleet.start_server();
+    fleet.start_server(&[]);
     let mut numbers = 1..;
     eventually("a worker builds again", || {
         thread::sleep(std::time::Duration::from_millis(500));
@@ -177,4 +180,87 @@ fn a_frozen_queue_or_a_wrong_password_means_local_builds() {
     fleet.server.as_ref().unwrap().signal("STOP");
     assert_eq!(trainer.counts([1]), [0, 1, 0]);
     trainer.assert_warned_once("cannot be used");
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn a_job_that_the_server_evicts_is_queued_again() {
+    let fleet = Fleet::start();
+    let _worker = fleet.worker(&compiler(fleet.home.path(), "waits", WAITS));
+    let (first, second) = (fleet.trainer(), fleet.trainer());
+    thread::scope(|scope| {
+        scope.spawn(|| first.counts([1]));
+        await_build(&fleet);
+        let training = scope.spawn(|| second.counts([2]));
+        eventually("the second job waits", || (fleet.entries("jobs") == 2).then_some(()));
+        fleet.ask::<()>(redis::cmd("DEL").arg(fleet.keys("jobs")));
+        std::fs::write(fleet.home.path().join("go"), "").unwrap();
+        assert_eq!(training.join().unwrap(), [0, 0, 1]);
+    });
+    assert!(second.warnings().is_empty());
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn a_worker_keeps_every_job_of_one_read_from_looking_abandoned() {
+    let fleet = Fleet::start();
+    let worker = fleet.worker(&compiler(fleet.home.path(), "waits", WAITS));
+    let trainer = fleet.trainer();
+    let mut streams = fleet.keys("jobs");
+    if streams.len() < 2 {
+        // This compiler builds for one target only.
+        return;
+    }
+    // The worker is kept busy until both streams hold a job.
+    thread::scope(|scope| {
+        scope.spawn(|| trainer.counts([1]));
+        await_build(&fleet);
+        for target in [Target::Sse2, Target::Avx2] {
+            let builder = &trainer.builder;
+            scope.spawn(move || builder.build(&[&kernel(2)], target).is_ok());
+        }
+        eventually("both jobs wait", || (fleet.entries("jobs") == 3).then_some(()));
+        compiler(fleet.home.path(), "next", &WAITS.replace("/go", "/go-on"));
+        std::fs::rename(fleet.home.path().join("next"), fleet.home.path().join("waits")).unwrap();
+        std::fs::write(fleet.home.path().join("go"), "").unwrap();
+        eventually("the first job ends", || (fleet.entries("jobs") == 2).then_some(()));
+
+        streams.retain(|stream| fleet.ask::<usize>(redis::cmd("XLEN").arg(stream)) == 1);
+        for stream in &streams {
+            let pending = || {
+                let listing = redis::cmd("XPENDING").arg(&[stream, "workers", "-", "+", "1"]).clone();
+                fleet.ask::<StreamPendingCountReply>(&listing).ids.pop()
+            };
+            let job = eventually("the job is taken", pending);
+            let marking = [stream, "workers", &job.consumer, "0", &job.id, "IDLE", "600000", "JUSTID"];
+            fleet.ask::<()>(redis::cmd("XCLAIM").arg(&marking));
+            eventually("it is renewed", || pending().filter(|job| job.last_delivered_ms < 600_000));
+        }
+        std::fs::write(fleet.home.path().join("go-on"), "").unwrap();
+    });
+    drop(worker);
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn a_worker_that_may_not_read_jobs_says_so() {
+    let fleet = Fleet::start();
+    fleet.ask::<()>(redis::cmd("ACL").arg(&["SETUSER", "default", "-xreadgroup"]));
+    let _worker = fleet.worker("cc");
+    eventually("it logs the refusal", || fleet.log().contains("xreadgroup").then_some(()));
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn a_cluster_is_refused_by_name() {
+    let mut fleet = Fleet::start();
+    fleet.server = None;
+    fleet.start_server(&["--cluster-enabled", "yes", "--cluster-port", &free_port().to_string()]);
+    for command in ["doctor", "worker"] {
+        let mut stoker = stoker(fleet.home.path());
+        let ended = stoker.arg(command).env("STOKER_QUEUE_URL", fleet.url()).env("STOKER_SECRET", SECRET).output();
+        let Output { status, stdout, stderr } = ended.unwrap();
+        let said = String::from_utf8([stdout, stderr].concat()).unwrap();
+        assert!(!status.success() && said.contains("cluster mode"), "{said}");
+    }
 }

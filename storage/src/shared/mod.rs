@@ -1,5 +1,6 @@
 //! The shared tier: the same records as on disk, signed, under keys with a lifetime on a Valkey or Redis server.
 
+mod impatient;
 mod server;
 mod signer;
 

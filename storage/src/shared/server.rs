@@ -4,10 +4,11 @@ use std::fmt::Display;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use redis::{Client, Connection, FromRedisValue, Pipeline, RedisResult};
+use redis::{Client, Connection, FromRedisValue, InfoDict, IntoConnectionInfo, Pipeline, RedisResult};
 use stoker_config::Settings;
 use stoker_process::forks::resting;
 
+use super::impatient::Impatient;
 use super::signer::Signer;
 use crate::{FORMAT, Warnings, hex};
 
@@ -47,8 +48,16 @@ impl Server {
         if !cfg!(feature = "tls") && ["rediss:", "valkeys:"].iter().any(|scheme| url.reveal().starts_with(scheme)) {
             return Err(refuse("STOKER_QUEUE_URL asks for TLS, and stoker was built without its `tls` feature"));
         }
-        let client = Client::open(url.reveal()).map_err(|_| {
-            refuse("STOKER_QUEUE_URL is not of the form redis://[user:password@]host[:port][/database]")
+        let client = url.reveal().into_connection_info().and_then(|address| {
+            // Announcing the library takes two more replies, and each would get the whole time limit.
+            let quiet = address.redis_settings().clone().set_skip_set_lib_name();
+            Client::open(address.set_redis_settings(quiet))
+        });
+        let client = client.map_err(|cause| {
+            refuse(&format!(
+                "STOKER_QUEUE_URL must be redis://[user:password@]host[:port][/database], with any / ? # in the \
+                 password written as %2F %3F %23 ({cause})"
+            ))
         })?;
         let signer = Signer::new(secret);
         let namespace = format!("stoker:{FORMAT}:{}", &hex(&signer.tag("namespace", &[]))[..16]);
@@ -101,6 +110,17 @@ impl Server {
         Ok(values)
     }
 
+    /// A cluster answers some requests and refuses those whose keys lie in several slots, so it would only half work.
+    pub fn refuse_cluster(&self) -> Result<(), ServerError> {
+        // A server that is down, or that hides INFO, is left to the next request.
+        match self.query::<(InfoDict,)>(redis::pipe().cmd("INFO").arg("cluster")) {
+            Ok((about,)) if about.get("cluster_enabled") == Some(1) => {
+                Err(self.error("it is in cluster mode, and stoker needs a single server"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Sends commands in one round trip. They may be sent twice, so they must be safe to repeat.
     pub fn query<T: FromRedisValue>(&self, commands: &Pipeline) -> Result<T, ServerError> {
         let idle = {
@@ -133,7 +153,7 @@ impl Server {
     }
 
     fn send<T: FromRedisValue>(&self, mut connection: Connection, commands: &Pipeline) -> RedisResult<T> {
-        let reply = resting(|| commands.query(&mut connection))?;
+        let reply = resting(|| commands.query(&mut Impatient(&mut connection)))?;
         self.links().idle.push(connection);
         Ok(reply)
     }

@@ -88,6 +88,12 @@ impl Request<'_> {
         found: &Found,
         claimed: &mut HashSet<Digest>,
     ) -> Result<Option<String>, ServerError> {
+        let lane = Lane::new(server, self.target);
+        // A job stays on the stream until its result is stored. So with none there, a full server has evicted our jobs
+        // or their results, and our claims must lapse for them to be queued again.
+        if !claimed.is_empty() && server.query::<(u64,)>(redis::pipe().cmd("XLEN").arg(&lane.jobs))? == (0,) {
+            claimed.clear();
+        }
         let missing = found.missing();
         let mut claiming = redis::pipe();
         for (kernel, _) in &missing {
@@ -102,7 +108,6 @@ impl Request<'_> {
         let won: Vec<_> = missing.into_iter().zip(outcomes).filter_map(|(kernel, won)| won.map(|_| kernel)).collect();
         claimed.extend(won.iter().map(|(key, _)| *key));
 
-        let lane = Lane::new(server, self.target);
         for batch in split(won, SPREAD) {
             let kernels = batch.into_iter().map(|(_, kernel)| kernel).collect();
             let job = encode(&Job { kernels, traceparent: stoker_telemetry::traceparent(&Span::current()) });

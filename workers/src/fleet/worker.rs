@@ -1,8 +1,8 @@
 //! The worker's side: take a job, build it, publish the result, acknowledge it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
@@ -67,6 +67,7 @@ impl Worker {
     /// Finds the targets that the compiler can build, and offers them to trainers.
     pub fn join(settings: &Settings, warnings: Warnings) -> Result<Self, WorkerError> {
         let server = Server::new(settings, warnings)?.ok_or(WorkerError::NoQueue)?;
+        server.refuse_cluster()?;
         let compiler = Compiler::new(settings);
         let (mut lanes, mut refusal) = (Vec::new(), None);
         for target in TARGETS {
@@ -115,10 +116,13 @@ impl Worker {
 
     /// Serves until `draining` is set, and then finishes the jobs that it has taken.
     pub fn serve(&self, draining: &AtomicBool, report: &(dyn Fn(Event) + Sync)) {
+        // A server can take heartbeats and still refuse jobs or results, for want of memory or of a permission.
+        let last_turn = &Mutex::new(Ok(()));
+        let last_turn = || last_turn.lock().unwrap_or_else(PoisonError::into_inner);
         thread::scope(|scope| {
             for number in 0..self.threads {
                 let (consumer, dispatch) = (format!("{}-{number}", self.name), Dispatch::default());
-                let work = move || self.work(&consumer, draining, report);
+                let work = move || self.work(&consumer, draining, report, &|outcome| *last_turn() = outcome);
                 let builder = thread::Builder::new().name(format!("stoker-build-{number}")).stack_size(16 << 20);
                 let spawned = builder.spawn_scoped(scope, move || tracing::dispatcher::with_default(&dispatch, work));
                 spawned.expect("a worker can start its threads");
@@ -126,7 +130,7 @@ impl Worker {
             let mut connected = true;
             while !draining.load(Ordering::Relaxed) {
                 thread::sleep(HEARTBEAT);
-                let outcome = self.announce();
+                let outcome = self.announce().and_then(|()| last_turn().clone());
                 if std::mem::replace(&mut connected, outcome.is_ok()) != connected {
                     report(outcome.map_or_else(Event::Disconnected, |()| Event::Reconnected));
                 }
@@ -153,7 +157,13 @@ impl Worker {
         Ok(())
     }
 
-    fn work(&self, consumer: &str, draining: &AtomicBool, report: &(dyn Fn(Event) + Sync)) {
+    fn work(
+        &self,
+        consumer: &str,
+        draining: &AtomicBool,
+        report: &dyn Fn(Event),
+        note: &dyn Fn(Result<(), ServerError>),
+    ) {
         let mut next_reclaim = Instant::now();
         while !draining.load(Ordering::Relaxed) {
             let mut turn = || {
@@ -162,10 +172,13 @@ impl Worker {
                     next_reclaim = Instant::now() + HEARTBEAT;
                 }
                 let taken = abandoned.map_or_else(|| self.take_new(consumer), |delivery| Ok(vec![delivery]))?;
-                taken.iter().try_for_each(|delivery| self.handle(delivery, consumer, report))
+                (0..taken.len())
+                    .try_for_each(|next| self.handle(&taken[next], &|| self.renew(&taken[next..], consumer), report))
             };
-            // The main thread reports the outage. A job that was not acknowledged will be reclaimed.
-            if turn().is_err() {
+            let outcome = turn();
+            note(outcome.clone());
+            // A job that was not acknowledged will be reclaimed.
+            if outcome.is_err() {
                 thread::sleep(HEARTBEAT);
             }
         }
@@ -217,14 +230,24 @@ impl Worker {
         Ok(deliveries)
     }
 
-    fn handle(&self, delivery: &Delivery, consumer: &str, report: &dyn Fn(Event)) -> Result<(), ServerError> {
+    /// One read can bring a job from each stream, and those that wait their turn must not look abandoned.
+    fn renew(&self, held: &[Delivery], consumer: &str) {
+        let mut renewing = redis::pipe();
+        for Delivery { lane, entry, .. } in held {
+            // With JUSTID this restarts the job's idle time without counting as a delivery.
+            renewing.cmd("XCLAIM").arg(&lane.jobs).arg(GROUP).arg(consumer).arg(0).arg(&entry.id).arg("JUSTID");
+        }
+        self.server.query::<()>(&renewing).ok();
+    }
+
+    fn handle(&self, delivery: &Delivery, renew: &dyn Fn(), report: &dyn Fn(Event)) -> Result<(), ServerError> {
         let Delivery { lane, entry, .. } = delivery;
         let signed: Vec<u8> = entry.get(FIELD).unwrap_or_default();
         let verified = self.server.verify(&lane.jobs, &signed).filter(|bytes| bytes.len() <= LARGEST_JOB);
         let mut ending = redis::pipe();
         if let Some(job) = verified.and_then(|bytes| decode::<Job>(bytes).ok()) {
             let batch = self.unbuilt(job.kernels, lane.target)?;
-            match self.build(&batch, job.traceparent, delivery, consumer) {
+            match self.build(&batch, job.traceparent, delivery, renew) {
                 Ok(None) => {}
                 Ok(Some(library)) => {
                     self.server.store_library(&library)?;
@@ -259,7 +282,7 @@ impl Worker {
         batch: &Batch,
         traceparent: Option<String>,
         delivery: &Delivery,
-        consumer: &str,
+        renew: &dyn Fn(),
     ) -> Result<Option<Library>, String> {
         if batch.is_empty() {
             return Ok(None);
@@ -268,7 +291,7 @@ impl Worker {
             return Err(format!("{MOST_DELIVERIES} workers died while building it"));
         }
         batch.iter().try_for_each(|(_, kernel)| kernel.verify()).map_err(|invalid| invalid.to_string())?;
-        let Delivery { lane, entry, .. } = delivery;
+        let lane = delivery.lane;
         let span = build_span(batch.len(), lane.target, delivery.age());
         if let Some(parent) = traceparent {
             stoker_telemetry::adopt_parent(&span, &parent);
@@ -276,10 +299,7 @@ impl Worker {
         let mut renewed = Instant::now();
         let mut keep_going = || {
             if renewed.elapsed() > HEARTBEAT {
-                // With JUSTID this restarts the job's idle time without counting as a delivery.
-                let mut renewing = redis::pipe();
-                renewing.cmd("XCLAIM").arg(&lane.jobs).arg(GROUP).arg(consumer).arg(0).arg(&entry.id).arg("JUSTID");
-                self.server.query::<()>(&renewing).ok();
+                renew();
                 renewed = Instant::now();
             }
             true

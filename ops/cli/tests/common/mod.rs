@@ -57,11 +57,11 @@ impl Fleet {
     pub fn start() -> Self {
         let home = tempfile::tempdir().unwrap();
         let mut fleet = Self { server: None, home, port: free_port(), machines: AtomicUsize::new(0) };
-        fleet.start_server();
+        fleet.start_server(&[]);
         fleet
     }
 
-    pub fn start_server(&mut self) {
+    pub fn start_server(&mut self, options: &[&str]) {
         let mut command = Command::new("valkey-server");
         command.args([
             "--bind",
@@ -73,7 +73,7 @@ impl Fleet {
             "--requirepass",
             PASSWORD,
         ]);
-        let server = command.current_dir(&self.home).stdout(Stdio::null()).spawn();
+        let server = command.args(options).current_dir(&self.home).stdout(Stdio::null()).spawn();
         self.server = Some(Process(server.expect("valkey-server is on PATH")));
         eventually("the server listens", || TcpStream::connect(("127.0.0.1", self.port)).ok());
     }
