@@ -110,13 +110,23 @@ WRITES = [
 FAMILIES = [ELEMENTWISE] * 4 + [VIEWS] * 2 + [MOVES, REDUCTIONS, REDUCTIONS, WRITES]
 
 
+def mixed(compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+    with torch.autocast("cpu"):
+        return compute()
+
+
+def assigned(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
+    tensor[index] = value
+    return tensor
+
+
 @dataclasses.dataclass
 class Program:
     source: str
     inputs: list[torch.Tensor]
 
     def function(self) -> Callable[..., Any]:
-        scope: dict[str, Any] = {"torch": torch, "F": F}
+        scope: dict[str, Any] = {"torch": torch, "F": F, "mixed": mixed, "assigned": assigned}
         exec(self.source, scope)
         function: Callable[..., Any] = scope["program"]
         return function
@@ -182,7 +192,12 @@ def is_affordable(template: str, a: torch.Tensor, b: torch.Tensor, most_elements
 
 
 def grow(
-    chance: random.Random, inputs: list[torch.Tensor], statements: list[str], length: int, most_elements: int
+    chance: random.Random,
+    inputs: list[torch.Tensor],
+    statements: list[str],
+    length: int,
+    most_elements: int,
+    families: list[list[str]] = FAMILIES,
 ) -> list[str]:
     """Adds statements until there are `length`, or too many have been refused."""
     tensors = run_all(inputs, statements, most_elements) if statements else inputs
@@ -192,7 +207,7 @@ def grow(
         a = max(chance.randrange(len(tensors)) for _ in range(3))
         b = chance.randrange(len(tensors))
         d, e = (chance.randrange(max(tensors[a].dim(), 1)) for _ in range(2))
-        template = chance.choice(chance.choice(FAMILIES))
+        template = chance.choice(chance.choice(families))
         names = {"a": f"t{a}", "b": f"t{b}", "c": f"t{chance.choice([a, b])}"}
         longer = [*statements, template.format(**names, d=d, e=e, n=chance.randint(1, 4), k=chance.randint(-2, 2))]
         if is_affordable(template, tensors[a], tensors[b], most_elements):

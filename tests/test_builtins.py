@@ -111,6 +111,7 @@ EXPRESSIONS = {
     "lazy_update": tally,
     "sentinels": lambda d: (max([], default=NotImplemented), dict(d).pop("z", NotImplemented)),
     "paths": lambda d: os.path.join(*d),
+    "dir": lambda d: (dir(types.SimpleNamespace(**d)), dir(Node()), dir(Node), dir(bisect)),
 }
 
 

@@ -1,7 +1,6 @@
 """Real processes among things that misbehave. faults.c gives the file system its faults."""
 
 import signal
-import socket
 import subprocess
 import sys
 
@@ -59,10 +58,3 @@ def test_a_process_killed_at_any_change_to_the_cache_leaves_it_sound(quick):
     assert_sound(quick)
     assert quick.run(STEP, SCALE=str(moment)) == SILENT_HIT
     assert quick.run(STEP, SCALE=str(moment // 2))["stderr"] == ""
-
-
-def test_a_collector_that_expects_grpc_costs_one_warning(quick):
-    with socket.create_server(("127.0.0.1", 0)) as collector:
-        endpoint = f"http://127.0.0.1:{collector.getsockname()[1]}"
-        warnings = quick.run(STEP, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, OTEL_EXPORTER_OTLP_PROTOCOL="grpc")["stderr"]
-    assert warnings.count("StokerWarning") == 1 and "http/protobuf" in warnings

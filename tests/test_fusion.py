@@ -47,6 +47,7 @@ FUNCTIONS: list[Function] = [
     *(F.silu, F.mish, F.elu, F.selu, F.softplus, F.leaky_relu, F.hardtanh, F.relu6, F.hardsigmoid, F.hardswish),
     lambda x: F.gelu(x, approximate="tanh"),
     lambda x: F.threshold(x, 0.3, 2.0),
+    lambda x: F.prelu(x, torch.full((1,), 0.25)),
     lambda x: x**0.5,
     lambda x: x**-2,
     lambda x: x**1.7,
@@ -97,6 +98,7 @@ LAYERS: dict[str, Function] = {
     "moves": lambda x, w: [F.pad(x, (1, 2, 0, 3)), x.roll(3, 2), x.flip(0, 3), x.repeat(1, 2, 1, 1), x[1, :, 2:-1]],
     "losses": lambda x, w: [F.mse_loss(x[0], x[1]), F.smooth_l1_loss(x[0], x[1]), F.huber_loss(x[0], x[1], "sum")],
     "logistic": lambda x, w: [F.binary_cross_entropy_with_logits(x, x.detach().sigmoid().flip(0)), F.glu(x), F.gelu(x)],
+    "prelu": lambda x, w: [F.prelu(x, w), F.prelu(x.sin().transpose(2, 3), w[:1]), F.prelu(x[0, :, 0].T, w)],
     "attention": lambda x, w: F.scaled_dot_product_attention(x, x * 2, x + 1, dropout_p=0.2, is_causal=True),
 }
 
@@ -114,6 +116,13 @@ def test_layers(name: str, shape: tuple[int, ...], dynamic: bool | None) -> None
 def test_layers_run_forward_without_aten(name: str) -> None:
     compiled = stoker.compile(LAYERS[name], dynamic=False)
     schedules = stoker.explain(compiled)(torch.randn(2, 6, 4, 8), torch.randn(6)).schedules
+    assert "kernel" in schedules[0]
+    assert "aten." not in schedules[0]
+
+
+def test_prelu_is_fused_with_both_of_its_gradients() -> None:
+    x, slopes = torch.randn(2, 6, 4, 8, requires_grad=True), torch.randn(6, requires_grad=True)
+    schedules = stoker.explain(lambda x, slopes: F.prelu(x, slopes).sum().backward())(x, slopes).schedules
     assert "kernel" in schedules[0]
     assert "aten." not in schedules[0]
 

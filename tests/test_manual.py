@@ -40,3 +40,9 @@ def test_every_link_leads_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append((page.name, path, anchor))
     assert broken == []
+
+
+def test_every_source_path_exists():
+    folders = "actors|benchmarks|compiler|config|examples|host|ops|python|runtime|storage|tests|workers"
+    paths = {path for text in PAGES.values() for path in re.findall(rf"`((?:{folders})/[\w./-]+)`", text)}
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []

@@ -37,6 +37,13 @@ def test_a_disabled_function_runs_for_real(recursive, counted):
     assert counted().graphs == 2
 
 
+@pytest.mark.parametrize("target", [lambda x: x.sin(), torch.nn.Tanh()])
+def test_disable_takes_a_compiled_callable_back(target, counted):
+    x = torch.randn(3)
+    assert torch.equal(torch.compiler.disable(blocking(target))(x), target(x))
+    assert counted().calls_compiled == 0
+
+
 def test_graph_break_breaks():
     def halves(x):
         y = x.sin()

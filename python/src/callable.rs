@@ -103,6 +103,17 @@ impl Compiled {
         &self.target
     }
 
+    /// By this and the next, `torch.compiler.disable` and `torch.compile` take the wrapper off.
+    #[getter(_torchdynamo_orig_callable)]
+    fn original(&self) -> &Py<PyAny> {
+        &self.target
+    }
+
+    #[getter(_torchdynamo_wrapper_id)]
+    fn wrapper_id(slf: &Bound<'_, Self>) -> usize {
+        slf.as_ptr().addr()
+    }
+
     #[pyo3(signature = (*args, **kwargs))]
     fn __call__<'py>(
         slf: &Bound<'py, Self>,

@@ -61,6 +61,10 @@ class CompiledModule(nn.Module):
     def _orig_mod(self) -> Any:
         return self._stoker_call.__wrapped__
 
+    # By these two, `torch.compiler.disable` and `torch.compile` take the wrapper off.
+    _torchdynamo_orig_callable = _orig_mod
+    _torchdynamo_wrapper_id = property(id)
+
     def dynamo_ctx(self, function: Callable[..., Any]) -> Any:
         """Compiles another function with this module's keywords. Trainers ask for it by this name."""
         return wrap(function, _native.options_of(self._stoker_call))

@@ -179,25 +179,17 @@ impl Ops {
             Shape::Ramp(step) => Some(step),
             Shape::Vector => None,
         };
-        let stem = match op {
-            Compare::Eq => "eq",
-            Compare::Ne => "ne",
-            Compare::Lt => "lt",
-            Compare::Le => "le",
-            Compare::Gt => "gt",
-            Compare::Ge => "ge",
-        };
         if !a.varies() && !b.varies() {
             self.infix(a, op.symbol(), b, DType::Bool)
         } else if let (Some(a_step), Some(b_step)) = (step(a), step(b)) {
             // Causal masks, padding and one-hot labels then keep the loop at its full width.
             let gain = Value::new(format!("(ramp_i32x{} * {})", self.lanes, a_step - b_step), DType::I32, true);
             let lead = Value::new(format!("distance_i64({}, {})", a.code, b.code), DType::I32, false);
-            self.call(stem, &[&gain, &lead], DType::Bool)
+            self.call(op.name(), &[&gain, &lead], DType::Bool)
         } else if a.dtype == DType::Bool {
             self.compare(op, &self.cast(a, DType::I32), &self.cast(b, DType::I32))
         } else {
-            self.call(stem, &[a, b], DType::Bool)
+            self.call(op.name(), &[a, b], DType::Bool)
         }
     }
 

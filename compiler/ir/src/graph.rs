@@ -4,6 +4,9 @@
 //! A value's traced strides bind only results, gradients, [`View::AsStrided`], and the arguments of
 //! ATen calls whose answer depends on layout, as random fills do.
 
+mod verify;
+mod writes;
+
 use bincode::{Decode, Encode};
 
 use crate::{Cond, DType, Device, Float, Real, RealSym, Size, Sym, TensorType};

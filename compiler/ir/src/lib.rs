@@ -5,9 +5,6 @@
 
 pub mod attention;
 pub mod graph;
-mod graph_text;
-mod graph_verify;
-mod graph_writes;
 pub mod guard;
 pub mod loops;
 pub mod plan;
@@ -15,6 +12,7 @@ pub mod program;
 pub mod scalar;
 pub mod script;
 pub mod size;
+mod text;
 pub mod types;
 
 pub use scalar::{Bindings, Compare, Cond, Float, Real, RealSym};

@@ -150,6 +150,18 @@ impl Compare {
         }
     }
 
+    /// As Python's `operator` module and the kernels' C helpers call it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Compare::Eq => "eq",
+            Compare::Ne => "ne",
+            Compare::Lt => "lt",
+            Compare::Le => "le",
+            Compare::Gt => "gt",
+            Compare::Ge => "ge",
+        }
+    }
+
     pub fn symbol(self) -> &'static str {
         match self {
             Compare::Eq => "==",

@@ -1,5 +1,6 @@
 //! The state of one trace, which is also the dispatch mode that torch calls.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, TryLockError};
 
 use pyo3::intern;
@@ -22,7 +23,9 @@ pub struct Session {
     pub symbols: Symbols,
     pub default_dtype: DType,
     pub called_in_inference: bool,
-    has_function_modes: bool,
+    state: State,
+    /// Whether the process's settings were ever seen to differ from the caller's.
+    was_disturbed: AtomicBool,
     tape: Mutex<Tape>,
     samples: Mutex<Samples>,
 }
@@ -39,7 +42,9 @@ impl Session {
     ) -> PyResult<Obj<'py>> {
         // A backward is recorded in one call, which the interpreter cannot cut into slices.
         stoker_process::pace::give_way(|rest| this.py().detach(rest));
-        Operator::of(operator)
+        let settings = this.get().check_settings();
+        settings
+            .and_then(|()| Operator::of(operator))
             .and_then(|operator| dispatch::handle(this, operator, args, kwargs))
             .map_err(|failure| this.get().symbols.raise(failure))
     }
@@ -56,7 +61,6 @@ fn borrow<T>(lock: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Session {
     pub fn new<'py>(py: Python<'py>, state: &State) -> PyResult<Bound<'py, Session>> {
-        let (called_in_inference, has_function_modes) = (state.inference_mode(), state.function_modes() > 0);
         let (torch, symbols) = (Torch::get(py)?, Symbols::default());
         let default_dtype = torch.dtype_of(&torch.module(py).call_method0("get_default_dtype")?).unwrap_or(DType::F32);
         let tape = Mutex::new(Tape::new(symbols.clone()));
@@ -66,12 +70,23 @@ impl Session {
                 torch,
                 symbols,
                 default_dtype,
-                called_in_inference,
-                has_function_modes,
+                called_in_inference: state.inference_mode(),
+                state: state.clone(),
+                was_disturbed: AtomicBool::new(!state.process_is_unchanged(torch)),
                 tape,
                 samples: Mutex::default(),
             },
         )
+    }
+
+    /// torch reads the default dtype and the back ends' flags itself, and the program may change them beside a trace.
+    /// So this goes wherever torch takes over or hands back. Once it has failed, it always does.
+    pub fn check_settings(&self) -> Result<(), Failure> {
+        if self.state.process_is_unchanged(self.torch) && !self.was_disturbed.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        self.was_disturbed.store(true, Ordering::Relaxed);
+        Err(Failure::Fault("another thread changed torch's default dtype or flags during the trace".into()))
     }
 
     pub fn tape(&self) -> MutexGuard<'_, Tape> {
@@ -110,11 +125,14 @@ impl Session {
     /// Runs torch with the mode active. An exception is the user's unless it came from the recorder.
     pub fn record<'py, T>(this: &Bound<'py, Session>, run: impl FnOnce() -> PyResult<T>) -> Result<T, Failure> {
         let session = this.get();
+        session.check_settings()?;
         let result = {
             let _mode = session.torch.push_mode(this)?;
             run()
         };
-        if let Some(failure) = session.symbols.take_failure() {
+        let failure = session.symbols.take_failure();
+        session.check_settings()?;
+        if let Some(failure) = failure {
             return Err(failure);
         }
         result.map_err(|error| match error.to_string() {
@@ -135,7 +153,7 @@ impl Session {
     pub fn prepare_thread<'py>(&self, py: Python<'py>) -> PyResult<[Option<Context<'py>>; 2]> {
         let native = self.torch.native.bind(py);
         let mut contexts = [None, None];
-        if self.has_function_modes {
+        if self.state.function_modes() > 0 {
             contexts[1] = Some(Context::enter(native.call_method0("DisableTorchFunction")?)?);
         }
         let in_inference = native.call_method0(intern!(py, "is_inference_mode_enabled"))?.is_truthy()?;

@@ -111,6 +111,7 @@ pub struct State {
     function_modes: usize,
     allows_plans: bool,
     gpu: u8,
+    default_dtype: u8,
 }
 
 impl State {
@@ -130,26 +131,34 @@ impl State {
 
         let gpu = torch.current_gpu(py);
         let flipped = |bits: u64| switches.excluded & bits != 0;
-        let autocast_on = flipped(keys.autocast_cpu | keys.autocast_cuda);
         let leading: [u8; LEADING.len()] = [
             u8::from(switches.autograd & GRAD != 0),
             u8::from(switches.autograd & INFERENCE != 0),
             u8::from(!flipped(keys.autograd)),
             u8::from(!flipped(keys.view_tracking)),
-            // The dtype counts while autocast is off too: `torch.autocast` takes its default from it.
+            // The dtype and the cache count while autocast is off too: `torch.autocast` takes its defaults from them.
             autocast.cpu_dtype << 1 | u8::from(flipped(keys.autocast_cpu)),
             autocast.cuda_dtype << 1 | u8::from(flipped(keys.autocast_cuda)),
             default_dtype,
             switches.torch_function as u8,
             function_modes.min(255) as u8,
-            u8::from(autocast.cache || !autocast_on),
+            u8::from(autocast.cache),
             u8::from(!allows_plans),
             gpu,
         ];
         let mut key = [0; KEY_BYTES];
         key[..LEADING.len()].copy_from_slice(&leading);
         torch.flags.read(torch, &mut key[LEADING.len()..]);
-        Ok(State { key, switches, autocast, function_modes: function_modes as usize, gpu, allows_plans })
+        let function_modes = function_modes as usize;
+        Ok(State { key, switches, autocast, function_modes, gpu, allows_plans, default_dtype })
+    }
+
+    /// Whether the settings that all threads share, and that [`State::enter`] must leave alone, are still these.
+    pub fn process_is_unchanged(&self, torch: &Torch) -> bool {
+        let mut flags = [0; KEY_BYTES - LEADING.len()];
+        torch.flags.read(torch, &mut flags);
+        // SAFETY: it only reads.
+        flags == self.key[LEADING.len()..] && unsafe { (torch.symbols.default_dtype)() } == self.default_dtype
     }
 
     /// Equal for two states in which the same trace is right, under one version of torch.

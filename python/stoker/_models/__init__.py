@@ -5,22 +5,15 @@ function and override on the way. Models are only ever interpreted, never run. T
 they may name only builtins, C objects and each other.
 """
 
-from stoker._models import (
-    base,
-    control,
-    dicts,
-    gradients,
-    iteration,
-    objects,
-    operators,
-    optimizers,
-    ordering,
-    patterns,
-    sequences,
-    tensors,
-    text,
-)
-from stoker._models.base import MODELS
+# ruff: noqa: F401
+
+import importlib
+import pkgutil
+
+from stoker._models.base import MODELS as MODELS
+from stoker._models.base import PRIMITIVES as PRIMITIVES
+
+# The interpreter looks these up by name.
 from stoker._models.control import higher_order, unchanged_call
 from stoker._models.dicts import mapping_items
 from stoker._models.gradients import copied_deeply, push_forward, reduced, run_backward, seeds_for, transform_gradients
@@ -32,53 +25,5 @@ from stoker._models.sequences import search
 from stoker._models.tensors import call_region, dispatch, run_forward, switched_attention
 from stoker._models.text import format_part
 
-PRIMITIVES = base.PRIMITIVES + control.PRIMITIVES + gradients.PRIMITIVES + optimizers.PRIMITIVES
-NAMESPACES = [
-    vars(module)
-    for module in (
-        base,
-        control,
-        dicts,
-        gradients,
-        iteration,
-        objects,
-        operators,
-        optimizers,
-        ordering,
-        patterns,
-        sequences,
-        tensors,
-        text,
-    )
-]
-
-# The interpreter looks these up by name.
-__all__ = [
-    "MODELS",
-    "NAMESPACES",
-    "PRIMITIVES",
-    "apply_attrgetter",
-    "apply_itemgetter",
-    "apply_methodcaller",
-    "call_region",
-    "dispatch",
-    "step_count",
-    "unchanged_call",
-    "unfused",
-    "unstacked",
-    "higher_order",
-    "copied_deeply",
-    "push_forward",
-    "reduced",
-    "run_backward",
-    "seeds_for",
-    "transform_gradients",
-    "format_part",
-    "iterate_by_index",
-    "mapping_items",
-    "match_class",
-    "match_keys",
-    "run_forward",
-    "search",
-    "switched_attention",
-]
+# Importing a module registers its models.
+NAMESPACES = [vars(importlib.import_module(f"{__name__}.{module.name}")) for module in pkgutil.iter_modules(__path__)]

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MODELS: dict[str, Callable[..., Any]] = {}
+PRIMITIVES: list[Callable[..., Any]] = []
 ABSENT: Any = object()
 
 
@@ -19,26 +20,30 @@ def model(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-# What the interpreter offers to models. It does the work itself, so these have no bodies.
+def primitive(function: Function) -> Function:
+    """Marks what the interpreter offers to models. It knows each by name and does the work, so there is no body."""
+    PRIMITIVES.append(function)
+    return function
 
 
+@primitive
 def native(function: Any, /, *args: Any, **keywords: Any) -> Any:
     """Call a C function itself rather than its model."""
 
 
+@primitive
 def is_plain(*values: Any) -> Any:
     """Whether the values hold only literals and builtin containers."""
 
 
+@primitive
 def special(owner: Any, name: str) -> Any:
     """A method looked up on the class alone, or None."""
 
 
+@primitive
 def refuse(reason: str) -> NoReturn:  # type: ignore[empty-body]
     """Break the graph."""
-
-
-PRIMITIVES = (native, is_plain, special, refuse)
 
 
 def same(left: Any, right: Any) -> bool:

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from stoker._models.base import refuse
+from stoker._models.base import primitive, refuse
 
 
+@primitive
 def branch(predicate: Any, first: Any, second: Any, operands: Any) -> Any:
     """The list of tensors that one of two functions returns, chosen while the plan runs."""
 
 
+@primitive
 def repeat(test: Any, body: Any, start: list[Any]) -> Any:
     """The list of tensors after `body` has replaced it for as long as `test` holds of it."""
 
 
+@primitive
 def known(number: Any) -> Any:
     """The number under a guard, or None if it comes from a tensor's data."""
-
-
-PRIMITIVES = (branch, repeat, known)
 
 
 def higher_order(torch: Any, operator: Any, *args: Any, **keywords: Any) -> Any:

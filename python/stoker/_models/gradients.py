@@ -4,26 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
-from stoker._models.base import refuse
+from stoker._models.base import primitive, refuse
 
 
+@primitive
 def leaves_of(outputs: Any, inputs: Any) -> Any:
     """The leaves that a backward reaches. Breaks the graph if it cannot be recorded for `inputs`, or for all leaves."""
 
 
+@primitive
 def differentiate(outputs: Any, seeds: Any, retain: Any, create: Any, inputs: Any, allow_unused: Any) -> Any:
     """The gradients of the inputs."""
 
 
+@primitive
 def in_forward_mode(grad_mode: bool, function: Any, args: Any) -> Any:
     """Calls the function of a `jvp` that was entered in this grad mode."""
 
 
+@primitive
 def memory_of(tensor: Any) -> Any:
     """A number that is equal for tensors that may share memory."""
-
-
-PRIMITIVES = (leaves_of, differentiate, in_forward_mode, memory_of)
 
 
 def seeds_for(torch: Any, outputs: Any, given: Any, is_grads_batched: bool) -> Any:

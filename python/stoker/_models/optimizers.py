@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from stoker._models.base import model
+from stoker._models.base import model, primitive
 
 
+@primitive
 def as_written(function: Any, /, *args: Any, **keywords: Any) -> Any:
     """Interprets a Python function itself rather than its model."""
-
-
-PRIMITIVES = (as_written,)
 
 
 def step_count(torch: Any, step: Any) -> Any:

@@ -1,4 +1,4 @@
-//! Prebuilt `f32` matrix products and convolutions for AVX-512, AVX2, SSE2 and NEON.
+//! Prebuilt `f32` matrix products, convolutions and attention for AVX-512, AVX2, SSE2 and NEON.
 //!
 //! The output is cut into parts, and each thread does its parts alone, with no barriers. How an element is summed
 //! depends on the sizes and strides but never on the cut, so results do not change with the number of threads.

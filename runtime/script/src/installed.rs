@@ -49,21 +49,12 @@ impl Installed {
         Ok(Installed { labels: labels.collect(), plan, guards, graphs, constants })
     }
 
-    pub fn plan(&self) -> &Arc<Plan> {
-        &self.plan
-    }
-
     pub fn graphs(&self) -> &[Arc<Executable>] {
         &self.graphs
     }
 
     pub fn matches<'py>(&self, py: Python<'py>, inputs: &[Obj<'py>], state: &State) -> Option<Match<'py>> {
         self.guards.find(py, inputs, state)
-    }
-
-    /// The first guard that fails, in words, with the old and the new value.
-    pub fn why_not<'py>(&self, py: Python<'py>, inputs: &[Obj<'py>], state: &State) -> Option<String> {
-        self.guards.why_not(py, &self.plan.capture.entry, inputs, state)
     }
 
     /// Runs the script on a match of this plan's own guards.

@@ -16,12 +16,18 @@ use crate::schedule::{Linker, Window, malformed};
 
 /// An overload, with what its schema says about calling it.
 pub(crate) struct Operator {
-    callable: Py<PyAny>,
+    callable: Callable,
     positional: usize,
     /// The names of the arguments after the positional ones.
     keywords: Option<Py<PyTuple>>,
     /// For each return, whether it is only a written argument handed back.
     echoes: Vec<bool>,
+}
+
+enum Callable {
+    Aten(Py<PyAny>),
+    /// Found at each call: once another library's operator is defined anew, the old object points to freed memory.
+    Named(String),
 }
 
 /// What an operator returned, with lists flattened.
@@ -49,9 +55,14 @@ impl Operator {
             let alias = result?.getattr(intern!(py, "alias_info"))?;
             Ok(!alias.is_none() && alias.getattr(intern!(py, "is_write"))?.is_truthy()?)
         };
+        // The overload's own `__call__` is a Python function that only forwards to `_op`.
+        let callable = if name.starts_with("aten.") {
+            Callable::Aten(overload.getattr(intern!(py, "_op"))?.unbind())
+        } else {
+            Callable::Named(format!("{name}._op"))
+        };
         Ok(Operator {
-            // The overload's own `__call__` is a Python function that only forwards to this.
-            callable: overload.getattr(intern!(py, "_op"))?.unbind(),
+            callable,
             positional,
             keywords: (!keywords.is_empty()).then(|| PyTuple::new(py, keywords)).transpose()?.map(Bound::unbind),
             echoes: schema.getattr(intern!(py, "returns"))?.try_iter()?.map(is_echo).collect::<PyResult<_>>()?,
@@ -64,10 +75,13 @@ impl Operator {
             return Err(malformed("an operator has the wrong number of arguments"));
         }
         let keywords = self.keywords.as_ref().map_or(std::ptr::null_mut(), Py::as_ptr);
+        let callable = match &self.callable {
+            Callable::Aten(callable) => callable.bind(py),
+            Callable::Named(name) => &Torch::get(py)?.operator(py, name)?,
+        };
         // SAFETY: a `Bound` is one pointer, and there is an argument for each position and each keyword.
         let result = unsafe {
-            let result =
-                ffi::PyObject_Vectorcall(self.callable.as_ptr(), args.as_ptr().cast(), self.positional, keywords);
+            let result = ffi::PyObject_Vectorcall(callable.as_ptr(), args.as_ptr().cast(), self.positional, keywords);
             Bound::from_owned_ptr_or_err(py, result)?
         };
         let mut returned = Returned::default();

@@ -7,14 +7,14 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
-use stoker_ir::loops::Kernel;
-use stoker_ir::{Real, Size, program};
+use stoker_ir::program;
 use stoker_torch::Block;
 
 use crate::KernelCode;
 use crate::failure::Failure;
 use crate::frame::Memory;
-use crate::numbers::{Number, Numbers, Span};
+use crate::numbers::{Number, Numbers};
+use crate::parameters::Parameters;
 use crate::schedule::{Kernels, malformed};
 
 /// Waking a thread takes about as long as this many scalar operations do in vector code.
@@ -24,12 +24,7 @@ const KEPT_SCRATCH: usize = 1 << 20;
 
 pub(crate) struct Launch {
     code: KernelCode,
-    /// Each with its offset in bytes.
-    buffers: Vec<(usize, Number)>,
-    ints: Span,
-    reals: Vec<Real>,
-    points: Number,
-    scratch_bytes: Number,
+    parameters: Parameters,
     pub work: Number,
     label: String,
 }
@@ -61,45 +56,26 @@ fn with_scratch(bytes: usize, run: impl FnOnce(*mut c_void) -> bool) -> Option<b
     })
 }
 
-/// The points of the grid, and the bytes of each one's scratch, over the plan's symbols.
-pub(crate) fn extents(kernel: &Kernel, ints: &[Size]) -> (Size, Size) {
-    let length = |size: &Size| size.substitute(&mut |sym| ints[sym.index()].clone()).maximum(&Size::ZERO);
-    let points = kernel.grid.iter().fold(Size::ONE, |points, (_, extent)| points * length(extent));
-    let scratch_bytes = kernel.scratch.iter().fold(Size::ZERO, |total, (dtype, elements)| {
-        total + (length(elements) * dtype.bytes() as i64).ceil_div(&64.into()) * 64
-    });
-    (points, scratch_bytes)
-}
-
 impl Launch {
     pub fn link(launch: &program::Launch, kernels: Kernels<'_>, numbers: &mut Numbers) -> PyResult<Launch> {
         let (Some(kernel), Some(code)) = (kernels.kernels.get(launch.kernel), kernels.code.get(launch.kernel)) else {
             return Err(malformed("a kernel has no code"));
         };
-        let given = (launch.buffers.len(), launch.ints.len(), launch.reals.len());
-        if given != (kernel.buffers.len(), kernel.ints as usize, kernel.reals as usize) {
-            return Err(malformed("a launch has the wrong number of arguments"));
-        }
-        let (points, scratch_bytes) = extents(kernel, &launch.ints);
-        let buffers = launch.buffers.iter().zip(&kernel.buffers);
         Ok(Launch {
             code: code.clone(),
-            buffers: buffers.map(|((id, at), dtype)| (id.index(), numbers.add(&(at * dtype.bytes() as i64)))).collect(),
-            ints: numbers.add_all(&launch.ints),
-            reals: launch.reals.clone(),
-            points: numbers.add(&points),
-            scratch_bytes: numbers.add(&scratch_bytes),
+            parameters: Parameters::link(launch, kernel, numbers)?,
             work: numbers.add(&launch.work),
             label: launch.label.clone(),
         })
     }
 
     fn addresses(&self, data: &[*mut u8], numbers: &[i64]) -> impl Iterator<Item = *mut c_void> {
-        self.buffers.iter().map(|&(buffer, offset)| data[buffer].wrapping_offset(numbers[offset] as isize).cast())
+        self.parameters.addresses(data, numbers).map(<*mut u8>::cast)
     }
 
     fn running<'a>(&'a self, numbers: &'a [i64]) -> Running<'a> {
-        let (ints, scratch_bytes) = (&numbers[self.ints.clone()], numbers[self.scratch_bytes] as usize);
+        let (ints, scratch_bytes) =
+            (&numbers[self.parameters.ints.clone()], numbers[self.parameters.scratch_bytes] as usize);
         Running { launch: self, ints, scratch_bytes, failed: AtomicBool::new(false), starved: AtomicBool::new(false) }
     }
 
@@ -107,14 +83,14 @@ impl Launch {
     #[inline]
     pub fn run(&self, memory: &mut Memory<'_>) -> Result<(), Failure> {
         let Memory { numbers, data, bindings, arguments, threads, torch, .. } = memory;
-        let points = numbers[self.points];
+        let points = numbers[self.parameters.points];
         if points == 0 {
             return Ok(());
         }
         arguments.buffers.clear();
         arguments.buffers.extend(self.addresses(data, numbers));
         arguments.reals.clear();
-        arguments.reals.extend(self.reals.iter().map(|real| real.eval(bindings)));
+        arguments.reals.extend(self.parameters.reals.iter().map(|real| real.eval(bindings)));
 
         let (arguments, running) = (&*arguments, self.running(numbers));
         let run = |range| running.run(arguments, range);
@@ -131,12 +107,12 @@ impl Launch {
     /// For an epilogue, which finds the buffer at position `moving` in another place for each part.
     pub fn in_parts<'a>(&'a self, memory: &'a Memory<'_>, moving: usize) -> Parts<'a> {
         let Memory { numbers, data, bindings, .. } = memory;
-        let reals = self.reals.iter().map(|real| real.eval(bindings)).collect();
+        let reals = self.parameters.reals.iter().map(|real| real.eval(bindings)).collect();
         Parts {
-            points: numbers[self.points] as usize,
+            points: numbers[self.parameters.points] as usize,
             running: self.running(numbers),
             arguments: Arguments { buffers: self.addresses(data, numbers).collect(), reals },
-            moving: (moving, numbers[self.buffers[moving].1] as isize),
+            moving: (moving, numbers[self.parameters.buffers[moving].1] as isize),
         }
     }
 }

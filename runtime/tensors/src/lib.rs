@@ -24,6 +24,7 @@ mod masks;
 mod matmul;
 mod node;
 mod numbers;
+mod parameters;
 mod replay;
 mod schedule;
 mod tune;

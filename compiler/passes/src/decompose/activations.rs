@@ -4,6 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use stoker_ir::{DType, Size};
 
+use super::Results;
 use super::args::Args;
 use crate::prim::Tensor;
 
@@ -12,6 +13,15 @@ const GELU_CUBIC: f64 = 0.044715;
 
 pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     if args.name.ends_with("_backward") { backward(args) } else { forward(args) }
+}
+
+pub fn decompose_several<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
+    if args.name != "_prelu_kernel_backward" {
+        return None;
+    }
+    // The slope's gradient has the input's sizes here. Autograd sums it afterwards.
+    let (grad, x, slope) = (args.float(0)?, args.float(1)?, args.float(2)?);
+    Some(vec![Some(x.gt(0.0).choose(grad, grad * slope)), Some((x * grad).masked(x.gt(0.0), 0.0))])
 }
 
 pub fn sigmoid(x: Tensor<'_>) -> Tensor<'_> {
@@ -41,6 +51,7 @@ fn forward<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
         },
         "threshold" => float()?.masked(float()?.le(number(1)?), number(2)?),
         "leaky_relu" => float()?.gt(0.0).choose(float()?, float()? * number(1)?),
+        "_prelu_kernel" => float()?.gt(0.0).choose(float()?, float()? * args.float(1)?),
         "hardtanh" if args.number(1)? <= args.number(2)? => float()?.max(number(1)?).min(number(2)?),
         "hardsigmoid" => relu6_of_shifted(float()?) / 6.0,
         // A division would take longer than all the rest. Six sixths round to exactly one.

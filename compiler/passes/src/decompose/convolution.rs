@@ -133,7 +133,7 @@ impl<'a, 'b> Layer<'a, 'b> {
     }
 }
 
-pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
+pub fn decompose_several<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
     match args.name {
         "convolution" => Some(vec![Some(Layer::of(args, 1)?.forward()?)]),
         "convolution_backward" => Layer::of(args, 2)?.backward(),

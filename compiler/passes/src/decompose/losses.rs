@@ -62,7 +62,7 @@ pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     }
 }
 
-pub fn decompose_pair<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
+pub fn decompose_several<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
     if !matches!(args.name, "nll_loss_forward" | "nll_loss2d_forward") {
         return None;
     }

@@ -1,8 +1,8 @@
 //! ATen operators in terms of primitives.
 //!
-//! Each family's function answers `None` for an operator or a case that it does not cover, and the ATen call
-//! stays. So do cases in which eager raises. As in eager, half types are computed in `F32` and rounded once at
-//! the end of each operator.
+//! A family has `decompose` for operators with one result, and `decompose_several` for the others. Each answers
+//! `None` for an operator or a case that it does not cover, and the ATen call stays. So do cases in which eager
+//! raises. As in eager, half types are computed in `F32` and rounded once at the end of each operator.
 
 mod activations;
 mod args;
@@ -60,17 +60,18 @@ pub fn decompose<'b>(
         shapes::decompose,
         indexing::decompose,
         reductions::decompose,
-        norms::decompose_softmax,
+        norms::decompose,
         losses::decompose,
         pooling::decompose,
         resampling::decompose,
     ];
     let several = [
-        convolution::decompose,
-        norms::decompose,
-        reductions::decompose_pair,
-        losses::decompose_pair,
-        pooling::decompose_pair,
+        convolution::decompose_several,
+        norms::decompose_several,
+        reductions::decompose_several,
+        losses::decompose_several,
+        pooling::decompose_several,
+        activations::decompose_several,
     ];
     builder.attempt(|| {
         let only = single.iter().find_map(|family| family(&args)).map(|tensor| vec![Some(tensor)]);

@@ -12,7 +12,7 @@ pub fn updates_statistics(name: &str) -> bool {
     matches!(name, "native_batch_norm.default" | "_native_batch_norm_legit.default")
 }
 
-pub fn decompose_softmax<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
+pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     let along = |position| args.dim(position, args.result.sizes.len()).map(|dim| [dim]);
     Some(match args.name {
         "_softmax" => {
@@ -42,7 +42,7 @@ pub fn decompose_softmax<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     })
 }
 
-pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
+pub fn decompose_several<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
     match args.name {
         "native_layer_norm" => layer_norm(args),
         "native_layer_norm_backward" => layer_norm_backward(args),

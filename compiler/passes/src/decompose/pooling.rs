@@ -134,7 +134,7 @@ fn max_backward<'b>(windows: &Windows, grad: Tensor<'b>, winners: Tensor<'b>, si
     Some(total.stored(&super::channels_last(sizes)))
 }
 
-pub fn decompose_pair<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
+pub fn decompose_several<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
     if args.name != "max_pool2d_with_indices" || args.ints(4)?.iter().any(|dilation| *dilation != 1) || args.flag(5)? {
         return None;
     }

@@ -70,7 +70,7 @@ pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     Some(shaped(args, reduced, &dims))
 }
 
-pub fn decompose_pair<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
+pub fn decompose_several<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
     let (first, second, dims) = match args.name {
         "max.dim" | "min.dim" => extreme(args)?,
         "var_mean.correction" | "std_mean.correction" => {

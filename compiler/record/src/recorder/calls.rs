@@ -190,7 +190,7 @@ impl Recorder {
             "_InferenceMode.__exit__" => drop(self.open_modes.borrow_mut().pop()),
             _ => {}
         }
-        Ok(result)
+        self.session.get().check_settings().map(|()| result)
     }
 
     /// What torch is given for this argument.

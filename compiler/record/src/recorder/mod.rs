@@ -212,6 +212,7 @@ impl Recorder {
         let (conditions, known, late, hints) = self.symbols().outcome();
         let mut renumberer = Renumberer { known, late };
         segments.iter_mut().for_each(|segment| segment.graph = renumberer.copy(&segment.graph));
+        session.check_settings()?;
         let written = handles.exclusive(&session.tape())?;
         let offsets = std::mem::take(&mut session.tape().offsets).into_iter();
         let offsets = offsets.filter_map(|(tensor, (offset, is_guarded))| is_guarded.then_some((tensor, offset)));

@@ -5,6 +5,7 @@ mod autograd;
 mod call_outs;
 pub mod chain;
 mod control;
+mod definitions;
 pub mod gradients;
 pub mod overrides;
 mod process;
@@ -28,19 +29,6 @@ impl<'py> Tracer<'_, 'py> {
     /// Whether a value is a stand-in for a tensor.
     pub fn is_tensor(&self, value: &Obj<'py>) -> bool {
         matches!(self.recorder.symbolic(value), Some(Symbolic::Tensor(_)))
-    }
-
-    /// Guards which operator an `OpOverload` or its packet is.
-    pub fn pin_operator(&self, operator: &Obj<'py>) -> PyResult<()> {
-        if !operator.is_instance_of::<PyType>()
-            && self.outside(operator).is_some()
-            && let Some(attributes) = self.instance_dict(operator)?
-        {
-            for name in ["_qualified_op_name", "_name"] {
-                self.dict_get(&attributes, &self.text(name))?;
-            }
-        }
-        Ok(())
     }
 
     pub fn call_torch(&self, callee: &Obj<'py>, role: Role, mut args: Args<'py>) -> PyResult<Obj<'py>> {

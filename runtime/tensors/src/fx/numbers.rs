@@ -4,7 +4,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use stoker_ir::scalar::{RealBinary, RealUnary};
 use stoker_ir::size::{Atom, Term};
-use stoker_ir::{Bindings, Compare, Cond, Real, RealSym, Size, Sym};
+use stoker_ir::{Bindings, Cond, Real, RealSym, Size, Sym};
 use stoker_torch::Obj;
 
 use super::Builder;
@@ -148,14 +148,6 @@ impl<'py> Builder<'_, 'py> {
                 return self.fold(if all { "and_" } else { "or_" }, parts, all);
             }
         };
-        let function = match compare {
-            Compare::Eq => "eq",
-            Compare::Ne => "ne",
-            Compare::Lt => "lt",
-            Compare::Le => "le",
-            Compare::Gt => "gt",
-            Compare::Ge => "ge",
-        };
-        self.python("operator", function, operands)
+        self.python("operator", compare.name(), operands)
     }
 }
