@@ -56,7 +56,7 @@ lint: lint-rust lint-python
 
 lint-rust: | $(BIN)/python
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --all-targets --features stoker-cli/tls -- -D warnings
 
 lint-python: .venv/tools.stamp
 	$(BIN)/ruff check .

@@ -81,7 +81,9 @@ def test_a_network_on_changing_sizes(options: dict[str, int]) -> None:
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("dims", "batch"), [(1, 2), (3, 1), (3, 2)])
 @pytest.mark.parametrize("permuted", [0, 1])
-def test_channels_last_sequences_and_volumes_give_eagers_strides(permuted: int, dims: int, batch: int, dtype: Any) -> None:
+def test_channels_last_sequences_and_volumes_give_eagers_strides(
+    permuted: int, dims: int, batch: int, dtype: Any
+) -> None:
     operands = [torch.randn(size, dtype=dtype) for size in ((batch, 4, *[5] * dims), (6, 4, *[2] * dims))]
     operands[permuted] = operands[permuted].movedim(1, -1).contiguous().movedim(-1, 1)
     convolve = getattr(F, f"conv{dims}d")

@@ -8,7 +8,9 @@ use crate::signal::Signal;
 
 pub fn configure(client: ClientBuilder, signal: Signal, is_encrypted: bool) -> Result<ClientBuilder, String> {
     // reqwest leaves the choice of cryptography to its user. This fails only if it has been made already.
-    rustls::crypto::ring::default_provider().install_default().ok();
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but the queue's client uses it too")]
+    let provider = rustls::crypto::ring::default_provider();
+    provider.install_default().ok();
     if !is_encrypted {
         // Otherwise it would load the system's certificates, and fail on a machine that has none.
         return Ok(client.tls_certs_only([]));
