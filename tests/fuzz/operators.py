@@ -1,4 +1,4 @@
-"""Tensor programs over a wide choice of operators, dtypes and modes, so that each meets odd layouts and changing sizes."""
+"""Tensor programs over a wide choice of operators, dtypes and modes, each at odd layouts and changing sizes."""
 
 from __future__ import annotations
 
