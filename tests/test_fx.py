@@ -37,6 +37,13 @@ def without_grad(x, y):
     return x * scale + x.detach() * y, scale
 
 
+def writes_without_grad(x, y):
+    z = x * y
+    with torch.no_grad():
+        z[1:].clamp_(min=0)
+    return z.sin(), torch.cosine_similarity(x, y)
+
+
 def depends_on_data(x, y):
     chosen = x[y > 0]
     return chosen * y.sum().item(), chosen.shape[0] + 1
@@ -51,6 +58,7 @@ PROGRAMS = [
     writes,
     writes_with_history,
     without_grad,
+    writes_without_grad,
     depends_on_data,
     many_results,
     lambda x, y: torch.dropout(x, 0.5, True) + torch.rand_like(y),

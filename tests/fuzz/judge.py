@@ -15,13 +15,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuzz.case import Case, Verdict
 from fuzz.describe import Fact
-from fuzz.run import Run, UndecidedError
+from fuzz.run import RefusedError, Run, UndecidedError
 
 EAGER_CPU_SECONDS = 10
 # Errors up to this share of a tensor's largest value pass at once. Larger ones are held against `Jitter`.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 JITTERED_RUNS = 24
 MARGIN = 8
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    return bool(tensor.numel()) and not tensor._is_zerotensor()
 
 
 class Jitter(TorchDispatchMode):
@@ -36,7 +40,7 @@ class Jitter(TorchDispatchMode):
         if operator.is_view or any(word in operator.name() for word in ("empty", "view", "squeeze", "bernoulli")):
             return result
         for tensor in result if isinstance(result, tuple | list) else [result]:
-            if isinstance(tensor, torch.Tensor) and tensor.dtype in TOLERANCES and tensor.numel():
+            if isinstance(tensor, torch.Tensor) and tensor.dtype in TOLERANCES and has_memory(tensor):
                 size = tensor.double().abs().nan_to_num(0, 0)
                 step = torch.finfo(tensor.dtype).eps * (8 if tensor.element_size() > 2 else 1)
                 noise = torch.rand(tensor.shape, generator=self.generator, dtype=torch.float64) * 2 - 1
@@ -137,6 +141,8 @@ def judge(case: Case, eager_is_done: Callable[[], None] = lambda: None) -> Verdi
         try:
             got = Run(case, compiled=True)
             stoker.wait()
+        except RefusedError as error:
+            return Verdict("refused", str(error))
         finally:
             stoker.reset()
         counts = stoker.stats() - before

@@ -22,6 +22,13 @@ class UndecidedError(BaseException):
     """Eager gives nothing to compare with."""
 
 
+class RefusedError(BaseException):
+    """stoker raised one of the errors that the manual lists for second derivatives."""
+
+
+REFUSALS = ("modified by an inplace operation after the forward", "through .data or .detach()", "overwrote a large")
+
+
 @functools.lru_cache(maxsize=4096)
 def code_of(source: str) -> types.CodeType:
     return compile(source, "<generated>", "exec", dont_inherit=True)
@@ -78,6 +85,8 @@ class Run:
         try:
             gradients = differentiate(outputs[-1:] if backward == "last" else outputs, leaves, backward)
         except RuntimeError as error:
+            if self.compiled and backward == "second" and any(reason in str(error) for reason in REFUSALS):
+                raise RefusedError(error) from None
             if self.compiled:
                 raise
             raise UndecidedError(f"eager's backward raises: {error}") from None

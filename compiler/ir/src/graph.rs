@@ -175,10 +175,20 @@ pub enum Output {
 /// The final contents of an input that the code wrote to.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub enum Write {
-    /// Autograd did not see the write. The forward program makes it, after its last check.
-    Direct { input: usize, value: Value },
+    /// Autograd did not see the write. The forward program makes it, after its last check. `counted` says
+    /// that it raises the input's version, which one through `.data` does not.
+    Direct { input: usize, value: Value, counted: bool },
     /// The write is part of the input's history. The runtime copies this result into it with autograd on.
     Tracked { input: usize, result: usize },
+}
+
+/// A write to a tensor that requires grad, which left its history as it was, as one under `no_grad` does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct UnseenWrite {
+    /// The last of the nodes that make it.
+    pub node: usize,
+    pub before: Value,
+    pub after: Value,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
@@ -212,8 +222,10 @@ pub struct Graph {
     /// The forward's uses of a value through which eager let no gradient flow, by node, in order. A replay with
     /// autograd on must detach the value there.
     pub untracked: Vec<(usize, Value)>,
-    /// A tensor that requires grad was written unseen by autograd, which such a replay cannot imitate.
-    pub has_untracked_write: bool,
+    /// In order. Such a replay must give each new value the history of the old one.
+    pub unseen_writes: Vec<UnseenWrite>,
+    /// A tensor that requires grad was written in a way that such a replay cannot imitate, as through `.data`.
+    pub has_hidden_write: bool,
     /// The results that were made in another inference mode than the caller's, each with that mode.
     pub inference: Vec<(usize, bool)>,
     /// By value: the source line that made it. Empty in a plan, which outlives edits that only move lines.
@@ -221,6 +233,11 @@ pub struct Graph {
 }
 
 impl Graph {
+    pub fn unseen_writes_at(&self, node: usize) -> impl Iterator<Item = &UnseenWrite> {
+        let first = self.unseen_writes.partition_point(|write| write.node < node);
+        self.unseen_writes[first..].iter().take_while(move |write| write.node == node)
+    }
+
     pub fn ty(&self, value: Value) -> &TensorType {
         &self.types[value.index()]
     }

@@ -121,7 +121,7 @@ impl Display for Graph {
         }
         for write in &self.writes {
             match write {
-                Write::Direct { input, value } => writeln!(f, "write {input}, {value}")?,
+                Write::Direct { input, value, .. } => writeln!(f, "write {input}, {value}")?,
                 Write::Tracked { input, result } => writeln!(f, "track {input}, {result}")?,
             }
         }

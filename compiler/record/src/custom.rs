@@ -66,6 +66,7 @@ pub fn infer(this: &Bound<'_, Session>, operator: &Operator, args: &[Arg<Operand
     let mut tape = session.tape();
     tape.flush_assertions();
     tape.draft().graph.untracked.retain(|(node, _)| *node < nodes);
+    tape.draft().graph.unseen_writes.retain(|write| write.node < nodes);
     let dropped = tape.draft().graph.nodes.split_off(nodes);
     if session.symbols.int_count() != ints {
         return Err(Failure::DataDependent(format!("the sizes of the result of {} depend on data", operator.name)));

@@ -62,7 +62,11 @@ pub fn handle<'py>(
         Kind::Compute => {
             let (canonical, args) = canonical(py, operator, parsed()?)?;
             let values = mutation::compute(session, py, canonical, &args)?;
-            (args, new_tensors(session, py, values)?)
+            let new = new_tensors(session, py, values)?;
+            if operator.name == "aten.clone.default" && may_stand_for_view(session, operator, &args) {
+                note_maybe_shared(session, first(&args)?, &new[0]);
+            }
+            (args, new)
         }
         Kind::View(rule) => {
             let args = parsed()?;
@@ -73,7 +77,12 @@ pub fn handle<'py>(
             let args = parsed()?;
             let windows = views(session, py, operator, Some(rule), &args)?;
             let values = windows.into_iter().map(|window| Some(session.tape().read(window))).collect();
-            (args, new_tensors(session, py, values)?)
+            let (new, source) = (new_tensors(session, py, values)?, first(&args)?);
+            let storage = session.tape().storage_of(source.id);
+            if session.tape().storage(storage).maybe_shared.is_some() {
+                new.iter().for_each(|new| note_maybe_shared(session, source, new));
+            }
+            (args, new)
         }
         Kind::Restride(rule) => {
             let args = parsed()?;
@@ -108,6 +117,24 @@ fn new_tensors<'py>(session: &Session, py: Python<'py>, values: Vec<Option<Value
         None => Ok(py.None().into_bound(py)),
     };
     values.into_iter().map(tensor).collect()
+}
+
+/// Whether a `clone` may be that of `reshape` or `contiguous`, which had to guess that a late size is not 1.
+fn may_stand_for_view(session: &Session, operator: &Operator, args: &[Arg<Operand>]) -> bool {
+    let (symbols, call) = (&session.symbols, Call::new(session, operator, args));
+    let is_late = |size: &Size| symbols.is_late(&Number::Int(size.clone()));
+    !session.tape().in_backward
+        && matches!(call.arg("memory_format"), Arg::Named(format) if format != "preserve_format")
+        && call.first().is_some_and(|ty| ty.sizes.iter().any(is_late) && call.in_asked_format(ty).as_ref() != Some(ty))
+}
+
+fn note_maybe_shared(session: &Session, source: &Operand, copy: &Obj<'_>) {
+    let mut tape = session.tape();
+    let source = tape.storage_of(source.id);
+    let original = *tape.storage_mut(source).maybe_shared.get_or_insert(source);
+    if let Some(copy) = tape.find(copy).map(|copy| tape.storage_of(copy)) {
+        tape.storage_mut(copy).maybe_shared = Some(original);
+    }
 }
 
 /// Replaces autograd's private spellings by the public ones.

@@ -13,7 +13,7 @@ use crate::numbers::eq;
 use crate::reach::Histories;
 use crate::session::Session;
 use crate::tape::{StorageId, pure};
-use crate::{Failure, Obj, Segment, TensorId, layout, unsupported};
+use crate::{Failure, Obj, Segment, TensorId, layout, unseen, unsupported};
 
 struct Closer<'a, 'py> {
     this: &'a Bound<'py, Session>,
@@ -37,6 +37,13 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
             }
         }
     }
+    let is_doubtful = |storage: &StorageId| {
+        let other = session.tape().storage(*storage).maybe_shared;
+        other.is_some_and(|other| other != *storage && by_storage.contains_key(&other))
+    };
+    if by_storage.keys().any(is_doubtful) {
+        return unsupported("results of which it depends on data whether they share memory");
+    }
     let mut outputs = Vec::new();
     for (storage, mut tensors) in by_storage {
         tensors.sort();
@@ -44,6 +51,7 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
         outputs.extend(tensors);
     }
     closer.add_writes()?;
+    unseen::note_hidden_writes(session, this.py())?;
 
     let histories = outputs.iter().map(|&tensor| closer.history(tensor)).collect::<Result<Vec<_>, _>>()?;
     let spent = outputs.iter().zip(closer.spent(&histories)?).filter_map(|(tensor, spent)| spent.then_some(*tensor));
@@ -145,11 +153,15 @@ impl<'py> Closer<'_, 'py> {
             let tape = self.session.tape();
             let own = &tape.drafts[tape.segment].inputs[input];
             let (stand_in, before, storage) = (own.stand_in, own.history.as_ptr(), tape.storage(own.storage));
-            let (value, is_written) = (storage.value, storage.version > 0);
+            let (id, value, is_written) = (own.storage, storage.value, storage.version > 0);
             drop(tape);
             if is_written {
                 let write = if self.history(stand_in)?.as_ptr() == before {
-                    Write::Direct { input, value }
+                    Write::Direct {
+                        input,
+                        value,
+                        counted: unseen::counted_writes(self.session, self.this.py(), id)? > 0,
+                    }
                 } else {
                     Write::Tracked { input, result: self.add_result(stand_in) }
                 };

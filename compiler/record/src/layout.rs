@@ -7,7 +7,7 @@ use std::cmp::Ordering;
 
 use stoker_ir::{Size, TensorType};
 
-use crate::numbers::{Symbols, eq};
+use crate::numbers::{Symbols, eq, gt};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
@@ -67,6 +67,21 @@ pub fn is_dense(symbols: &Symbols, ty: &TensorType) -> bool {
     let mut order: Vec<usize> = (0..ty.sizes.len()).rev().collect();
     order.sort_by_key(|&dim| symbols.hint(&ty.strides[dim]));
     is_packed(symbols, ty, &order) || symbols.holds(eq(ty.numel(), 0))
+}
+
+/// True unless each dim steps over all those with smaller strides.
+pub fn overlaps_itself(symbols: &Symbols, ty: &TensorType) -> bool {
+    if is_dense(symbols, ty) {
+        return false;
+    }
+    let mut dims: Vec<usize> = (0..ty.sizes.len()).filter(|&dim| !symbols.holds(eq(&ty.sizes[dim], 1))).collect();
+    dims.sort_by_key(|&dim| symbols.hint(&ty.strides[dim]));
+    let mut last = Size::ZERO;
+    !dims.into_iter().all(|dim| {
+        let clears = symbols.expect(gt(&ty.strides[dim], &last)).is_some();
+        last = &last + (&ty.sizes[dim] - 1) * &ty.strides[dim];
+        clears
+    })
 }
 
 /// Whether the strides, dense or not, grow in this format's order. Ambiguous ones count as contiguous.

@@ -26,6 +26,7 @@ mod segments;
 mod session;
 mod tape;
 mod torch;
+mod unseen;
 
 use std::fmt;
 

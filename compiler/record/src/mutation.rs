@@ -9,12 +9,12 @@ use crate::arguments::{Operand, category, operands};
 use crate::dispatch::record;
 use crate::infer::{infer, trial};
 use crate::layout::{self, Format};
-use crate::numbers::{Symbols, eq, ge, gt, le, lt};
+use crate::numbers::{Symbols, eq, ge, le, lt};
 use crate::operator::Operator;
 use crate::rules::Call;
 use crate::session::Session;
 use crate::tape::{WindowId, pure};
-use crate::{Failure, TensorId, unsupported};
+use crate::{Failure, TensorId, unseen, unsupported};
 
 /// Records any ATen operator that is not a view, and gives its new results.
 pub fn compute(
@@ -25,14 +25,16 @@ pub fn compute(
 ) -> Result<Vec<Option<Value>>, Failure> {
     let mutated = operator.mutated(args);
     let targets = operands(mutated.iter().map(|&position| &args[position]));
-    if !targets.is_empty() {
-        targets.iter().try_for_each(|target| check_overlap(session, operator, target, args))?;
-        targets.iter().for_each(|target| note_untracked_write(session, py, target));
-        if let Some(twin) = operator.functional_twin(py)? {
-            return through_twin(session, py, operator, twin, args, &targets).map(|()| Vec::new());
-        }
-    }
-    record(session, py, operator, args, infer(session, py, operator, args)?)
+    targets.iter().try_for_each(|target| check_overlap(session, operator, target, args))?;
+    let unseen: Vec<_> =
+        targets.iter().filter_map(|target| unseen::start(session, py, operator, target, args)).collect();
+    let twin = if targets.is_empty() { None } else { operator.functional_twin(py)? };
+    let results = match twin {
+        Some(twin) => through_twin(session, py, operator, twin, args, &targets).map(|()| Vec::new())?,
+        None => record(session, py, operator, args, infer(session, py, operator, args)?)?,
+    };
+    unseen.into_iter().for_each(|write| write.finish(session));
+    Ok(results)
 }
 
 /// ATen would count an explicit offset from the start of whatever buffer the operand ends up in.
@@ -52,7 +54,7 @@ pub fn scatter_strided(
     let suits = |ty: &TensorType| {
         layout::is_dense(symbols, &base.ty)
             && same_sizes(symbols, &ty.sizes, &source.ty.sizes)
-            && !overlaps_itself(symbols, ty)
+            && !layout::overlaps_itself(symbols, ty)
             && symbols.holds(Cond::All(vec![ge(&offset, 0), le(&offset + layout::span(ty), base.ty.numel())]))
     };
     let Some(ty) = window.map(|(sizes, strides)| TensorType { sizes, strides, ..base.ty }).filter(suits) else {
@@ -68,15 +70,6 @@ pub fn scatter_strided(
     Ok(vec![Some(tape.read(whole))])
 }
 
-fn note_untracked_write(session: &Session, py: Python<'_>, target: &Operand) {
-    let mut tape = session.tape();
-    let owner = tape.object(py, tape.storage(tape.storage_of(target.id)).owner.unwrap_or(target.id));
-    let has_history = TensorRef::of(&owner).is_some_and(TensorRef::requires_grad);
-    if has_history && !tape.in_backward && !session.is_tracked(&tape.object(py, target.id)) {
-        tape.draft().graph.has_untracked_write = true;
-    }
-}
-
 /// Eager rejects these writes, or gives a result that depends on the order of its loops.
 fn check_overlap(
     session: &Session,
@@ -85,7 +78,7 @@ fn check_overlap(
     args: &[Arg<Operand>],
 ) -> Result<(), Failure> {
     let (symbols, tape) = (&session.symbols, session.tape());
-    if overlaps_itself(symbols, &target.ty) {
+    if layout::overlaps_itself(symbols, &target.ty) {
         return unsupported("a write to a tensor whose elements share memory");
     }
     let storage = tape.storage_of(target.id);
@@ -101,21 +94,6 @@ fn check_overlap(
         }
     }
     Ok(())
-}
-
-/// True unless each dim steps over all those with smaller strides.
-fn overlaps_itself(symbols: &Symbols, ty: &TensorType) -> bool {
-    if layout::is_dense(symbols, ty) {
-        return false;
-    }
-    let mut dims: Vec<usize> = (0..ty.sizes.len()).filter(|&dim| !symbols.holds(eq(&ty.sizes[dim], 1))).collect();
-    dims.sort_by_key(|&dim| symbols.hint(&ty.strides[dim]));
-    let mut last = Size::ZERO;
-    !dims.into_iter().all(|dim| {
-        let clears = symbols.expect(gt(&ty.strides[dim], &last)).is_some();
-        last = &last + (&ty.sizes[dim] - 1) * &ty.strides[dim];
-        clears
-    })
 }
 
 /// False if the two lie apart, as wholes or within each stretch that one of the target's strides steps over.

@@ -1,7 +1,7 @@
 //! The last step for each graph: drops unused inputs, and writes every size in its simplest form.
 
 use rustc_hash::FxHashSet;
-use stoker_ir::graph::{Arg, Backward, Base, Graph, Node, Op, Output, Value, View, Write};
+use stoker_ir::graph::{Arg, Backward, Base, Graph, Node, Op, Output, UnseenWrite, Value, View, Write};
 use stoker_ir::{Compare, Cond, Sym};
 
 use crate::Segment;
@@ -64,9 +64,13 @@ impl Renumberer {
             while let Some((_, value)) = untracked.next_if(|(user, _)| *user == position) {
                 copy.new.untracked.extend(copy.values[value.index()].map(|value| (copy.new.nodes.len() - 1, value)));
             }
+            for write in old.unseen_writes_at(position).filter(|_| old.backward.is_some()) {
+                let (before, after) = (copy.operand(write.before), copy.operand(write.after));
+                copy.new.unseen_writes.push(UnseenWrite { node: copy.new.nodes.len() - 1, before, after });
+            }
         }
         copy.new.recompute = old.recompute.iter().map(|&(start, end)| (starts[start], starts[end])).collect();
-        (copy.new.has_untracked_write, copy.new.inference) = (old.has_untracked_write, old.inference.clone());
+        (copy.new.has_hidden_write, copy.new.inference) = (old.has_hidden_write, old.inference.clone());
         copy.new.results = old.results.iter().map(|&result| copy.operand(result)).collect();
         copy.new.outputs = old.outputs.clone();
         for output in &mut copy.new.outputs {
@@ -77,7 +81,7 @@ impl Renumberer {
         }
         for write in &old.writes {
             let write = match *write {
-                Write::Direct { input, value } => Write::Direct { input, value: copy.operand(value) },
+                Write::Direct { input, value, counted } => Write::Direct { input, value: copy.operand(value), counted },
                 Write::Tracked { .. } => write.clone(),
             };
             copy.new.writes.push(write);

@@ -37,6 +37,8 @@ pub struct Storage {
     pub constant: Option<Py<PyAny>>,
     /// Eager shares it with a lazily conjugated or negated tensor, which the graph holds as a copy.
     pub frozen: bool,
+    /// It is a copy of this storage, or was copied, where eager makes a view if a size that depends on data is 1.
+    pub maybe_shared: Option<StorageId>,
     /// It was made in inference mode.
     pub is_inference: bool,
     /// The first stand-in for it, which is its views' base.
@@ -74,6 +76,8 @@ pub struct Draft {
     pub objects: Vec<Py<PyAny>>,
     /// The traced code has run a backward in it.
     pub is_differentiated: bool,
+    /// The storages behind the graph's `unseen_writes`.
+    pub written_unseen: FxHashSet<StorageId>,
 }
 
 pub struct Tape {
@@ -216,6 +220,7 @@ impl Tape {
             input: None,
             constant: None,
             frozen: false,
+            maybe_shared: None,
             is_inference: self.in_inference,
             owner: None,
         });
@@ -282,6 +287,11 @@ impl Tape {
             self.windows[window.index()].cached = Some((version, value));
         }
         value
+    }
+
+    /// Makes the next read start from the storage's value.
+    pub fn forget_value(&mut self, window: WindowId) {
+        self.windows[window.index()].cached = None;
     }
 
     pub fn read_tensor(&mut self, tensor: TensorId) -> Value {
@@ -354,6 +364,9 @@ impl Tape {
         let storage = self.storage(id);
         if storage.frozen {
             return unsupported("a write to a tensor that has a lazily conjugated or negated view");
+        }
+        if storage.maybe_shared.is_some() {
+            return unsupported("a write to a tensor of which it depends on data whether it shares memory");
         }
         if storage.input.is_some() && self.in_backward {
             return unsupported("a backward that writes to an input");

@@ -130,7 +130,7 @@ impl Executable {
         };
         *committed |= !self.graph.writes.is_empty();
         for write in &self.graph.writes {
-            if let Write::Direct { input, .. } = write {
+            if let Write::Direct { input, counted: true, .. } = write {
                 tensor(&inputs[*input])?.bump_version();
             }
         }

@@ -88,8 +88,13 @@ impl<'a, 'py> Interpreter<'a, 'py> {
                     self.values[result.index()] = Some(tensor);
                 }
             }
+            self.untracked.clear();
+            for write in graph.unseen_writes_at(position) {
+                let heir = self.layout(graph.ty(write.after)).copy_of(&self.value(write.before)?)?;
+                copy_into(&detach(&heir)?, &detach(&self.value(write.after)?)?)?;
+                self.values[write.after.index()] = Some(heir);
+            }
         }
-        self.untracked.clear();
         graph.results.iter().map(|result| self.value(*result)).collect()
     }
 

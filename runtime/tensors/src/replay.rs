@@ -133,8 +133,8 @@ impl<'py> Replay<'_, 'py> {
         if self.executable.has_effects {
             return Err(cannot_replay("it would have to call a custom operator or a collective a second time"));
         }
-        if self.executable.graph.has_untracked_write {
-            return Err(cannot_replay("its forward writes to a tensor that requires grad, unseen by autograd"));
+        if self.executable.graph.has_hidden_write {
+            return Err(cannot_replay("its forward writes to a tensor that requires grad through .data or .detach()"));
         }
         let _pristine = self.executable.torch.pristine();
         let recover = |original: &Original| {

@@ -104,7 +104,7 @@ impl Graph {
             exists(*base)?;
         }
         self.writes.iter().try_for_each(|write| match write {
-            Write::Direct { input, value } => exists(Base::Input(*input)).and(defined.read(*value)),
+            Write::Direct { input, value, .. } => exists(Base::Input(*input)).and(defined.read(*value)),
             Write::Tracked { input, result } => exists(Base::Input(*input)).and(exists(Base::Result(*result))),
         })
     }

@@ -13,7 +13,7 @@ impl Graph {
         };
         let replacing: Vec<_> = self.nodes.iter().enumerate().filter(|(_, node)| replaces_elements(node)).collect();
         let find = |write: &Write| match *write {
-            Write::Direct { input, value } => {
+            Write::Direct { input, value, .. } => {
                 let found = replacing.iter().find(|(_, node)| written(node, (self.inputs[input], value)));
                 found.map(|(position, _)| (input, *position))
             }

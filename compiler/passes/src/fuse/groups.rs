@@ -51,8 +51,9 @@ pub struct Grouper<'a> {
     /// For each input, the stages of writes that have read it so far.
     writes_reading: FxHashMap<Id, Vec<usize>>,
     last_tiny: Option<usize>,
-    /// The places of the last commit, and of the last step that bound or checked a late symbol.
-    commit: usize,
+    /// The place of the last commit or assertion, which no later stage may pass: its reads may rely on the latter.
+    barrier: usize,
+    /// The place of the last step that bound a late symbol.
     binding: usize,
 }
 
@@ -70,7 +71,7 @@ impl<'a> Grouper<'a> {
             last_reader: FxHashMap::default(),
             writes_reading: FxHashMap::default(),
             last_tiny: None,
-            commit: 0,
+            barrier: 0,
             binding: 0,
         }
     }
@@ -150,8 +151,7 @@ impl<'a> Grouper<'a> {
         self.step_of.insert(id, self.groups.len() - 1);
         let place = self.place(self.groups.len() - 1);
         match kind {
-            Kind::Commit => self.commit = place,
-            Kind::Assert(_) => self.binding = place,
+            Kind::Commit | Kind::Assert(_) => self.barrier = place,
             Kind::Call(call) if !call.op.binds.is_empty() => self.binding = place,
             _ => {}
         }
@@ -224,7 +224,7 @@ impl<'a> Grouper<'a> {
             work: facts.hint(&work).saturating_mul(if work.as_const().is_some() { 1 } else { GROWTH }),
             ops: stage.ops.len(),
             solitary: !plain_sink || !stage.loads().all(|(root, _, dtype)| is_plain(root, dtype)),
-            follows: if self.is_late(stage) { self.commit.max(self.binding) } else { self.commit },
+            follows: if self.is_late(stage) { self.barrier.max(self.binding) } else { self.barrier },
             ..Group::default()
         }
     }

@@ -28,7 +28,7 @@ pub fn early_writes(graph: &Graph, results: &[Value], facts: &Facts) -> FxHashSe
     let writers: FxHashSet<usize> = candidates.iter().map(|(_, node)| *node).collect();
     let mut read: FxHashSet<Value> = results.iter().copied().collect();
     let other_write = |write: &Write| match *write {
-        Write::Direct { input, value } => candidates.iter().all(|(own, _)| *own != input).then_some(value),
+        Write::Direct { input, value, .. } => candidates.iter().all(|(own, _)| *own != input).then_some(value),
         Write::Tracked { .. } => None,
     };
     read.extend(graph.writes.iter().filter_map(other_write));
@@ -85,7 +85,7 @@ impl<'b> Translator<'b> {
 
     pub(super) fn write_late(&self) {
         let late = |write: &Write| match *write {
-            Write::Direct { input, value } if !self.written_early.contains(&self.graph.inputs[input]) => {
+            Write::Direct { input, value, .. } if !self.written_early.contains(&self.graph.inputs[input]) => {
                 let (input, value) = (self.tensor(self.graph.inputs[input]), self.tensor(value));
                 let (pieces, computed) = (changed_pieces(input, value), self.is_elementwise(input, value));
                 Some(Late {

@@ -108,7 +108,11 @@ impl Reader {
             ("results", rest) => self.graph.results = self.named(rest).into_iter().flatten().collect(),
             ("write", rest) => {
                 let (input, name) = rest.split_once(", ").expect("an input and a value");
-                self.graph.writes.push(Write::Direct { input: input.parse().unwrap(), value: self.values[name] });
+                self.graph.writes.push(Write::Direct {
+                    input: input.parse().unwrap(),
+                    value: self.values[name],
+                    counted: true,
+                });
             }
             ("tangents", rest) => {
                 let (first_node, tangents) = (self.graph.nodes.len(), self.declare(rest));

@@ -139,11 +139,11 @@ impl<'py> Invocation<'_, 'py> {
         Session::record(self.this, || self.callable.call(args, self.kwargs)).map(Some)
     }
 
-    /// torch skips the check of the classes for a tensor that has no data.
+    /// torch skips the check of the classes for a tensor that has no data, and gives its result other strides.
     fn checked_one_hot(&self, classes: &Obj<'py>) -> Result<Obj<'py>, Failure> {
         let torch = self.this.get().torch.module(classes.py());
         Session::record(self.this, || {
-            let result = self.callable.call(self.args, self.kwargs)?;
+            let result = self.callable.call(self.args, self.kwargs)?.call_method0("contiguous")?;
             let below = classes.call_method1("lt", (result.call_method1("size", (-1,))?,))?;
             let valid = classes.call_method1("ge", (0,))?.call_method1("logical_and", (below,))?;
             torch.call_method1("_assert_async", (valid.call_method0("all")?,))?;

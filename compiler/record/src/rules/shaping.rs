@@ -33,11 +33,12 @@ pub const RULES: Table = &[
     ("slice_backward select_backward diagonal_backward unfold_backward", Ruled, |call| {
         one(layout::contiguous(call.first()?, call.lengths("input_sizes")?))
     }),
-    ("slice_scatter select_scatter", Ruled, |call| {
+    ("slice_scatter select_scatter diagonal_scatter", Ruled, |call| {
         let (Arg::Tensor(base), source) = (call.arg("self"), call.tensor("src")?) else { return None };
         let view = super::find_view(call.operator.base.trim_end_matches("_scatter"))?(call, base)?.pop()?;
         call.same(&view.ty.sizes, &source.sizes)?;
-        one(call.like(&base.ty))
+        // Eager keeps even the gaps between the elements.
+        one(if layout::overlaps_itself(call.symbols, &base.ty) { call.like(&base.ty) } else { base.ty.clone() })
     }),
     ("diag_embed", Ruled, |call| {
         let (tensor, rank) = (call.first()?, call.first()?.sizes.len() + 1);

@@ -140,13 +140,18 @@ impl<'a, 'py> Builder<'a, 'py> {
                 std::iter::from_fn(|| untracked.next_if(|(at, _)| *at <= position)).map(|(_, value)| *value).collect();
             let made = self.node(node)?;
             self.values.extend(node.results.iter().zip(made).filter_map(|(value, made)| Some(((*value)?, made))));
+            self.untracked.clear();
+            for write in graph.unseen_writes_at(position) {
+                let heir = self.copy_of(write.before)?;
+                self.aten("copy_.default", (self.detach(&heir)?, self.detach(&self.value(write.after)?)?))?;
+                self.values.insert(write.after, heir);
+            }
         }
-        self.untracked.clear();
 
         let results = (0..graph.results.len()).map(|position| self.result(position)).collect::<PyResult<Vec<_>>>()?;
         for write in &graph.writes {
             let (target, source) = match *write {
-                Write::Direct { input, value } => {
+                Write::Direct { input, value, .. } => {
                     (self.detach(&self.inputs[input])?, self.detach(&self.value(value)?)?)
                 }
                 Write::Tracked { input, result } => (self.inputs[input].clone(), results[result].clone()),

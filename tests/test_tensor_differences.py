@@ -1,0 +1,72 @@
+"""Tensor programs that the fuzzer found to differ from eager. Each runs as the fuzzer runs its cases."""
+
+from __future__ import annotations
+
+import textwrap
+
+import pytest
+import stoker
+import torch
+from conftest import check
+from fuzz.case import Case
+from fuzz.judge import judge
+
+
+def assert_agrees(body, *arguments, backward="all", outcomes=("compiled",)):
+    """`body` reads `x` and `y`, which each of `arguments` gives in turn."""
+    source = f"def main(x, y):\n{textwrap.indent(textwrap.dedent(body), '    ')}"
+    steps = [f"train({backward!r}, {each})" for each in arguments]
+    verdict = judge(Case(source, steps, {"background": False}, prelude="tensors"))
+    assert verdict.outcome in outcomes, verdict
+
+
+LEAVES = "tensor(1, [4, 6], grad='leaf'), tensor(2, [4, 6], grad='inner')"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return [F.cosine_similarity(x, y)]",
+        "z = x * y\nwith torch.no_grad(): z[1:, ::2].clamp_(min=0)\nreturn [z.sin()]",
+        "z = x * y\nz.t().detach().mul_(2)\nreturn [z.t().sin()]",
+        "with torch.no_grad(): y.add_(1)\nreturn [(x * y).sin()]",
+        "return [(x + 0).logical_or_(y) * x]",
+    ],
+)
+def test_second_derivatives_pass_through_a_write_that_autograd_does_not_see(body):
+    assert_agrees(body, LEAVES, backward="second")
+
+
+def test_a_write_through_data_leaves_what_was_saved_usable():
+    assert_agrees("z = y.sin()\npause()\ny.data.add_(1)\nreturn [z]", LEAVES)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "F.one_hot((y > 0).long(), 3)",
+        "x.slice_scatter(y[:, :1], 1, 0, 1)",
+        "x.select_scatter(y[0], 0, 1)",
+        "x.diagonal_scatter(y[:, 0])",
+    ],
+)
+def test_a_result_has_eagers_strides(value):
+    assert_agrees(f"return [{value}]", "tensor(1, [4, 6], gap=1, grad='leaf'), tensor(2, [4, 6], order=[1, 0])")
+
+
+@pytest.mark.parametrize("rest", ["rows.flatten().add_(1)\nreturn [rows]", "return [rows, rows.contiguous()]"])
+def test_a_reshape_is_a_view_if_the_data_leaves_one_row(rest):
+    assert_agrees(
+        f"rows = x.nonzero()\n{rest}", "torch.eye(2), None", "torch.eye(1), None", outcomes=("compiled", "eager")
+    )
+
+
+@pytest.mark.parametrize("use", [lambda kept, y: kept[y > 0].sum() + kept, lambda kept, y: kept[0] + y])
+def test_no_kernel_reads_before_the_size_that_it_relies_on_is_checked(use):
+    def function(x, y):
+        kept = y[x > 0]
+        return kept, use(kept, y)
+
+    check(function, torch.ones(2), torch.ones(2))
+    with pytest.raises(IndexError):
+        stoker.compile(function, background=False)(-torch.ones(2), torch.ones(2))
