@@ -37,6 +37,23 @@ def test_second_derivatives_pass_through_a_write_that_autograd_does_not_see(body
     assert_agrees(body, LEAVES, backward="second")
 
 
+def test_second_derivatives_pass_through_a_write_into_a_half_type(counted):
+    def f(x, y):
+        return y.bfloat16().mul_(x)
+
+    x, y, weight = torch.randn(3, 4, 6).unbind()
+    x, y, weight = x.requires_grad_(), y.requires_grad_(), weight.bfloat16()
+    result = stoker.compile(f, background=False)(x, y)
+    (slope,) = torch.autograd.grad(result, x, weight, create_graph=True)
+    (curvature,) = torch.autograd.grad(slope.sum(), y)
+    assert torch.equal(curvature, weight.float())
+    assert counted().calls_compiled == 1
+
+
+def test_a_view_under_no_grad_requires_grad_as_its_base_does():
+    assert_agrees("with torch.no_grad(): return [x[0], x.detach()[0]]", LEAVES, backward="none")
+
+
 def test_a_write_through_data_leaves_what_was_saved_usable():
     assert_agrees("z = y.sin()\npause()\ny.data.add_(1)\nreturn [z]", LEAVES)
 

@@ -49,9 +49,7 @@ class Description:
         return self.first_places.setdefault(key, (place, owner))[0]
 
     def add_tensor(self, place: str, tensor: torch.Tensor) -> None:
-        layout = f"{tensor.dtype}{list(tensor.shape)}"
-        if torch.is_grad_enabled():
-            layout += f", requires_grad={tensor.requires_grad}"
+        layout = f"{tensor.dtype}{list(tensor.shape)}, requires_grad={tensor.requires_grad}"
         if tensor.numel():
             strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
             owner = self.first_place(("storage", tensor.untyped_storage().data_ptr()), place, tensor)

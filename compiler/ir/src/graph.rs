@@ -169,6 +169,8 @@ pub enum Output {
         ty: TensorType,
         offset: Size,
         tracked: bool,
+        /// It was taken under `no_grad`, so it requires grad as its base does, though no gradient flows.
+        claims_grad: bool,
     },
 }
 

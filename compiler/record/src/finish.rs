@@ -141,7 +141,12 @@ impl<'py> Closer<'_, 'py> {
         let base = input.map_or_else(|| Base::Result(self.add_result(owner)), Base::Input);
         for (&tensor, tracked_base) in tensors.iter().zip(bases) {
             let (Operand { ty, offset, .. }, tracked) = (self.operand(tensor), tracked_base.is_some());
-            let output = if tensor == owner { Output::Is(base) } else { Output::Alias { base, ty, offset, tracked } };
+            let claims_grad = !tracked && requires_grad(&self.object(tensor))?;
+            let output = if tensor == owner {
+                Output::Is(base)
+            } else {
+                Output::Alias { base, ty, offset, tracked, claims_grad }
+            };
             self.session.tape().draft().graph.outputs.push(output);
         }
         Ok(())

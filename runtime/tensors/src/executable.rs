@@ -233,11 +233,11 @@ impl Executable {
         };
         match output {
             Output::Is(base) => Ok(existing(base).clone()),
-            Output::Alias { base, ty, offset, tracked } => {
-                let _mode = self.torch.with_grad(true);
+            Output::Alias { base, ty, offset, tracked, claims_grad } => {
+                let _mode = self.torch.with_grad(!claims_grad);
                 let (base, layout, offset) =
                     (existing(base), Layout::of(ty, &bindings.ints), offset.eval(&bindings.ints));
-                if !tracked && tensor(base)?.requires_grad() {
+                if !tracked && !claims_grad && tensor(base)?.requires_grad() {
                     layout.view_of(&detach(base)?, offset)
                 } else {
                     layout.view_of(base, offset)

@@ -19,7 +19,7 @@ use crate::generators::Snapshot;
 use crate::gradients::Gradients;
 use crate::interpret::Interpreter;
 use crate::node::{already_freed, autograd};
-use crate::verify::{first_mismatch, noise};
+use crate::verify::{first_mismatch, replay_noise};
 use crate::views::{detach, tensor, version};
 
 /// Inputs that the forward overwrites are copied up to this size, which covers the statistics of norms.
@@ -205,7 +205,7 @@ pub(crate) fn check_once<'py>(
     compiled: impl FnOnce() -> Result<Vec<Option<Obj<'py>>>, Failure>,
 ) -> Result<(), Failure> {
     if !gradients.replay_checked.load(Ordering::Relaxed) {
-        let noise = Python::attach(|py| noise(py, gradients.graph()))?;
+        let noise = Python::attach(|py| replay_noise(py, gradients.graph()))?;
         if first_mismatch(replayed, &compiled()?, noise)?.is_some() {
             return Err(cannot_replay("running its forward again gives other gradients").into());
         }

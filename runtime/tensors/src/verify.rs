@@ -102,18 +102,27 @@ fn is_out_of_memory(py: Python<'_>, error: &PyErr) -> bool {
 
 /// The least tolerance for any float that a graph makes. On a GPU, float32 results often come from narrower
 /// arithmetic: under autocast, and wherever cuDNN or cuBLAS may round their operands to TF32.
-pub(crate) fn noise(py: Python<'_>, graph: &Graph) -> PyResult<f64> {
+fn noise(py: Python<'_>, graph: &Graph) -> PyResult<f64> {
     if stoker_passes::kernel_device(graph) == Device::Cpu {
         return Ok(0.0);
     }
     let matmul = py.import("torch.backends.cuda")?.getattr("matmul")?;
-    let is_narrow = graph.types.iter().any(|ty| ty.dtype.is_float() && ty.dtype.bytes() < 4)
+    let is_narrow = has_half_types(graph)
         || graph
             .nodes
             .iter()
             .any(|node| matches!(&node.op, Op::Aten(op) if op.name.contains("conv") || op.name.contains("cudnn")))
         || matmul.getattr("fp32_precision")?.eq("tf32")?;
     Ok(if is_narrow { tolerance(Some(DType::BF16)) } else { 0.0 })
+}
+
+/// As [`noise`], for a replay. That rounds a gradient at other places where a wider value is written into a half type.
+pub(crate) fn replay_noise(py: Python<'_>, graph: &Graph) -> PyResult<f64> {
+    if has_half_types(graph) { Ok(tolerance(Some(DType::BF16))) } else { noise(py, graph) }
+}
+
+fn has_half_types(graph: &Graph) -> bool {
+    graph.types.iter().any(|ty| ty.dtype.is_float() && ty.dtype.bytes() < 4)
 }
 
 /// Runs on copies of the inputs that the graph writes, with the same made-up tangents each time.
