@@ -134,5 +134,6 @@ def differentiate(outputs: list[torch.Tensor], leaves: list[torch.Tensor], how: 
     if how == "twice":
         return [*gradient(retain_graph=True), *gradient()]
     first = list(gradient(create_graph=how == "second"))
-    tracked = [each for each in first if each is not None and each.requires_grad]
+    # Some of eager's formulas hand back an empty input as its own gradient, history and all.
+    tracked = [each for each in first if each is not None and each.requires_grad and each.numel()]
     return first + differentiate(tracked, leaves, "all")
