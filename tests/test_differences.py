@@ -38,6 +38,11 @@ def assert_agrees(body, *changes, **options):
         "divmod(r, 0)",
         "text.find(obj)",
         "xs.sort(reverse=r)",
+        "bisect.bisect(d, 5)",
+        "bisect.insort(int, 5)",
+        "bisect.bisect(xs, 5, r)",
+        "ordered.move_to_end(pair)",
+        "xs[r:text] = feed",
         "xs += [0, text]; xs.sort()",
         "ys[:] = [1, 2]; heapq.heappush(ys, text)",
         "sum([text], '')",
@@ -54,6 +59,13 @@ def assert_agrees(body, *changes, **options):
 )
 def test_an_error_is_cpythons_own(statement):
     assert_agrees(f"try:\n    {statement}\nexcept Exception as error:\n    return str(error), error")
+
+
+@pytest.mark.parametrize(
+    "use", ["text[0:point]", "text[point]", "text * point", "text.center(point)", "round(r, point)"]
+)
+def test_a_method_of_a_string_or_a_number_takes_any_index(use):
+    assert_agrees(f"try:\n    return {use}\nexcept TypeError:\n    return None", "point.x = 0")
 
 
 def test_an_error_whose_words_go_unread_stays_in_the_graph():

@@ -87,3 +87,15 @@ def test_no_kernel_reads_before_the_size_that_it_relies_on_is_checked(use):
     check(function, torch.ones(2), torch.ones(2))
     with pytest.raises(IndexError):
         stoker.compile(function, background=False)(-torch.ones(2), torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("result", "x", "y"),
+    [
+        ("x.roll(2, 0), x.roll(1, 1), x.roll((1, 0), (1, 2))", "[2, 3, 5, 5], order=[0, 2, 3, 1]", "[1]"),
+        ("x[y]", "[6, 17, 1], order=[1, 0, 2]", "[6, 17, 1], 'int64', order=[1, 2, 0], below=6"),
+        ("F.conv1d(x, y, padding=3)", "[1, 3, 1], order=[2, 0, 1]", "[6, 3, 3]"),
+    ],
+)
+def test_dims_that_are_empty_or_of_size_one_steer_strides_as_in_eager(result, x, y):
+    assert_agrees(f"return [{result}]", f"tensor(1, {x}), tensor(2, {y})")

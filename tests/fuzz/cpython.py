@@ -38,9 +38,11 @@ UNSUITABLE = re.compile(
 )
 
 # These do what docs/tracing.md lists as differences: they change a container under its iterator or a key's hash under
-# its dict, damage an OrderedDict, print a set that holds itself, or replace a builtin that stoker's own code calls.
+# its dict, damage an OrderedDict, print a set that holds itself, replace a builtin that stoker's own code calls, or
+# rely on the class of a reversed sequence.
 DIFFERING = re.compile(
-    "test_(mutating_iteration_delete|dict_(delitem|pop|popitem|clear)$|cyclical_repr|lru_reentrancy_with_len)"
+    r"\.test_(mutating_iteration_delete|dict_(delitem|pop|popitem|clear)$|cyclical_repr|lru_reentrancy_with_len)"
+    r"|TestReversed\.test_len"
 )
 
 PRELUDE = """
@@ -72,7 +74,7 @@ def tests_of(module: str) -> list[tuple[str, str]]:
 
 def case_of(module: str, name: str, method: str) -> Case | None:
     function = getattr(getattr(importlib.import_module(module), name), method)
-    if not inspect.isfunction(function) or DIFFERING.match(method):
+    if not inspect.isfunction(function) or DIFFERING.search(f"{name}.{method}"):
         return None
     if UNSUITABLE.search(method + inspect.getsource(function)):
         return None

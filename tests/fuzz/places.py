@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import enum
 import functools
 import types
@@ -14,6 +15,9 @@ import torch
 CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
 FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__code__")
 ABSENT = object()
+
+# The tracer looks through this wrapper, as docs/tracing.md says.
+DATACLASS_REPR = dataclasses.make_dataclass("Example", []).__repr__.__code__
 
 
 def is_ours(value: Any) -> bool:
@@ -49,7 +53,7 @@ def walk(place: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
         below |= {f"{place}[{position}]": item for position, item in enumerate(value)}
     elif isinstance(value, functools.partial):
         below[f"{place}.keywords"] = value.keywords
-    elif isinstance(value, types.FunctionType) and is_ours(value):
+    elif isinstance(value, types.FunctionType) and is_ours(value) and value.__code__ is not DATACLASS_REPR:
         below |= {f"{place}.__closure__[{at}]": cell for at, cell in enumerate(value.__closure__ or ())}
     for inner, item in below.items():
         yield from walk(inner, item, seen)

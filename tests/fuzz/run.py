@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import sys
 import types
 from typing import Any
@@ -136,4 +137,9 @@ def differentiate(outputs: list[torch.Tensor], leaves: list[torch.Tensor], how: 
     first = list(gradient(create_graph=how == "second"))
     # Some of eager's formulas hand back an empty input as its own gradient, history and all.
     tracked = [each for each in first if each is not None and each.requires_grad and each.numel()]
-    return first + differentiate(tracked, leaves, "all")
+    second = differentiate(tracked, leaves, "all")
+    if how != "second":
+        return first + second
+    # A gradient that is always zero may have no history, as docs/tracing.md says, so zeros count as no gradient.
+    pairs = itertools.zip_longest(leaves, second)
+    return first + [torch.zeros_like(leaf) if gradient is None else gradient for leaf, gradient in pairs]

@@ -50,6 +50,7 @@ fn the_verifier_names_each_kind_of_fault() {
         ("pow x4, x7", "xor x4, x7", "does not suit"),
         ("x6: float32 = param 0", "x5: float32 = param 0", "x5 is assigned twice"),
         ("param 0", "param 1", "parameter 1 does not exist"),
+        ("reals 1", "reals 4294967295", "over 65536 parameters"),
         ("store b2[s1]", "store b3[s1]", "b3 does not exist"),
         ("store b2[s1]", "store b2[s3]", "s3 is not in scope"),
         ("store b2[s1] += x11", "accumulate x3, x10", "no enclosing loop reduces x3"),

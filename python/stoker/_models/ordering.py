@@ -5,6 +5,7 @@ from __future__ import annotations
 import _heapq
 from collections.abc import Callable
 from functools import cmp_to_key
+from types import MappingProxyType
 from typing import Any
 
 from stoker._models.base import MODELS, is_plain, model, native, refuse
@@ -69,9 +70,12 @@ for _name, _function in vars(_heapq).items():
 
 def bisecting(goes_before: Callable[[Any, Any], Any]) -> Callable[..., int]:
     def bisect(a: Any, x: Any, lo: int = 0, hi: int | None = None, *, key: Any = None) -> int:
+        if isinstance(a, (dict, MappingProxyType)):
+            refuse("a mapping is bisected")
+        lo, hi = index(lo), -1 if hi is None else index(hi)
         if lo < 0:
             raise ValueError("lo must be non-negative")
-        hi = len(a) if hi is None or hi == -1 else hi
+        hi = len(a) if hi == -1 else hi
         while lo < hi:
             middle = (lo + hi) // 2
             before = goes_before(x, a[middle] if key is None else key(a[middle]))
@@ -83,7 +87,8 @@ def bisecting(goes_before: Callable[[Any, Any], Any]) -> Callable[..., int]:
 
 def inserting(bisect: Callable[..., int]) -> Callable[..., None]:
     def insort(a: Any, x: Any, lo: int = 0, hi: int | None = None, *, key: Any = None) -> None:
-        a.insert(bisect(a, x if key is None else key(x), lo, hi, key=key), x)
+        position = bisect(a, x if key is None else key(x), lo, hi, key=key)
+        a.insert(position, x)
 
     return insort
 

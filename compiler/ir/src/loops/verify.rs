@@ -14,6 +14,9 @@ use std::fmt;
 use super::{Binary, Expr, Kernel, Loop, Memory, Reg, Stmt, Unary, Varying};
 use crate::{DType, Size, Sym};
 
+/// Of each kind. The back ends write a line for each, used or not.
+const MOST_PARAMETERS: u32 = 1 << 16;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct InvalidKernel(String);
 
@@ -62,6 +65,9 @@ impl Verifier<'_> {
         for dtype in kernel.buffers.iter().chain(&kernel.regs).chain(kernel.scratch.iter().map(|(dtype, _)| dtype)) {
             require(dtype.fits_kernels(), || format!("kernels cannot hold {}", dtype.name()))?;
         }
+        require(kernel.ints.max(kernel.reals) <= MOST_PARAMETERS, || {
+            format!("it has over {MOST_PARAMETERS} parameters")
+        })?;
         (0..kernel.ints).try_for_each(|number| self.bind(Sym(number)))?;
         kernel.scratch.iter().try_for_each(|(_, length)| self.size(length))?;
         kernel.grid.iter().try_for_each(|(_, extent)| self.size(extent))?;

@@ -4,6 +4,7 @@ use stoker_ir::TensorType;
 use stoker_ir::graph::Arg;
 
 use super::Dtypes::{Ruled, Sampled};
+use super::call::wrap_dim;
 use super::{Call, Table, Types, one};
 use crate::arguments::category;
 use crate::layout;
@@ -42,7 +43,7 @@ pub const RULES: Table = &[
         call.same(&call.first()?.sizes, &call.tensor("output")?.sizes)?;
         contiguous_first(call)
     }),
-    ("roll", Sampled, |call| if call.list("dims")?.is_empty() { contiguous_first(call) } else { in_own_format(call) }),
+    ("roll", Sampled, roll),
     ("masked_fill", Sampled, |call| {
         let tensor = call.first()?;
         call.each(layout::contiguous(tensor, call.broadcast(&tensor.sizes, &call.tensor("mask")?.sizes)?))
@@ -101,6 +102,20 @@ fn like_first(call: &Call<'_>) -> Option<Types> {
 pub fn contiguous_first(call: &Call<'_>) -> Option<Types> {
     let first = call.first()?;
     call.each(layout::contiguous(first, first.sizes.clone()))
+}
+
+/// Eager joins two pieces for each dim. A whole turn makes one of them empty, and the result contiguous.
+fn roll(call: &Call<'_>) -> Option<Types> {
+    let (sizes, shifts) = (call.symbols.hints(&call.first()?.sizes), call.symbols.hints(&call.sizes("shifts")?));
+    let dims = call.ints("dims")?;
+    let turns_fully = |(dim, shift): (&i64, &i64)| {
+        wrap_dim(*dim, sizes.len()).and_then(|dim| shift.checked_rem(sizes[dim])) == Some(0)
+    };
+    if dims.is_empty() || dims.iter().zip(&shifts).any(turns_fully) {
+        contiguous_first(call)
+    } else {
+        in_own_format(call)
+    }
 }
 
 fn in_own_format(call: &Call<'_>) -> Option<Types> {

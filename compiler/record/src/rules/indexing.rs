@@ -132,11 +132,16 @@ fn indexed(call: &Call<'_>, selected: Option<&Size>) -> Option<TensorType> {
     let (sizes, strides) =
         (splice(&tensor.sizes, picked.clone()), splice(&tensor.strides, vec![Size::ZERO; picked.len()]));
     let after = sizes.len() - at - picked.len();
-    let aligned = indices.iter().map(|&index| TensorType {
-        sizes: [index.sizes.clone(), vec![Size::ONE; after]].concat(),
-        strides: [index.strides.clone(), vec![Size::ZERO; after]].concat(),
-        ..*index
+    // Eager reshapes each index to the result's rank, and the strides that this gives to dims of size 1 count too.
+    let aligned = indices.iter().map(|&index| {
+        let hinted = |sizes: &[Size]| call.symbols.hints(sizes).into_iter().map(Size::from).collect::<Vec<_>>();
+        let index = TensorType { sizes: hinted(&index.sizes), strides: hinted(&index.strides), ..*index };
+        let before = sizes.len() - after - index.sizes.len();
+        let sizes = [vec![Size::ONE; before], index.sizes.clone(), vec![Size::ONE; after]].concat();
+        let strides = layout::reshaped_strides(call.symbols, &index, &sizes)?;
+        Some(TensorType { sizes, strides, ..index })
     });
+    let aligned = aligned.collect::<Option<Vec<_>>>()?;
     let operands: Vec<_> =
         [TensorType { sizes: sizes.clone(), strides, ..*tensor }].into_iter().chain(aligned).collect();
     let order = layout::loop_order(call.symbols, &sizes, &operands.iter().collect::<Vec<_>>());

@@ -85,6 +85,12 @@ impl<'py> Tracer<'_, 'py> {
             Use::Fresh if self.outside(value).is_none() => Ok(value.clone()),
             Use::Fresh => Err(self.opaque(value)),
             Use::Scalar => self.scalar(value),
+            Use::ScalarOrCount => match self.scalar(value)? {
+                bare if bare.is_exact_instance_of::<PyAny>() && self.special(value, "__index__")?.is_some() => {
+                    Err(self.opaque(value))
+                }
+                scalar => Ok(scalar),
+            },
             Use::TextParts if value.is_instance_of::<PyTuple>() => {
                 self.for_formatting(&self.tuple(&value.cast::<PyTuple>()?.iter().collect::<Vec<_>>())?)
             }

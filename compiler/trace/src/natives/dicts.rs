@@ -27,7 +27,10 @@ impl<'py> Tracer<'_, 'py> {
             ("__len__", []) => self.int(self.container_len(receiver)?),
             ("append", [item]) if is_list => self.list_append(receiver, item).map(|()| self.none())?,
             ("__setitem__", [slice, items]) if is_list && slice.is_instance_of::<PySlice>() => {
-                let (slice, items) = (self.index(slice)?, self.list(&self.collect(items)?)?);
+                let slice = self.index(slice)?;
+                // Bad bounds raise before any item is taken.
+                slice.cast::<PySlice>()?.indices(0)?;
+                let items = self.list(&self.collect(items)?)?;
                 call.callee.call1((self.contents_to_change(receiver)?, slice, items))?
             }
             ("__contains__", [key]) if is_dict => self.boolean(self.dict_contains(receiver, key)?),

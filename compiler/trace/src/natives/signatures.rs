@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use self::Use::{
     Callback, Changed, Contents, Fresh, Held, Index, Iterable, Key, Keys, Plain, PlainCallback, Predicate, Scalar,
-    Text, TextParts, Value,
+    ScalarOrCount, Text, TextParts, Value,
 };
 use super::NativeCall;
 use crate::known::inherits;
@@ -27,6 +27,8 @@ pub enum Use {
     Fresh,
     /// Takes the C value of a number or string, which may be of a subclass.
     Scalar,
+    /// The same, or what its `__index__` gives.
+    ScalarOrCount,
     /// Writes it as text.
     Text,
     /// The same, or its items if it is any kind of tuple.
@@ -137,6 +139,11 @@ fn scalar(owner: &str, method: &str) -> &'static [Use] {
         "format" | "format_map" => &[Scalar, Text],
         "__mod__" if matches!(owner, "builtins.str" | "builtins.bytes") => &[Scalar, TextParts],
         "translate" | "maketrans" => &[Plain],
+        "__getitem__" => &[Scalar, Index],
+        "__mul__" | "__rmul__" | "__contains__" if matches!(owner, "builtins.str" | "builtins.bytes") => {
+            &[Scalar, ScalarOrCount]
+        }
+        _ if method == "__round__" || !method.starts_with("__") => &[ScalarOrCount],
         _ => &[Scalar],
     }
 }

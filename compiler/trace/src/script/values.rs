@@ -284,6 +284,10 @@ impl<'py> Tracer<'_, 'py> {
         let field = |owner: &Obj<'py>, name: &str| self.build(&owner.getattr(name)?.call_method1("__get__", (value,))?);
         if value.is_instance_of::<PyBaseException>() {
             let owner = self.py.get_type::<PyBaseException>().into_any();
+            // C code may put a named tuple there, which Python code cannot.
+            if !owner.getattr("args")?.call_method1("__get__", (value,))?.is_exact_instance_of::<PyTuple>() {
+                return Err(self.cannot_rebuild(value));
+            }
             self.replay_helper(
                 "fill_exception",
                 &[var, field(&owner, "args")?, field(&owner, "__context__")?, field(&owner, "__cause__")?],
