@@ -38,6 +38,9 @@ def assert_agrees(body, *changes, **options):
         "divmod(r, 0)",
         "text.find(obj)",
         "xs.sort(reverse=r)",
+        "list(itertools.takewhile(None, xs))",
+        "(queue, None) in d.items()",
+        "'no field' % slots",
         "bisect.bisect(d, 5)",
         "bisect.insort(int, 5)",
         "bisect.bisect(xs, 5, r)",
@@ -66,6 +69,19 @@ def test_an_error_is_cpythons_own(statement):
 )
 def test_a_method_of_a_string_or_a_number_takes_any_index(use):
     assert_agrees(f"try:\n    return {use}\nexcept TypeError:\n    return None", "point.x = 0")
+
+
+def test_a_symbolic_number_takes_no_attribute():
+    assert_agrees("try:\n    n.mark = 1\nexcept AttributeError:\n    return 'refused'", dynamic=True)
+
+
+def test_a_chain_opens_each_part_when_it_gets_there():
+    body = """
+        parts = itertools.chain(text, d, None)
+        d['late'] = 1
+        return list(itertools.islice(parts, len(text) + len(d)))
+    """
+    assert assert_agrees(body)
 
 
 def test_an_error_whose_words_go_unread_stays_in_the_graph():

@@ -99,3 +99,13 @@ def test_no_kernel_reads_before_the_size_that_it_relies_on_is_checked(use):
 )
 def test_dims_that_are_empty_or_of_size_one_steer_strides_as_in_eager(result, x, y):
     assert_agrees(f"return [{result}]", f"tensor(1, {x}), tensor(2, {y})")
+
+
+@pytest.mark.parametrize("grad", [None, "leaf", "inner"])
+def test_second_derivatives_of_a_batch_norm_on_one_channels_last_image(grad):
+    arguments = f"tensor(1, [1, 3, 4, 5], order=[0, 2, 3, 1], grad={grad!r}), tensor(2, [3], grad='leaf')"
+    assert_agrees("return [F.batch_norm(x, None, None, y, y, True)]", arguments, backward="second")
+
+
+def test_a_comparison_in_place_has_a_gradient_of_zeros_under_create_graph():
+    assert_agrees("return [x.gt_(y)]", "tensor(1, [4]), tensor(2, [4], grad='leaf')", backward="second")

@@ -164,6 +164,9 @@ def examples_of(chance: random.Random, inputs: list[Input]) -> list[Any]:
 def generate(chance: random.Random) -> Case | None:
     shapes, statement = chance.choice(LAYERS)(chance)
     dtype = chance.choice(["float32"] * 10 + ["float64", "bfloat16"])
+    if dtype == "bfloat16" and "3d(" in statement:
+        # Eager's strides then turn on the processor.
+        dtype = "float32"
     layouts = [layout(chance, shape, dtype) for shape in shapes]
     for _ in range(10):
         sizes = {letter: chance.choice(choices) for letter, choices in LETTERS.items()}

@@ -12,12 +12,19 @@ from stoker._models.operators import OPERATORS, index
 SEQUENCES = {"builtins.list": list, "builtins.tuple": tuple, "collections.deque": deque}
 
 
-@model("builtins.dict_items.__contains__")
 def search(items: Any, wanted: Any) -> bool:
     for item in items:
         if same(item, wanted):
             return True
     return False
+
+
+@model("builtins.dict_items.__contains__")
+def has_pair(pairs: Any, wanted: Any) -> bool:
+    if not isinstance(wanted, tuple) or len(wanted) != 2:
+        return False
+    # The set raises for a key that cannot be hashed.
+    return bool({wanted[0]}) and search(pairs, wanted)
 
 
 def add_sequence_models(owner: str, base: Any) -> None:

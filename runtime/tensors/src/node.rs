@@ -248,7 +248,7 @@ impl Node {
             }
         };
         if let Some(replayed) = replayed {
-            let found = replayed.backward(py, gradients, &unwanted, tangents, state.grad_enabled())?;
+            let found = replayed.backward(py, gradients, &variant, &unwanted, tangents, state.grad_enabled())?;
             if ordinary && state.allows_plans() {
                 crate::replay::check_once(gradients, &found, || compiled(saved.clone()))?;
             }

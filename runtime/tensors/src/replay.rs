@@ -16,7 +16,7 @@ use crate::Executable;
 use crate::executable::written_input;
 use crate::failure::Failure;
 use crate::generators::Snapshot;
-use crate::gradients::Gradients;
+use crate::gradients::{Gradients, Variant};
 use crate::interpret::Interpreter;
 use crate::node::{already_freed, autograd};
 use crate::verify::{first_mismatch, replay_noise};
@@ -102,6 +102,15 @@ impl Originals {
     }
 }
 
+/// A reshape makes up strides for dims of size 1, and on some of those ATen's batch norm gives wrong gradients.
+fn with_strides_of<'py>(object: &Obj<'py>, model: &Obj<'py>) -> PyResult<Obj<'py>> {
+    let model = tensor(model)?;
+    if tensor(object)?.strides() == model.strides() {
+        return Ok(object.clone());
+    }
+    object.call_method1("as_strided", (model.sizes(), model.strides()))
+}
+
 fn cannot_replay(reason: &str) -> PyErr {
     PyRuntimeError::new_err(format!(
         "stoker cannot run this backward with create_graph=True or with batched or subclass gradients: {reason}. \
@@ -143,11 +152,11 @@ impl<'py> Replay<'_, 'py> {
                 Original::Held { watched, version: Some(then), .. } if version(watched.bind(py))? != *then => {
                     return Err(cannot_replay("an input was modified by an inplace operation after the forward"));
                 }
-                Original::Held { tensor, .. } => tensor.bind(py).clone(),
+                Original::Held { tensor, watched, .. } => with_strides_of(tensor.bind(py), watched.bind(py))?,
                 Original::Overwritten => return Err(cannot_replay("the forward overwrote a large input")),
             };
             // A view of its own stops the gradient here: short of the user's hooks, and of paths between inputs.
-            input.call_method1(intern!(py, "view_as"), (&input,))
+            input.get_item(py.Ellipsis())
         };
         let inputs = originals.inputs.iter().map(recover).collect::<PyResult<Vec<_>>>()?;
         let mut bindings = self.bindings.clone();
@@ -163,6 +172,7 @@ impl<'py> Replayed<'py> {
         self,
         py: Python<'py>,
         gradients: &Gradients,
+        variant: &Variant,
         unwanted: &[usize],
         tangents: &[Option<Obj<'py>>],
         create_graph: bool,
@@ -178,8 +188,17 @@ impl<'py> Replayed<'py> {
             .filter(|input| tracked(&self.inputs[*input]) && !unwanted.contains(input))
             .collect();
         let mut found = vec![None; self.inputs.len()];
+        // A comparison in place has a gradient of zeros, and the one that is replayed for it has none.
+        let fill_in = |mut found: Vec<Option<Obj<'py>>>| {
+            for &input in &wanted {
+                if found[input].is_none() && variant.schedule.outputs[input].is_some() {
+                    found[input] = Some(Torch::get(py)?.module(py).call_method1("zeros_like", (&self.inputs[input],))?);
+                }
+            }
+            Ok(found)
+        };
         if roots.is_empty() || wanted.is_empty() {
-            return Ok(found);
+            return fill_in(found);
         }
         // `torch.autograd.grad` would import sympy.
         let engine =
@@ -190,10 +209,10 @@ impl<'py> Replayed<'py> {
         let leaves = PyTuple::new(py, wanted.iter().map(|input| &self.inputs[*input]))?;
         let arguments = (PyTuple::new(py, roots)?, PyTuple::new(py, seeds)?, create_graph, create_graph, leaves);
         let returned = engine.call_method("run_backward", arguments, Some(&options))?.cast_into::<PyTuple>()?;
-        for (input, gradient) in wanted.into_iter().zip(returned) {
+        for (&input, gradient) in wanted.iter().zip(returned) {
             found[input] = Some(gradient).filter(|gradient| !gradient.is_none());
         }
-        Ok(found)
+        fill_in(found)
     }
 }
 

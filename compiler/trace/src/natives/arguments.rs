@@ -94,9 +94,14 @@ impl<'py> Tracer<'_, 'py> {
             Use::TextParts if value.is_instance_of::<PyTuple>() => {
                 self.for_formatting(&self.tuple(&value.cast::<PyTuple>()?.iter().collect::<Vec<_>>())?)
             }
+            // Its stand-in would pass for a mapping, which `%` may leave unused.
+            Use::TextParts if self.special(value, "__getitem__")?.is_none() => {
+                self.for_formatting(&self.tuple(std::slice::from_ref(value))?)
+            }
             Use::Text | Use::TextParts => self.for_formatting(value),
             Use::Index => self.index(value),
             Use::Iterable => self.iterator_for_c(value),
+            Use::LaterIterable => self.iterable_for_c(value),
             Use::Key => self.key(value),
             Use::Keys if value.is_instance_of::<PySet>() || value.is_instance_of::<PyFrozenSet>() => {
                 self.contents(value)
@@ -104,10 +109,10 @@ impl<'py> Tracer<'_, 'py> {
             Use::Keys => {
                 self.list(&self.collect(value)?.iter().map(|item| self.key(item)).collect::<PyResult<Vec<_>>>()?)
             }
-            Use::Predicate if value.is_none() => self.callback(&self.known.builtin("bool")?, Answer::Truth),
+            Use::PredicateOrNone if value.is_none() => self.callback(&self.known.builtin("bool")?, Answer::Truth),
             Use::PlainCallback if value.is_none() || value.is_instance_of::<PyString>() => self.plain(value),
             Use::Callback => self.callback(value, Answer::Any),
-            Use::Predicate => self.callback(value, Answer::Truth),
+            Use::Predicate | Use::PredicateOrNone => self.callback(value, Answer::Truth),
             Use::PlainCallback => self.callback(value, Answer::Plain),
         }
     }

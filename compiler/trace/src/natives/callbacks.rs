@@ -21,6 +21,7 @@ pub enum Answer {
     Truth,
     Plain,
     Text,
+    Iterator,
 }
 
 /// The running interpreter, without its lifetimes.
@@ -64,6 +65,7 @@ impl Interpreter for Tracer<'_, '_> {
             Answer::Truth => self.boolean(self.truth(&result)?),
             Answer::Plain => self.plain(&result)?,
             Answer::Text => self.for_formatting(&result)?,
+            Answer::Iterator => self.handed_to_c(result)?,
         };
         Ok(answer.unbind())
     }
@@ -105,6 +107,16 @@ impl TracedCallable {
     #[pyo3(signature = (*args, **keywords))]
     fn __call__(&self, args: Py<PyTuple>, keywords: Option<Py<PyDict>>) -> PyResult<Py<PyAny>> {
         interpreted(|interpreter| interpreter.answer(self, args, keywords))
+    }
+}
+
+#[pyclass(frozen, immutable_type, module = "stoker._native")]
+struct TracedIterable(TracedCallable);
+
+#[pymethods]
+impl TracedIterable {
+    fn __iter__(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        self.0.__call__(PyTuple::empty(py).unbind(), None)
     }
 }
 
@@ -179,7 +191,22 @@ impl<'py> Tracer<'_, 'py> {
         if iterable.is_exact_instance_of::<PyList>() || iterable.is_exact_instance_of::<PyTuple>() {
             return self.contents(iterable);
         }
-        let iterator = self.iter(iterable)?;
+        self.handed_to_c(self.iter(iterable)?)
+    }
+
+    /// The same, but its `__iter__` runs only when C code calls it.
+    pub(super) fn iterable_for_c(&self, iterable: &Obj<'py>) -> PyResult<Obj<'py>> {
+        if iterable.is_exact_instance_of::<PyList>() || iterable.is_exact_instance_of::<PyTuple>() {
+            return self.contents(iterable);
+        }
+        let callee = self.method(&self.known.builtin("iter")?, iterable)?.unbind();
+        let wrapper =
+            Bound::new(self.py, TracedIterable(TracedCallable { callee, answer: Answer::Iterator }))?.into_any();
+        self.add_note(&wrapper, Note::StandsFor(iterable.clone()));
+        Ok(wrapper)
+    }
+
+    fn handed_to_c(&self, iterator: Obj<'py>) -> PyResult<Obj<'py>> {
         if self.is_fresh_native_iterator(&iterator) {
             return Ok(iterator);
         }

@@ -4,8 +4,8 @@ use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 
 use self::Use::{
-    Callback, Changed, Contents, Fresh, Held, Index, Iterable, Key, Keys, Plain, PlainCallback, Predicate, Scalar,
-    ScalarOrCount, Text, TextParts, Value,
+    Callback, Changed, Contents, Fresh, Held, Index, Iterable, Key, Keys, LaterIterable, Plain, PlainCallback,
+    Predicate, PredicateOrNone, Scalar, ScalarOrCount, Text, TextParts, Value,
 };
 use super::NativeCall;
 use crate::known::inherits;
@@ -36,12 +36,16 @@ pub enum Use {
     /// An index or a slice.
     Index,
     Iterable,
+    /// An iterable that it asks for an iterator only when it gets there.
+    LaterIterable,
     Key,
     /// An iterable whose items it hashes.
     Keys,
     Callback,
     /// A callback whose result it tests for truth.
     Predicate,
+    /// The same, where `None` tests the item itself.
+    PredicateOrNone,
     /// A callback whose result it looks at.
     PlainCallback,
 }
@@ -212,15 +216,15 @@ fn constructor(call: &NativeCall<'_, '_>) -> Option<&'static [Use]> {
         "builtins.method" | "builtins.cell" | "types.SimpleNamespace" | "types.GenericAlias" => &[Held],
         "functools.partial" | "operator.itemgetter" | "operator.attrgetter" | "operator.methodcaller" => &[Held],
         "builtins.range" | "itertools.count" => &[Held, Index],
-        "builtins.zip" | "itertools.chain" | "itertools.product" | "itertools.zip_longest" => &[Held, Iterable],
+        "itertools.chain" => &[Held, LaterIterable],
+        "builtins.zip" | "itertools.product" | "itertools.zip_longest" => &[Held, Iterable],
         "itertools.cycle" | "itertools.pairwise" => &[Held, Iterable],
         "itertools.batched" => &[Held, Iterable, Index],
         "builtins.enumerate" | "itertools.islice" | "itertools.permutations" => &[Held, Iterable, Index],
         "itertools.combinations" | "itertools.combinations_with_replacement" => &[Held, Iterable, Index],
         "builtins.map" => &[Held, Callback, Iterable],
-        "builtins.filter" | "itertools.filterfalse" | "itertools.takewhile" | "itertools.dropwhile" => {
-            &[Held, Predicate, Iterable]
-        }
+        "builtins.filter" | "itertools.filterfalse" => &[Held, PredicateOrNone, Iterable],
+        "itertools.takewhile" | "itertools.dropwhile" => &[Held, Predicate, Iterable],
         "itertools.repeat" => &[Held, Held, Index],
         "itertools.groupby" => &[Held, Iterable, PlainCallback],
         "builtins.reversed" => &[Held, Contents],

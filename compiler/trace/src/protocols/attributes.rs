@@ -199,6 +199,10 @@ impl<'py> Tracer<'_, 'py> {
             let method = self.special(&descriptor, if value.is_some() { "__set__" } else { "__delete__" })?;
             return self.call(&method.ok_or_else(|| self.missing_attribute(object, name))?, args).map(drop);
         }
+        // A symbol has attributes of its own, and the number that it stands for has none.
+        if self.is_symbolic_number(object) {
+            return Err(self.missing_attribute(object, name));
+        }
         let key = self.text(name);
         match self.instance_dict(object)? {
             Some(dict) if value.is_some() || self.dict_contains(&dict, &key)? => self.dict_write(&dict, &key, value),
