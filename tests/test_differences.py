@@ -38,6 +38,9 @@ def assert_agrees(body, *changes, **options):
         "divmod(r, 0)",
         "text.find(obj)",
         "xs.sort(reverse=r)",
+        "collections.deque(point, -1)",
+        "reversed(reversed(pair))",
+        "math.fsum(zip(xs, feed))",
         "list(itertools.takewhile(None, xs))",
         "(queue, None) in d.items()",
         "'no field' % slots",
@@ -69,6 +72,10 @@ def test_an_error_is_cpythons_own(statement):
 )
 def test_a_method_of_a_string_or_a_number_takes_any_index(use):
     assert_agrees(f"try:\n    return {use}\nexcept TypeError:\n    return None", "point.x = 0")
+
+
+def test_a_sum_that_fails_takes_no_more_items():
+    assert_agrees("try:\n    math.fsum([item] for item in feed)\nexcept TypeError:\n    return next(feed)")
 
 
 def test_a_symbolic_number_takes_no_attribute():

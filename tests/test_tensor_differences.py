@@ -95,6 +95,7 @@ def test_no_kernel_reads_before_the_size_that_it_relies_on_is_checked(use):
         ("x.roll(2, 0), x.roll(1, 1), x.roll((1, 0), (1, 2))", "[2, 3, 5, 5], order=[0, 2, 3, 1]", "[1]"),
         ("x[y]", "[6, 17, 1], order=[1, 0, 2]", "[6, 17, 1], 'int64', order=[1, 2, 0], below=6"),
         ("F.conv1d(x, y, padding=3)", "[1, 3, 1], order=[2, 0, 1]", "[6, 3, 3]"),
+        ("F.conv1d(x, y)", "[2, 1, 17], order=[0, 2, 1]", "[2, 1, 1]"),
     ],
 )
 def test_dims_that_are_empty_or_of_size_one_steer_strides_as_in_eager(result, x, y):
@@ -109,3 +110,13 @@ def test_second_derivatives_of_a_batch_norm_on_one_channels_last_image(grad):
 
 def test_a_comparison_in_place_has_a_gradient_of_zeros_under_create_graph():
     assert_agrees("return [x.gt_(y)]", "tensor(1, [4]), tensor(2, [4], grad='leaf')", backward="second")
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_a_standard_deviation_is_found_where_its_square_is_out_of_range(scale, counted):
+    def f(x):
+        return x.std(1), *torch.std_mean(x, 0)
+
+    x = (torch.rand(5, 19) + 1) * scale
+    torch.testing.assert_close(stoker.compile(f, background=False)(x), f(x), rtol=1e-5, atol=0)
+    assert counted().kernels > 0

@@ -32,7 +32,11 @@ def reversed_(sequence: Any) -> Any:
         return method()
     if type(sequence) in (tuple, str, bytes):
         return native(reversed, sequence)
-    if hasattr(type(sequence), "__reversed__") or not (item := special(sequence, "__getitem__")):
+    kind = type(sequence)
+    if isinstance(sequence, tuple) and (kind.__len__, kind.__getitem__) == (tuple.__len__, tuple.__getitem__):
+        if not hasattr(kind, "__reversed__"):
+            return native(reversed, tuple(tuple.__iter__(sequence)))
+    if hasattr(kind, "__reversed__") or not (item := special(sequence, "__getitem__")):
         raise TypeError("the object is not reversible")
     return map(item, range(len(sequence) - 1, -1, -1))
 

@@ -72,15 +72,16 @@ def bisecting(goes_before: Callable[[Any, Any], Any]) -> Callable[..., int]:
     def bisect(a: Any, x: Any, lo: int = 0, hi: int | None = None, *, key: Any = None) -> int:
         if isinstance(a, (dict, MappingProxyType)):
             refuse("a mapping is bisected")
-        lo, hi = index(lo), -1 if hi is None else index(hi)
-        if lo < 0:
+        low: int = index(lo)
+        high: int = -1 if hi is None else index(hi)
+        if low < 0:
             raise ValueError("lo must be non-negative")
-        hi = len(a) if hi == -1 else hi
-        while lo < hi:
-            middle = (lo + hi) // 2
+        high = len(a) if high == -1 else high
+        while low < high:
+            middle = (low + high) // 2
             before = goes_before(x, a[middle] if key is None else key(a[middle]))
-            lo, hi = (lo, middle) if before else (middle + 1, hi)
-        return lo
+            low, high = (low, middle) if before else (middle + 1, high)
+        return low
 
     return bisect
 

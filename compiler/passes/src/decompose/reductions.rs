@@ -1,7 +1,7 @@
 //! Sums, extremes and statistics.
 
 use stoker_ir::loops::Reduce;
-use stoker_ir::{DType, Size};
+use stoker_ir::{DType, Device, Size};
 
 use super::Results;
 use super::args::Args;
@@ -88,7 +88,12 @@ fn variance<'b>(args: &Args<'_, 'b>) -> Option<(Tensor<'b>, Vec<usize>)> {
     let freedom = x.count(&dims) - correction as i64;
     // Eager warns where none is left.
     args.builder.require_positive(&freedom);
-    let centred = x - x.mean(&dims);
+    let mut centred = x - x.mean(&dims);
+    // A deviation can fit in float32 where its square does not. On the CPU eager squares it in float64.
+    let ty = args.ty(0)?;
+    if args.name.starts_with("std") && ty.dtype == DType::F32 && ty.device == Device::Cpu {
+        centred = centred.cast(DType::F64);
+    }
     Some(((centred * centred).sum(&dims) / &freedom, dims))
 }
 

@@ -77,7 +77,7 @@ fn convolution_format(call: &Call<'_>) -> Option<Format> {
     let (input, weight) = (call.tensor("input")?, call.tensor("weight")?);
     let looks_last = |ty: &TensorType| layout::suggests(call.symbols, ty, Format::ChannelsLast);
     let is_last = if weight.sizes.len() == 3 {
-        // Eager makes the input contiguous, which one of length 1 may be already, and runs it as an image of one row.
+        // Eager makes the input contiguous, which leaves the strides of dims of size 1, and runs it as an image of one row.
         let as_image = |ty: &TensorType| {
             let mut image = ty.clone();
             image.sizes.insert(2, Size::ONE);
@@ -85,7 +85,7 @@ fn convolution_format(call: &Call<'_>) -> Option<Format> {
             image
         };
         let keeps_strides = || layout::is_in_format(call.symbols, input, Format::Contiguous);
-        looks_last(&as_image(weight)) || input.sizes[2] == Size::ONE && looks_last(&as_image(input)) && keeps_strides()
+        looks_last(&as_image(weight)) || looks_last(&as_image(input)) && keeps_strides()
     } else {
         let can_be_last = weight.sizes.len() == 4 || input.device != Device::Cpu || goes_to_onednn(call)?;
         can_be_last && (looks_last(input) || looks_last(weight))

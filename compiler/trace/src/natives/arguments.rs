@@ -2,9 +2,7 @@
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{
-    PyByteArray, PyBytes, PyFloat, PyFrozenSet, PyInt, PyIterator, PySet, PySlice, PyString, PyTuple, PyType,
-};
+use pyo3::types::{PyByteArray, PyBytes, PyFloat, PyFrozenSet, PyInt, PySet, PySlice, PyString, PyTuple, PyType};
 use stoker_cpython::instr::CompareOp;
 
 use super::NativeCall;
@@ -38,23 +36,33 @@ pub fn is_scalar(value: &Obj<'_>) -> bool {
 
 impl<'py> Tracer<'_, 'py> {
     pub(super) fn run_with_signature(&self, call: &NativeCall<'_, 'py>, signature: &Signature) -> PyResult<Obj<'py>> {
-        let mut prepared = Args::default();
+        let (mut prepared, mut has_drained) = (Args::default(), false);
+        let fails_half_way = || self.unsupported(breaks::SIDE_EFFECT, format!("{} fails half way", call.method));
         for (position, value) in call.args.positional.iter().enumerate() {
             let usage = signature.positional(position);
             // A container that is extended by itself must see that it is the same one, or it never ends.
             let is_receiver = position > 0 && usage == Use::Iterable && value.is(&call.args.positional[0]);
+            has_drained |= usage == Use::Keys && self.special(value, "__next__")?.is_some();
             let ready = if is_receiver { self.contents(value) } else { self.prepare(usage, value) };
             // C code takes such items one by one, and all before the bad one would have left their mark.
-            let leaves_marks = signature.positional(0) == Use::Changed || value.is_instance_of::<PyIterator>();
+            let leaves_marks = signature.positional(0) == Use::Changed || has_drained;
             if ready.is_err() && usage == Use::Keys && leaves_marks {
-                return Err(self.unsupported(breaks::SIDE_EFFECT, format!("{} fails half way", call.method)));
+                return Err(fails_half_way());
+            }
+            // Which of two bad arguments raises is for the C code to say.
+            let has_more = position + 1 < call.args.positional.len() || !call.args.keywords.is_empty();
+            if usage == Use::Iterable
+                && has_more
+                && ready.as_ref().is_err_and(|error| error.is_instance_of::<PyTypeError>(self.py))
+            {
+                return Err(self.opaque(value));
             }
             prepared.positional.push(ready?);
         }
         for (name, value) in &call.args.keywords {
             prepared.keywords.push((name.clone(), self.prepare(signature.keyword(name), value)?));
         }
-        let result = prepared.apply(call.callee)?;
+        let result = prepared.apply(call.callee).map_err(|error| if has_drained { fails_half_way() } else { error })?;
         if signature.positional(0) == Use::Changed
             && prepared.positional.first().is_some_and(|shadow| shadow.is(&result))
         {
