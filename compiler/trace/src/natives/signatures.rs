@@ -27,7 +27,7 @@ pub enum Use {
     Fresh,
     /// Takes the C value of a number or string, which may be of a subclass.
     Scalar,
-    /// The same, or what its `__index__` gives.
+    /// The same, but it may also call an object's `__index__`.
     ScalarOrCount,
     /// Writes it as text.
     Text,
@@ -144,10 +144,8 @@ fn scalar(owner: &str, method: &str) -> &'static [Use] {
         "__mod__" if matches!(owner, "builtins.str" | "builtins.bytes") => &[Scalar, TextParts],
         "translate" | "maketrans" => &[Plain],
         "__getitem__" => &[Scalar, Index],
-        "__mul__" | "__rmul__" | "__contains__" if matches!(owner, "builtins.str" | "builtins.bytes") => {
-            &[Scalar, ScalarOrCount]
-        }
-        _ if method == "__round__" || !method.starts_with("__") => &[ScalarOrCount],
+        "__mul__" | "__rmul__" if matches!(owner, "builtins.str" | "builtins.bytes") => &[Scalar, Index],
+        _ if matches!(method, "__round__" | "__contains__") || !method.starts_with("__") => &[ScalarOrCount],
         _ => &[Scalar],
     }
 }
