@@ -205,3 +205,28 @@ def test_the_node_keeps_no_input_alive(backward: bool) -> None:
     del hidden
     gc.collect()
     assert storage() is None
+
+
+def hidden_state_and_loss(x, watch=lambda hidden: None):
+    hidden = x.sin()
+    watch(hidden)
+    return hidden, (hidden * 3).sum()
+
+
+@pytest.mark.parametrize("watch", [Tensor.retain_grad, lambda hidden: hidden.register_hook(lambda gradient: None)])
+def test_watching_a_result_that_feeds_another_from_outside_warns(watch, recwarn):
+    compiled, x = stoker.compile(hidden_state_and_loss, background=False), torch.ones(2, requires_grad=True)
+    hidden, loss = compiled(x)
+    watch(hidden)
+    hidden.sum().backward(retain_graph=True)
+    assert not recwarn
+    with pytest.warns(stoker.StokerWarning, match="inside the compiled code"):
+        loss.backward()
+
+
+def test_watching_it_from_inside_sees_all_of_its_gradient(recwarn):
+    compiled = stoker.compile(hidden_state_and_loss, background=False)
+    hidden, loss = compiled(torch.ones(2, requires_grad=True), lambda hidden: hidden.retain_grad())
+    loss.backward()
+    assert_same(hidden.grad, torch.full((2,), 3.0))
+    assert not recwarn

@@ -120,3 +120,8 @@ def test_a_standard_deviation_is_found_where_its_square_is_out_of_range(scale, c
     x = (torch.rand(5, 19) + 1) * scale
     torch.testing.assert_close(stoker.compile(f, background=False)(x), f(x), rtol=1e-5, atol=0)
     assert counted().kernels > 0
+
+
+def test_a_small_volume_is_told_by_its_first_four_dims():
+    arguments = "tensor(1, [1, 31, 17, 13, 3], order=[0, 2, 3, 4, 1]), tensor(2, [31, 2, 3, 1, 3])"
+    assert_agrees("return [F.conv_transpose3d(x, y)]", arguments)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from stoker._native import StokerWarning
 
 
 class Stoker(torch.autograd.Function):
@@ -25,3 +28,18 @@ class Stoker(torch.autograd.Function):
 
 # `Function.apply` only prepares for functorch, under which no plan runs.
 attach = super(torch.autograd.Function, Stoker).apply
+
+
+def is_watched(result: Tensor) -> bool:
+    """Sharded modules hook their results only to learn that the backward has begun."""
+    homes = [getattr(getattr(hook, "func", hook), "__module__", "") for hook in (result._backward_hooks or {}).values()]
+    return result.retains_grad or not all(str(home).startswith("torch.distributed") for home in homes)
+
+
+def warn_of_hidden_gradient() -> None:
+    warnings.warn(
+        "retain_grad() or a hook on a result of compiled code misses the gradient that comes from the other results "
+        "of that call. Attach it inside the compiled code, or from a forward hook, to see all of it.",
+        StokerWarning,
+        stacklevel=1,
+    )

@@ -63,9 +63,9 @@ class Model(nn.Module):
 def outcome(function: Callable[..., Any], inputs: list[torch.Tensor], weights: list[Any]) -> Any:
     """It draws no random numbers, since all threads share the generator."""
     inputs = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs]
+    sources = [tensor for tensor in inputs + weights if tensor.requires_grad]
     results = function(*inputs)
     tracked = [part for part in (results if isinstance(results, list) else [results]) if part.requires_grad]
-    sources = [tensor for tensor in inputs + weights if tensor.requires_grad]
     tangents = [torch.arange(part.numel(), dtype=part.dtype).cos().view(part.shape) for part in tracked]
     return results, inputs, torch.autograd.grad(tracked, sources, tangents, allow_unused=True) if tracked else ()
 

@@ -45,6 +45,8 @@ pub(crate) struct Gradients {
     /// The inputs and results that the autograd node has.
     pub inputs: Vec<usize>,
     pub results: Vec<usize>,
+    /// Those of the results that another was computed from.
+    pub inner_results: Vec<usize>,
     /// By input: its position among the saved tensors.
     pub saved_inputs: Vec<Option<usize>>,
     /// Extra outputs of the forward that lie in a tensor that the user can write to.
@@ -100,6 +102,7 @@ impl Gradients {
             recorded.gradients[*input].is_some()
                 || recorded.sources.get(*input).is_some_and(|results| !results.is_empty())
         };
+        let results = present(&recorded.tangents);
         let mut gradients = Gradients {
             torch: Torch::get(py)?,
             lowered: LoweredBackward {
@@ -109,7 +112,8 @@ impl Gradients {
             },
             recorded: recorded.gradients.clone(),
             inputs: (0..graph.inputs.len()).filter(is_in_history).collect(),
-            results: present(&recorded.tangents),
+            inner_results: crate::inner_results::feeding(graph, &results, &results),
+            results,
             saved_inputs,
             saved_aliases: saved_aliases(&lowered.forward, graph.results.len()),
             product_work: product_work(graph),

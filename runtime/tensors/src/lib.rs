@@ -17,6 +17,7 @@ mod frozen;
 mod fx;
 mod generators;
 mod gradients;
+mod inner_results;
 mod interpret;
 mod launch;
 mod layer;

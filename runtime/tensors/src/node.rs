@@ -16,6 +16,7 @@ use crate::Executable;
 use crate::failure::Failure;
 use crate::generators::Snapshot;
 use crate::gradients::Gradients;
+use crate::inner_results::InnerResults;
 use crate::replay::{Originals, Replay};
 use crate::views::{Layout, detach, tensor, version};
 
@@ -25,6 +26,8 @@ pub(crate) struct Autograd {
     keeps_graph: Py<PyAny>,
     pub saved_tensor_hooks: Py<PyAny>,
     pub unsafe_view: Py<PyAny>,
+    pub is_watched: Py<PyAny>,
+    pub warn_of_hidden_gradient: Py<PyAny>,
 }
 
 pub(crate) fn autograd(py: Python<'_>) -> PyResult<&'static Autograd> {
@@ -32,8 +35,11 @@ pub(crate) fn autograd(py: Python<'_>) -> PyResult<&'static Autograd> {
     AUTOGRAD.get_or_try_init(py, || {
         let torch = Torch::get(py)?;
         let native = torch.module(py).getattr("_C")?.getattr("_autograd")?;
+        let skin = py.import("stoker._autograd")?;
         Ok(Autograd {
-            attach: py.import("stoker._autograd")?.getattr("attach")?.unbind(),
+            attach: skin.getattr("attach")?.unbind(),
+            is_watched: skin.getattr("is_watched")?.unbind(),
+            warn_of_hidden_gradient: skin.getattr("warn_of_hidden_gradient")?.unbind(),
             keeps_graph: native.getattr("_get_current_graph_task_keep_graph")?.unbind(),
             saved_tensor_hooks: native.getattr("_top_saved_tensors_default_hooks")?.unbind(),
             unsafe_view: torch.operator(py, "aten._unsafe_view.default._op")?.unbind(),
@@ -70,6 +76,7 @@ pub(crate) struct Node {
     objects: Vec<Py<PyAny>>,
     /// The generators before the forward.
     random: Snapshot,
+    inner_results: InnerResults,
     /// Locked only under the GIL, and never across a call into Python.
     held: Mutex<Held>,
 }
@@ -100,6 +107,7 @@ pub(crate) fn attach<'py>(
     let saved = PyTuple::new(py, saved.chain(also_saved).collect::<Vec<_>>())?;
     let results = PyTuple::new(py, gradients.results.iter().map(|position| &outputs[*position]))?;
 
+    node.inner_results = InnerResults::of(&gradients.inner_results, outputs)?;
     let call = (node, saved, results).into_pyobject(py)?.into_any();
     let arguments = std::iter::once(&call).chain(gradients.inputs.iter().map(|position| &inputs[*position]));
     let attached = autograd(py)?.attach.bind(py).call1(PyTuple::new(py, arguments.collect::<Vec<_>>())?)?;
@@ -138,6 +146,7 @@ impl Node {
             bindings,
             objects,
             random,
+            inner_results: InnerResults::default(),
             held: Mutex::new(Held { originals: Some(originals), survivors: None }),
         }
     }
@@ -275,6 +284,7 @@ impl Node {
             let sparse = tensor(&tangent)?.storage_id() == 0 && !tensor(&tangent)?.is_wrapper();
             tangents[*position] = Some(if sparse { tangent.call_method0("to_dense")? } else { tangent });
         }
+        self.inner_results.warn_if_watched(py, &self.executable.graph, &tangents)?;
         let mut found = if tangents.iter().all(Option::is_none) {
             vec![None; self.executable.graph.inputs.len()]
         } else {

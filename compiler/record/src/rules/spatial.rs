@@ -95,12 +95,13 @@ fn convolution_format(call: &Call<'_>) -> Option<Format> {
 
 /// Small convolutions and those in float64 go to torch's own code, which has no channels-last form for volumes.
 fn goes_to_onednn(call: &Call<'_>) -> Option<bool> {
+    /// Eager counts the first four dims only.
     const LARGEST_SMALL_INPUT: i64 = 20480;
     let (input, window) = (call.tensor("input")?, call.symbols.hints(call.tensor("weight")?.sizes.last_chunk::<2>()?));
     let is_large = call.int("groups")? > 1
         || window.iter().all(|size| *size > 3)
         || call.symbols.hint(&input.sizes[0]) > 1
-        || call.symbols.hint(&input.numel()) > LARGEST_SMALL_INPUT;
+        || call.symbols.hints(&input.sizes).iter().take(4).product::<i64>() > LARGEST_SMALL_INPUT;
     Some(input.dtype != DType::F64 && (is_large || input.dtype != DType::F32))
 }
 
