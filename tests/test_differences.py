@@ -78,6 +78,22 @@ def test_a_sum_that_fails_takes_no_more_items():
     assert_agrees("try:\n    math.fsum([item] for item in feed)\nexcept TypeError:\n    return next(feed)")
 
 
+def test_a_loop_that_is_left_closes_its_generator_at_once():
+    body = """
+        def stream():
+            try:
+                yield 1
+            finally:
+                xs.append('closed')
+        try:
+            for item in stream():
+                return Thing(item)
+        finally:
+            xs.append('left')
+    """
+    assert_agrees(body)
+
+
 def test_a_symbolic_number_takes_no_attribute():
     assert_agrees("try:\n    n.mark = 1\nexcept AttributeError:\n    return 'refused'", dynamic=True)
 

@@ -19,7 +19,14 @@ impl<'py> Tracer<'_, 'py> {
         let mut next = frame.at + 1;
         let pushed = match instr {
             Instr::Nop => None,
-            Instr::Pop => frame.pop_nullable().and(None),
+            Instr::Pop => match frame.pop_nullable() {
+                // A loop that is left early closes its generator there, and a plan would hold on to it until its end.
+                Some(dropped) if has_type(&dropped, &self.known.generator) => {
+                    self.type_of(&dropped)?;
+                    return Err(self.unsupported(breaks::SIDE_EFFECT, "a generator is dropped, which may close it"));
+                }
+                _ => None,
+            },
             Instr::PushNull => {
                 frame.stack.push(None);
                 None
