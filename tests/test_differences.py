@@ -38,6 +38,7 @@ def assert_agrees(body, *changes, **options):
         "divmod(r, 0)",
         "text.find(obj)",
         "xs.sort(reverse=r)",
+        "ordered.pop((1, 2))",
         "collections.deque(point, -1)",
         "reversed(reversed(pair))",
         "math.fsum(zip(xs, feed))",
@@ -92,6 +93,10 @@ def test_a_loop_that_is_left_closes_its_generator_at_once():
             xs.append('left')
     """
     assert_agrees(body)
+
+
+def test_a_key_may_hold_a_number_that_changes():
+    assert_agrees("try:\n    group.add(Point(1, m))\nexcept TypeError:\n    pass", "m = 5", "m = 6")
 
 
 def test_a_symbolic_number_takes_no_attribute():

@@ -73,6 +73,8 @@ def environment_in(folder: Path) -> dict[str, str]:
         "STOKER_CACHE_DIR": str(folder / "cache"),
         "STOKER_CACHE_SIZE": "2 MB",
         "STOKER_BUILD_JOBS": "2",
+        # Otherwise glibc keeps up to 64 MiB of freed memory in each thread's arena, out of `malloc_trim`'s reach.
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 17),
     }
     search = os.pathsep.join([str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
     return inherited | own | {"TMPDIR": str(folder), "PYTHONPATH": search}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from stoker._models.base import ABSENT, MODELS, model, same
+from stoker._models.base import ABSENT, MODELS, model, refuse, same
 
 SET_KINDS: Any = (set, frozenset, type({}.keys()), type({}.items()))
 
@@ -78,6 +78,8 @@ def pop(target: Any, key: Any, default: Any = ABSENT) -> Any:
         dict.__delitem__(target, key)
         return value
     if default is ABSENT:
+        if isinstance(key, tuple) and isinstance(target, OrderedDict):
+            refuse("an OrderedDict spreads a missing tuple over its error's arguments")
         raise KeyError(key)
     return default
 

@@ -259,8 +259,7 @@ impl<'py> Tracer<'_, 'py> {
         let Some(hash) = self.class_attr(&class, "__hash__")?.filter(|hash| !hash.is_none()) else {
             return Err(PyTypeError::new_err(format!("unhashable type: '{}'", self.class_name(value))));
         };
-        let activity = || (self.tensor_calls.get(), self.write_count(), self.journal.borrow().effects.len());
-        let before = activity();
+
         match self.native_name(&hash).as_deref() {
             Some("builtins.tuple.__hash__" | "torch.Size.__hash__") => return self.tuple_key(value),
             Some("builtins.frozenset.__hash__") => return self.contents(value),
@@ -278,19 +277,29 @@ impl<'py> Tracer<'_, 'py> {
             }
             Some(_) if self.outside(value).is_none() => {}
             Some(_) => return Err(self.opaque(value)),
-            None => _ = self.call(&hash, Args::of(&[value]))?,
+            None => {
+                self.rehearse(value, || self.call(&hash, Args::of(&[value])))?;
+                // The real method meets any symbol that the object holds, and fails on it.
+                value.hash().map_err(|_| self.opaque(value))?;
+            }
         }
         match self.class_attr(&class, "__eq__")?.filter(|method| has_type(method, &self.known.function)) {
             Some(equality) => self.rehearse_equality(&equality, value)?,
             None => self.rely_on_identity(value),
         }
-        if before != activity() {
-            return Err(self.unsupported(
-                breaks::SIDE_EFFECT,
-                format!("hashing a {} does more than read", self.class_name(value)),
-            ));
-        }
         Ok(value.clone())
+    }
+
+    /// Interprets a method of `key` that is then to run for real, and so may change nothing.
+    fn rehearse<T>(&self, key: &Obj<'py>, interpret: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        let activity = || (self.tensor_calls.get(), self.write_count(), self.journal.borrow().effects.len());
+        let before = activity();
+        let answer = interpret()?;
+        if before != activity() {
+            return Err(self
+                .unsupported(breaks::SIDE_EFFECT, format!("hashing a {} does more than read", self.class_name(key))));
+        }
+        Ok(answer)
     }
 
     /// Interprets the comparisons that a container could make between this key and those seen before.
@@ -300,14 +309,17 @@ impl<'py> Tracer<'_, 'py> {
                 self.unsupported(breaks::SIDE_EFFECT, format!("a {} is hashed after a write", self.class_name(key)))
             );
         }
-        self.call(equality, Args::of(&[key, key]))?;
+        self.rehearse(key, || self.call(equality, Args::of(&[key, key])))?;
         let hash = key.hash()?;
         let colliding = self.journal.borrow().keys.get(&hash).cloned().unwrap_or_default();
         if colliding.iter().any(|earlier| earlier.is(key)) {
             return Ok(());
         }
         for earlier in &colliding {
-            self.truth(&self.compare(CompareOp::Eq, earlier, key)?)?;
+            let is_equal = self.rehearse(key, || self.truth(&self.compare(CompareOp::Eq, earlier, key)?))?;
+            if earlier.eq(key).ok() != Some(is_equal) {
+                return Err(self.opaque(key));
+            }
         }
         let mut journal = self.journal.borrow_mut();
         let keys = journal.keys.entry(hash).or_default();
