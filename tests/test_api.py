@@ -259,3 +259,17 @@ def test_import_is_light_and_install_routes_torch_compile(processes):
         print(json.dumps({**at_import, "compiled": stoker.stats().calls_compiled, "eager": stoker.stats().calls_eager}))
     """)
     assert report == {"torch": False, "threads": 1, "compiled": 2, "eager": 0, "stderr": ""}
+
+
+def test_a_collection_may_start_while_a_function_is_being_wrapped():
+    threshold, kept = gc.get_threshold(), []
+    options = stoker._native.options_of(stoker.compile(torch.sin))
+    try:
+        for allocations in range(1, 8):
+            gc.set_threshold(allocations)
+            for _ in range(300):
+                # With no spare dict left, the wrapper's own is a new allocation, which can start a collection.
+                kept += [[{} for _ in range(100)], stoker._native.Compiled(torch.sin, options)]
+    finally:
+        gc.set_threshold(*threshold)
+    assert gc.isenabled() and kept[-1].__wrapped__ is torch.sin

@@ -95,7 +95,7 @@ impl Compiled {
             given_options: options.unbind(),
             slots: GilCell::default(),
         };
-        Bound::new(py, compiled).inspect(raw::enable_vectorcall)
+        raw::without_collections(py, || Bound::new(py, compiled)).inspect(raw::enable_vectorcall)
     }
 
     #[getter(__wrapped__)]

@@ -1,6 +1,6 @@
 //! The parts of CPython's C API that pyo3 does not wrap.
 
-#![allow(unsafe_code, reason = "vectorcall and context variables exist only in the C API")]
+#![allow(unsafe_code, reason = "vectorcall, context variables and the collector's switch exist only in the C API")]
 
 use std::{ptr, slice};
 
@@ -96,4 +96,16 @@ pub fn bind_method<'py>(function: &Bound<'py, Compiled>, instance: &Obj<'py>) ->
     }
     // SAFETY: the GIL is held, both objects are alive, and the result is a new reference.
     unsafe { Bound::from_owned_ptr_or_err(function.py(), PyMethod_New(function.as_ptr(), instance.as_ptr())) }
+}
+
+/// CPython 3.11 may collect while it makes an instance's dict, and would then traverse fields that are still zero.
+pub fn without_collections<T>(_attached: Python<'_>, make: impl FnOnce() -> T) -> T {
+    // SAFETY: the GIL is held, and these only set a flag.
+    let was_enabled = unsafe { ffi::PyGC_Disable() } != 0;
+    let made = make();
+    if was_enabled {
+        // SAFETY: as above.
+        unsafe { ffi::PyGC_Enable() };
+    }
+    made
 }

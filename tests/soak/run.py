@@ -46,8 +46,9 @@ def watch(
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(trainer.pid, signal.SIGKILL)
-    if trainer.wait():
-        raise SystemExit(f"{log.read_text()[-12_000:]}\nThe trainer {'hung' if hangs else 'failed'}.")
+    if status := trainer.wait():
+        outcome = "hung" if hangs else f"ended with status {status}"
+        raise SystemExit(f"{log.read_text()[-12_000:]}\nThe trainer {outcome}.")
     measured = [json.loads(line) for line in samples.read_text().splitlines()]
     print(f"  {len(measured)} rounds: {measured[-1]}", flush=True)
     if not (measured[-1]["calls_compiled"] and measured[-1]["local_builds"] + measured[-1]["remote_builds"]):

@@ -196,6 +196,7 @@ def main() -> None:
     parser.add_argument("seed", type=int)
     parser.add_argument("seconds", type=float)
     arguments = parser.parse_args()
+    faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     threading.excepthook = fail
     if sanitized := bool(os.environ.pop("LD_PRELOAD", None)):
