@@ -125,3 +125,8 @@ def test_a_standard_deviation_is_found_where_its_square_is_out_of_range(scale, c
 def test_a_small_volume_is_told_by_its_first_four_dims():
     arguments = "tensor(1, [1, 31, 17, 13, 3], order=[0, 2, 3, 4, 1]), tensor(2, [31, 2, 3, 1, 3])"
     assert_agrees("return [F.conv_transpose3d(x, y)]", arguments)
+
+
+def test_second_derivatives_reach_a_float64_scalar_through_float32():
+    arguments = "tensor(261, [6, 4, 6], order=[2, 0, 1]), tensor(693, [], 'float64', grad='inner')"
+    assert_agrees("return [0, torch.fmod(y, x)]", arguments, backward="second", outcomes=("compiled", "undecided"))

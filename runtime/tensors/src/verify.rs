@@ -107,7 +107,7 @@ fn noise(py: Python<'_>, graph: &Graph) -> PyResult<f64> {
         return Ok(0.0);
     }
     let matmul = py.import("torch.backends.cuda")?.getattr("matmul")?;
-    let is_narrow = has_half_types(graph)
+    let is_narrow = graph.types.iter().any(|ty| ty.dtype.is_float() && ty.dtype.bytes() < 4)
         || graph
             .nodes
             .iter()
@@ -116,13 +116,9 @@ fn noise(py: Python<'_>, graph: &Graph) -> PyResult<f64> {
     Ok(if is_narrow { tolerance(Some(DType::BF16)) } else { 0.0 })
 }
 
-/// As [`noise`], for a replay. That rounds a gradient at other places where a wider value is written into a half type.
+/// As [`noise`], for a replay. A gradient is no more exact than the narrowest float that it passes through.
 pub(crate) fn replay_noise(py: Python<'_>, graph: &Graph) -> PyResult<f64> {
-    if has_half_types(graph) { Ok(tolerance(Some(DType::BF16))) } else { noise(py, graph) }
-}
-
-fn has_half_types(graph: &Graph) -> bool {
-    graph.types.iter().any(|ty| ty.dtype.is_float() && ty.dtype.bytes() < 4)
+    Ok(graph.types.iter().map(|ty| tolerance(Some(ty.dtype))).fold(noise(py, graph)?, f64::max))
 }
 
 /// Runs on copies of the inputs that the graph writes, with the same made-up tangents each time.
