@@ -96,6 +96,7 @@ def test_no_kernel_reads_before_the_size_that_it_relies_on_is_checked(use):
         ("x[y]", "[6, 17, 1], order=[1, 0, 2]", "[6, 17, 1], 'int64', order=[1, 2, 0], below=6"),
         ("F.conv1d(x, y, padding=3)", "[1, 3, 1], order=[2, 0, 1]", "[6, 3, 3]"),
         ("F.conv1d(x, y)", "[2, 1, 17], order=[0, 2, 1]", "[2, 1, 1]"),
+        ("F.batch_norm(x, None, None, y, y, True)", "[3, 4, 5, 1], order=[0, 2, 1, 3]", "[4]"),
     ],
 )
 def test_dims_that_are_empty_or_of_size_one_steer_strides_as_in_eager(result, x, y):

@@ -4,7 +4,7 @@ use stoker_ir::{DType, Device, Size, TensorType};
 
 use super::Dtypes::{Ruled, Sampled};
 use super::{Call, Table, Types, one, require};
-use crate::layout;
+use crate::layout::{self, Format};
 use crate::numbers::{eq, ge};
 
 pub const RULES: Table = &[
@@ -111,7 +111,20 @@ fn batch_norm(call: &Call<'_>) -> Option<Types> {
     require(call.has("running_mean") == call.has("running_var") && (training || call.has("running_mean")))?;
     let sizes = if training || input.device != Device::Cpu { channels.to_vec() } else { vec![Size::ZERO] };
     let statistics = Some(statistics(call, channels, sizes)?);
-    Some(vec![Some(call.in_format_of(input, input.sizes.clone())), statistics.clone(), statistics])
+    // The CPU's fast path asks how its operands are packed, and so the strides of dims of size 1 do not count.
+    let is_packed = |ty: &TensorType, format| layout::is_in_format(call.symbols, ty, format);
+    let stays_last = input.device == Device::Cpu
+        && matches!(input.sizes.len(), 4 | 5)
+        && !layout::suggests(call.symbols, input, Format::ChannelsLast)
+        && !is_packed(input, Format::Contiguous)
+        && is_packed(input, Format::ChannelsLast)
+        && call.tensors()[1..].iter().all(|ty| is_packed(ty, Format::Contiguous));
+    let result = if stays_last {
+        layout::formatted(input, input.sizes.clone(), Format::ChannelsLast)
+    } else {
+        call.in_format_of(input, input.sizes.clone())
+    };
+    Some(vec![Some(result), statistics.clone(), statistics])
 }
 
 /// With grad mode on it also returns a workspace for its backward, of a size that oneDNN chooses.

@@ -259,7 +259,6 @@ impl<'py> Tracer<'_, 'py> {
         let Some(hash) = self.class_attr(&class, "__hash__")?.filter(|hash| !hash.is_none()) else {
             return Err(PyTypeError::new_err(format!("unhashable type: '{}'", self.class_name(value))));
         };
-
         match self.native_name(&hash).as_deref() {
             Some("builtins.tuple.__hash__" | "torch.Size.__hash__") => return self.tuple_key(value),
             Some("builtins.frozenset.__hash__") => return self.contents(value),
