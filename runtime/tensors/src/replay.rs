@@ -188,31 +188,27 @@ impl<'py> Replayed<'py> {
             .filter(|input| tracked(&self.inputs[*input]) && !unwanted.contains(input))
             .collect();
         let mut found = vec![None; self.inputs.len()];
-        // A comparison in place has a gradient of zeros, and the one that is replayed for it has none.
-        let fill_in = |mut found: Vec<Option<Obj<'py>>>| {
-            for &input in &wanted {
-                if found[input].is_none() && variant.schedule.outputs[input].is_some() {
-                    found[input] = Some(Torch::get(py)?.module(py).call_method1("zeros_like", (&self.inputs[input],))?);
-                }
+        if !roots.is_empty() && !wanted.is_empty() {
+            // `torch.autograd.grad` would import sympy.
+            let engine =
+                Torch::get(py)?.module(py).getattr("autograd")?.getattr("Variable")?.getattr("_execution_engine")?;
+            let options = PyDict::new(py);
+            options.set_item("allow_unreachable", true)?;
+            options.set_item("accumulate_grad", false)?;
+            let leaves = PyTuple::new(py, wanted.iter().map(|input| &self.inputs[*input]))?;
+            let arguments = (PyTuple::new(py, roots)?, PyTuple::new(py, seeds)?, create_graph, create_graph, leaves);
+            let returned = engine.call_method("run_backward", arguments, Some(&options))?.cast_into::<PyTuple>()?;
+            for (&input, gradient) in wanted.iter().zip(returned) {
+                found[input] = Some(gradient).filter(|gradient| !gradient.is_none());
             }
-            Ok(found)
-        };
-        if roots.is_empty() || wanted.is_empty() {
-            return fill_in(found);
         }
-        // `torch.autograd.grad` would import sympy.
-        let engine =
-            Torch::get(py)?.module(py).getattr("autograd")?.getattr("Variable")?.getattr("_execution_engine")?;
-        let options = PyDict::new(py);
-        options.set_item("allow_unreachable", true)?;
-        options.set_item("accumulate_grad", false)?;
-        let leaves = PyTuple::new(py, wanted.iter().map(|input| &self.inputs[*input]))?;
-        let arguments = (PyTuple::new(py, roots)?, PyTuple::new(py, seeds)?, create_graph, create_graph, leaves);
-        let returned = engine.call_method("run_backward", arguments, Some(&options))?.cast_into::<PyTuple>()?;
-        for (&input, gradient) in wanted.iter().zip(returned) {
-            found[input] = Some(gradient).filter(|gradient| !gradient.is_none());
+        // A comparison in place has a gradient of zeros, and the one that is replayed for it has none.
+        for input in wanted {
+            if found[input].is_none() && variant.schedule.outputs[input].is_some() {
+                found[input] = Some(Torch::get(py)?.module(py).call_method1("zeros_like", (&self.inputs[input],))?);
+            }
         }
-        fill_in(found)
+        Ok(found)
     }
 }
 

@@ -113,17 +113,15 @@ fn batch_norm(call: &Call<'_>) -> Option<Types> {
     let statistics = Some(statistics(call, channels, sizes)?);
     // The CPU's fast path asks how its operands are packed, and so the strides of dims of size 1 do not count.
     let is_packed = |ty: &TensorType, format| layout::is_in_format(call.symbols, ty, format);
+    let suggested = layout::suggested_format(call.symbols, input);
     let stays_last = input.device == Device::Cpu
         && matches!(input.sizes.len(), 4 | 5)
-        && !layout::suggests(call.symbols, input, Format::ChannelsLast)
+        && suggested == Format::Contiguous
         && !is_packed(input, Format::Contiguous)
         && is_packed(input, Format::ChannelsLast)
         && call.tensors()[1..].iter().all(|ty| is_packed(ty, Format::Contiguous));
-    let result = if stays_last {
-        layout::formatted(input, input.sizes.clone(), Format::ChannelsLast)
-    } else {
-        call.in_format_of(input, input.sizes.clone())
-    };
+    let result =
+        layout::formatted(input, input.sizes.clone(), if stays_last { Format::ChannelsLast } else { suggested });
     Some(vec![Some(result), statistics.clone(), statistics])
 }
 

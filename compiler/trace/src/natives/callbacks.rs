@@ -187,8 +187,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// An iterable that C code can walk.
     pub(super) fn iterator_for_c(&self, iterable: &Obj<'py>) -> PyResult<Obj<'py>> {
-        // These go in whole, since C code that extends a list by itself must see that it is the same one.
-        if iterable.is_exact_instance_of::<PyList>() || iterable.is_exact_instance_of::<PyTuple>() {
+        if goes_in_whole(iterable) {
             return self.contents(iterable);
         }
         self.handed_to_c(self.iter(iterable)?)
@@ -196,7 +195,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// The same, but its `__iter__` runs only when C code calls it.
     pub(super) fn iterable_for_c(&self, iterable: &Obj<'py>) -> PyResult<Obj<'py>> {
-        if iterable.is_exact_instance_of::<PyList>() || iterable.is_exact_instance_of::<PyTuple>() {
+        if goes_in_whole(iterable) {
             return self.contents(iterable);
         }
         let callee = self.method(&self.known.builtin("iter")?, iterable)?.unbind();
@@ -214,4 +213,9 @@ impl<'py> Tracer<'_, 'py> {
         self.add_note(&wrapper, Note::StandsFor(iterator));
         Ok(wrapper)
     }
+}
+
+/// C code that extends a list by itself must see that it is the same one.
+fn goes_in_whole(iterable: &Obj<'_>) -> bool {
+    iterable.is_exact_instance_of::<PyList>() || iterable.is_exact_instance_of::<PyTuple>()
 }

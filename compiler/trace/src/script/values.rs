@@ -284,13 +284,14 @@ impl<'py> Tracer<'_, 'py> {
         let field = |owner: &Obj<'py>, name: &str| self.build(&owner.getattr(name)?.call_method1("__get__", (value,))?);
         if value.is_instance_of::<PyBaseException>() {
             let owner = self.py.get_type::<PyBaseException>().into_any();
+            let error_args = owner.getattr("args")?.call_method1("__get__", (value,))?;
             // C code may put a named tuple there, which Python code cannot.
-            if !owner.getattr("args")?.call_method1("__get__", (value,))?.is_exact_instance_of::<PyTuple>() {
+            if !error_args.is_exact_instance_of::<PyTuple>() {
                 return Err(self.cannot_rebuild(value));
             }
             self.replay_helper(
                 "fill_exception",
-                &[var, field(&owner, "args")?, field(&owner, "__context__")?, field(&owner, "__cause__")?],
+                &[var, self.build(&error_args)?, field(&owner, "__context__")?, field(&owner, "__cause__")?],
             );
             let traceback = owner.getattr("__traceback__")?.call_method1("__get__", (value,))?;
             if self.origin(&traceback).is_some() {
