@@ -43,6 +43,9 @@ impl Ahead {
 
     #[inline(always)]
     pub fn turn(&mut self) {
+        if self.lines_left == 0 {
+            return;
+        }
         let lines = self.lines_per_turn.min(self.lines_left);
         self.lines_left -= lines;
         for _ in 0..lines {

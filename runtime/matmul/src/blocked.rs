@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use crate::ahead::Ahead;
 use crate::microkernels::{ROWS, TURN, Tile};
-use crate::packing::Panels;
+use crate::packing::{Panels, pack_strips};
 use crate::workspace::{Purpose, Workspace};
-use crate::{Block, Finished, Kernels, Product, even_length, pieces};
+use crate::{Block, Finished, Kernels, Matrix, Product, even_length, pieces};
 
 /// Rows of `left` that are copied or prefetched together: whole strips, and whole vectors.
 pub const BAND: usize = 48;
@@ -90,7 +90,7 @@ pub unsafe fn multiply(kernels: &Kernels, product: &Product, streamed: bool, fin
             let next_band = if band.end < rows { Some((band.end, &span)) } else { next.map(|next| (0, next)) };
             if let Some((top, span @ Span { depth, columns })) = next_band {
                 let block = match left {
-                    Left::Kept if columns.start > 0 => blocked.copy_of_left(top, span).panel(0).transposed(),
+                    Left::Kept if columns.start > 0 => Matrix::dense(blocked.copy_of_left(top, span), depth.len()),
                     _ => product.left.from(top, depth.start),
                 };
                 blocked.ahead[0] = Ahead::new(block, BAND.min(rows - top), depth.len(), turns(band.len()));
@@ -115,10 +115,10 @@ impl Blocked<'_> {
         }
     }
 
-    /// Where the band that starts at `top` is copied to, transposed.
-    fn copy_of_left(&mut self, top: usize, span: &Span) -> Panels {
+    /// Where the strips of the band that starts at `top` are copied to.
+    fn copy_of_left(&mut self, top: usize, span: &Span) -> *mut f32 {
         let offset = if self.left == Left::Kept { top * self.product.depth + BAND * span.depth.start } else { 0 };
-        Panels { data: self.left_copy.floats().wrapping_add(offset), rows: span.depth.len(), width: BAND }
+        self.left_copy.floats().wrapping_add(offset)
     }
 
     unsafe fn pack_right(&mut self, span: &Span) -> Panels {
@@ -136,6 +136,7 @@ impl Blocked<'_> {
     unsafe fn multiply_band(&mut self, band: Range<usize>, span: &Span, panels: Panels) {
         let (kernels, product, depth) = (self.kernels, self.product, span.depth.len());
         let mut left = product.left.from(band.start, span.depth.start);
+        let mut strip_stride = ROWS as isize * left.row;
         let out = product.out.from(band.start, span.columns.start);
         let first_addend = product.addend.map(|addend| addend.from(band.start, span.columns.start));
         let mut addend = if span.depth.start == 0 { first_addend } else { Some(out) };
@@ -144,9 +145,9 @@ impl Blocked<'_> {
             if self.left != Left::InPlace {
                 let copy = self.copy_of_left(band.start, span);
                 if self.left == Left::Copied || span.columns.start == 0 {
-                    (kernels.pack)(left.transposed(), band.len(), copy);
+                    pack_strips(left, band.len(), depth, copy);
                 }
-                left = copy.panel(0).transposed();
+                (left, strip_stride) = (Matrix::dense(copy, ROWS).transposed(), (ROWS * depth) as isize);
             }
             if let Some(strided) = addend.filter(|addend| addend.column != 1) {
                 strided.copy_to(out, band.len(), span.columns.len());
@@ -155,9 +156,16 @@ impl Blocked<'_> {
             let (rows, columns, in_place) = (band.len(), span.columns.len(), self.columns_in_place(span));
             let right = product.right.from(span.depth.start, span.columns.start);
             let whole = Product { batches: 1, rows, columns, depth, left, right, addend, out };
-            multiply_tiles(kernels, &Product { columns: in_place, ..whole }, panels.width, &mut self.ahead);
+            multiply_strips(
+                kernels,
+                &Product { columns: in_place, ..whole },
+                strip_stride,
+                panels.width,
+                &mut self.ahead,
+            );
             let rest = whole.part(&Block { item: 0, rows: 0..rows, columns: in_place..columns });
-            multiply_tiles(kernels, &Product { right: panels.panel(0), ..rest }, depth * panels.width, &mut self.ahead);
+            let rest = Product { right: panels.panel(0), ..rest };
+            multiply_strips(kernels, &rest, strip_stride, depth * panels.width, &mut self.ahead);
         }
     }
 }
@@ -175,18 +183,34 @@ pub fn turns(kernels: &Kernels, rows: usize, columns: usize, depth: usize) -> us
 /// must have unit column stride.
 #[inline]
 pub unsafe fn multiply_tiles(kernels: &Kernels, product: &Product, panel_stride: usize, ahead: &mut [Ahead; 2]) {
-    for strip in pieces(product.rows, ROWS) {
-        for (panel, columns) in pieces(product.columns, kernels.panel_width()).enumerate() {
-            let tile = Tile {
-                depth: product.depth,
-                columns: columns.len(),
-                left: product.left.from(strip.start, 0),
-                right: product.right.from(0, panel * panel_stride),
-                addend: product.addend.map(|addend| addend.from(strip.start, columns.start)),
-                out: product.out.from(strip.start, columns.start),
-            };
+    // SAFETY: as the caller promises.
+    unsafe { multiply_strips(kernels, product, ROWS as isize * product.left.row, panel_stride, ahead) }
+}
+
+/// As [`multiply_tiles`], where `left` is only the first strip, and the others follow it at steps of `strip_stride`.
+unsafe fn multiply_strips(
+    kernels: &Kernels,
+    product: &Product,
+    strip_stride: isize,
+    panel_stride: usize,
+    ahead: &mut [Ahead; 2],
+) {
+    let Product { rows, columns, depth, left, right, addend, out, .. } = *product;
+    let (width, shift) = (kernels.panel_width(), kernels.lanes.ilog2());
+    let mut tile = Tile { depth, columns, left, right, addend, out };
+    for strip in pieces(rows, ROWS) {
+        (tile.right, tile.addend, tile.out) =
+            (right, addend.map(|addend| addend.from(strip.start, 0)), out.from(strip.start, 0));
+        for columns in pieces(columns, width) {
+            tile.columns = columns.len();
             // SAFETY: the tile lies within the caller's matrices.
-            unsafe { kernels.outer[(columns.len() - 1) >> kernels.lanes.ilog2()][strip.len() - 1](&tile, ahead) };
+            unsafe { kernels.outer[(columns.len() - 1) >> shift][strip.len() - 1](&tile, ahead) };
+            tile.right.data = tile.right.data.wrapping_add(panel_stride);
+            tile.out.data = tile.out.data.wrapping_add(width);
+            if let Some(addend) = &mut tile.addend {
+                addend.data = addend.data.wrapping_add(width);
+            }
         }
+        tile.left.data = tile.left.data.wrapping_offset(strip_stride);
     }
 }

@@ -9,6 +9,10 @@ use crate::simd::{Vector, prefetch};
 pub const ROWS: usize = 6;
 /// Steps along the depth between prefetches.
 pub const TURN: usize = 16;
+/// Steps along the depth in one pass of an unrolled loop.
+pub const UNROLL: usize = 4;
+/// Tiles with fewer rows are too rare to be worth the code.
+pub const UNROLLED_ROWS: usize = 4;
 /// Columns in a block of dot products.
 pub const DOT_COLUMNS: usize = 4;
 
@@ -25,34 +29,74 @@ pub struct Tile {
 /// Sums outer products. `right` has whole vectors in each row, and `addend` has unit column stride.
 #[inline(always)]
 pub unsafe fn outer<V: Vector, const R: usize, const W: usize>(tile: &Tile, ahead: &mut [Ahead; 2]) {
+    let Tile { left, right, .. } = *tile;
+    let panel = Matrix { row: (W * V::LANES) as isize, ..right };
+    let is_packed = R >= UNROLLED_ROWS && right.row == panel.row;
+    // Constant strides need no instructions of their own, which counts where another thread shares the core.
+    // SAFETY: each call gets the caller's tile.
+    unsafe {
+        match left {
+            Matrix { column: 1, .. } if is_packed => {
+                sum_tile::<V, R, W, UNROLL>(&Tile { left: Matrix { column: 1, ..left }, right: panel, ..*tile }, ahead)
+            }
+            Matrix { row: 1, column, .. } if is_packed && column == ROWS as isize => {
+                let left = Matrix::dense(left.data, ROWS).transposed();
+                sum_tile::<V, R, W, UNROLL>(&Tile { left, right: panel, ..*tile }, ahead)
+            }
+            _ => sum_tile::<V, R, W, 1>(tile, ahead),
+        }
+    }
+}
+
+/// Adds `STEPS` outer products, and moves the operands past them.
+#[inline(always)]
+pub unsafe fn add_outer<V: Vector, const R: usize, const W: usize, const STEPS: usize>(
+    sums: &mut [[V; W]; R],
+    left: &mut Matrix,
+    right: &mut Matrix,
+) {
+    for step in 0..STEPS {
+        // SAFETY: the caller's operands cover these steps.
+        unsafe {
+            let mut across = [V::splat(0.0); W];
+            for vector in 0..W {
+                across[vector] = V::load(right.from(step, 0).data.add(vector * V::LANES));
+            }
+            for row in 0..R {
+                let factor = V::splat(*left.from(row, step).data);
+                for vector in 0..W {
+                    sums[row][vector] = factor.mul_add(across[vector], sums[row][vector]);
+                }
+            }
+        }
+    }
+    (*left, *right) = (left.from(0, STEPS), right.from(STEPS, 0));
+}
+
+#[inline(always)]
+unsafe fn sum_tile<V: Vector, const R: usize, const W: usize, const STEPS: usize>(tile: &Tile, ahead: &mut [Ahead; 2]) {
     let Tile { depth, columns, mut left, mut right, addend, out } = *tile;
     // SAFETY: the caller's matrices cover `R` rows, and columns that end in the last of `W` vectors.
     unsafe {
         let mut sums = [[V::splat(0.0); W]; R];
-        let (mut done, mut out_row) = (0, 0);
-        while done < depth {
+        for turn in 0..depth / TURN {
             ahead[0].turn();
             ahead[1].turn();
-            if out_row < R {
+            if turn < R {
                 for vector in 0..W {
-                    prefetch(out.from(out_row, 0).data.wrapping_add(vector * V::LANES).cast());
+                    prefetch(out.from(turn, 0).data.wrapping_add(vector * V::LANES).cast());
                 }
-                out_row += 1;
             }
-            for _ in 0..TURN.min(depth - done) {
-                let mut across = [V::splat(0.0); W];
-                for vector in 0..W {
-                    across[vector] = V::load(right.data.add(vector * V::LANES));
-                }
-                for row in 0..R {
-                    let factor = V::splat(*left.from(row, 0).data);
-                    for vector in 0..W {
-                        sums[row][vector] = factor.mul_add(across[vector], sums[row][vector]);
-                    }
-                }
-                (left, right) = (left.from(0, 1), right.from(1, 0));
+            for _ in 0..TURN / STEPS {
+                add_outer::<V, R, W, STEPS>(&mut sums, &mut left, &mut right);
             }
-            done += TURN;
+        }
+        if !depth.is_multiple_of(TURN) {
+            ahead[0].turn();
+            ahead[1].turn();
+            for _ in 0..depth % TURN {
+                add_outer::<V, R, W, 1>(&mut sums, &mut left, &mut right);
+            }
         }
         let last_lanes = columns - (W - 1) * V::LANES;
         for row in 0..R {

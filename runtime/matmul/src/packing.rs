@@ -2,6 +2,7 @@
 #![allow(clippy::needless_range_loop, reason = "constant ranges over register arrays unroll reliably")]
 
 use crate::Matrix;
+use crate::microkernels::ROWS;
 use crate::simd::Vector;
 
 /// Reordering 3 x 3 filters is common enough to get code without branches.
@@ -44,6 +45,22 @@ pub unsafe fn pack<V: Vector, const N: usize>(source: Matrix, columns: usize, pa
                     }
                 }
             }
+        }
+    }
+}
+
+/// Copies strips of [`ROWS`] rows one after another, each a column at a time, so that a strip fills few cache lines.
+pub unsafe fn pack_strips(source: Matrix, rows: usize, depth: usize, target: *mut f32) {
+    let whole = if source.row == 1 { rows / ROWS } else { 0 };
+    // SAFETY: the caller's source covers these rows and this depth, and its target has room for whole strips.
+    unsafe {
+        for step in 0..depth {
+            let (from, to) = (source.from(0, step).data.cast::<[f32; ROWS]>(), target.cast::<[f32; ROWS]>().add(step));
+            (0..whole).for_each(|strip| *to.add(strip * depth) = *from.add(strip));
+        }
+        for top in (whole * ROWS..rows).step_by(ROWS) {
+            let strip = Matrix::dense(target.add(top * depth), ROWS);
+            source.from(top, 0).transposed().copy_to(strip, depth, ROWS.min(rows - top));
         }
     }
 }
@@ -106,13 +123,7 @@ unsafe fn transpose_square<V: Vector, const N: usize>(
                 square[column] = V::load_first(source.from(0, column).data, rows);
             }
         }
-        // Each round rotates the bits of an element's position by one, so these swap its row and column.
-        for _ in 0..N.ilog2() {
-            let before = square;
-            for pair in 0..N / 2 {
-                (square[2 * pair], square[2 * pair + 1]) = before[pair].interleave(before[pair + N / 2]);
-            }
-        }
+        V::transpose(&mut square);
         for row in 0..N {
             if row < rows {
                 let mut values = square[row];

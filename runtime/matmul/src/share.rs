@@ -9,8 +9,8 @@ use crate::{Block, Pool};
 pub const WORK_PER_THREAD: usize = 400 << 10;
 /// Each part fetches and packs its own columns of `right`, at about the cost of this many more rows.
 const ROWS_OF_OVERHEAD: usize = 16;
-/// Likewise it fetches its own rows of `left`.
-const COLUMNS_OF_OVERHEAD: usize = 8;
+/// Likewise it fetches its own rows of `left`. That costs more, as they were mostly just written by other cores.
+const COLUMNS_OF_OVERHEAD: usize = 48;
 
 /// One of `parts` nearly equal ranges of `0..total`, which start at multiples of `unit`.
 pub fn share(total: usize, unit: usize, parts: usize, part: usize) -> Range<usize> {

@@ -7,6 +7,7 @@
 use super::lanes::Lanes;
 use crate::Matrix;
 use crate::ahead::Ahead;
+use crate::microkernels::{UNROLL, UNROLLED_ROWS, add_outer};
 
 /// Scores lie in panels of this many keys, each with all of the block's rows.
 pub const PANEL: usize = 64;
@@ -171,20 +172,23 @@ unsafe fn tiles<V: Lanes, const W: usize>(mut strip: Small, ahead: &mut [Ahead])
 
 #[inline(always)]
 unsafe fn tile<V: Lanes, const R: usize, const W: usize>(tile: &Small) {
-    let Small { depth, mut left, mut right, out, adds, .. } = *tile;
-    let mut sums = [[V::splat(0.0); W]; R];
-    for _ in 0..depth {
-        let mut across = [V::splat(0.0); W];
-        for vector in 0..W {
-            across[vector] = V::load(right.data.add(vector * V::LANES));
+    let Small { depth, mut left, right, out, adds, .. } = *tile;
+    let (mut sums, mut right) = ([[V::splat(0.0); W]; R], right.matrix());
+    let mut rest = depth;
+    if R >= UNROLLED_ROWS && left.column == 1 {
+        for _ in 0..depth / UNROLL {
+            add_outer::<V, R, W, UNROLL>(&mut sums, &mut left, &mut right);
         }
-        for row in 0..R {
-            let factor = V::splat(*left.from(row, 0).data);
-            for vector in 0..W {
-                sums[row][vector] = factor.mul_add(across[vector], sums[row][vector]);
-            }
+        rest %= UNROLL;
+    } else if R >= UNROLLED_ROWS && (left.row, left.column) == (1, PANEL as isize) {
+        left = Matrix::dense(left.data, PANEL).transposed();
+        for _ in 0..depth / UNROLL {
+            add_outer::<V, R, W, UNROLL>(&mut sums, &mut left, &mut right);
         }
-        (left, right) = (left.from(0, 1), right.from(1, 0));
+        rest %= UNROLL;
+    }
+    for _ in 0..rest {
+        add_outer::<V, R, W, 1>(&mut sums, &mut left, &mut right);
     }
     for row in 0..R {
         for vector in 0..W {

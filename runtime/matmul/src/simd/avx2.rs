@@ -39,10 +39,20 @@ impl Vector for __m256 {
     #[inline(always)]
     unsafe fn store_first(self, to: *mut f32, lanes: usize) {
         // Masked stores are very slow on AMD.
-        match lanes {
-            8 => self.store(to),
-            4 => _mm_storeu_ps(to, _mm256_castps256_ps128(self)),
-            _ => _mm256_maskstore_ps(to, first(lanes), self),
+        if lanes == 8 {
+            return self.store(to);
+        }
+        let (mut rest, mut to) = (_mm256_castps256_ps128(self), to);
+        if lanes & 4 != 0 {
+            _mm_storeu_ps(to, rest);
+            (rest, to) = (_mm256_extractf128_ps::<1>(self), to.add(4));
+        }
+        if lanes & 2 != 0 {
+            _mm_storeu_si64(to.cast(), _mm_castps_si128(rest));
+            (rest, to) = (_mm_movehl_ps(rest, rest), to.add(2));
+        }
+        if lanes & 1 != 0 {
+            _mm_store_ss(to, rest);
         }
     }
 
@@ -60,6 +70,23 @@ impl Vector for __m256 {
     unsafe fn interleave(self, other: Self) -> (Self, Self) {
         let (low, high) = (_mm256_unpacklo_ps(self, other), _mm256_unpackhi_ps(self, other));
         (_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high))
+    }
+
+    /// Shuffles that cross the halves of a register are slow, so only the last round has them.
+    #[inline(always)]
+    unsafe fn transpose<const N: usize>(square: &mut [Self; N]) {
+        for _ in 0..2 {
+            let before = *square;
+            for (target, source) in [(0, 0), (2, 1), (4, 4), (6, 5)] {
+                square[target] = _mm256_unpacklo_ps(before[source], before[source + 2]);
+                square[target + 1] = _mm256_unpackhi_ps(before[source], before[source + 2]);
+            }
+        }
+        let before = *square;
+        for row in 0..4 {
+            square[row] = _mm256_permute2f128_ps::<0x20>(before[row], before[row + 4]);
+            square[row + 4] = _mm256_permute2f128_ps::<0x31>(before[row], before[row + 4]);
+        }
     }
 
     #[inline(always)]

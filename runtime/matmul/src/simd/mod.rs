@@ -32,6 +32,19 @@ pub trait Vector: Copy {
     unsafe fn interleave(self, other: Self) -> (Self, Self);
     /// The first lanes get the sum of each vector's lanes, each added in the same order.
     unsafe fn sum_each(vectors: [Self; DOT_COLUMNS]) -> Self;
+
+    /// `N` is the number of lanes.
+    #[inline(always)]
+    unsafe fn transpose<const N: usize>(square: &mut [Self; N]) {
+        // Each round rotates the bits of an element's position by one, so these swap its row and column.
+        for _ in 0..N.ilog2() {
+            let before = *square;
+            for pair in 0..N / 2 {
+                // SAFETY: the caller has the instruction set.
+                (square[2 * pair], square[2 * pair + 1]) = unsafe { before[pair].interleave(before[pair + N / 2]) };
+            }
+        }
+    }
 }
 
 type Outer = unsafe fn(&Tile, &mut [Ahead; 2]);
