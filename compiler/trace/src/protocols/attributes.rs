@@ -128,6 +128,10 @@ impl<'py> Tracer<'_, 'py> {
 
     /// The dict that holds an object's own attributes, if its class gives it one.
     pub fn instance_dict(&self, object: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
+        // A symbol has attributes of its own, and the number that it stands for has none.
+        if self.is_symbolic_number(object) {
+            return Ok(None);
+        }
         if let Some(path) = self.origin(object).filter(|_| self.native_name(object).is_none()) {
             if is_kind(object, &self.known.thread_local) {
                 return self.read(self.reading_method(
@@ -198,10 +202,6 @@ impl<'py> Tracer<'_, 'py> {
             args.positional.extend(value.cloned());
             let method = self.special(&descriptor, if value.is_some() { "__set__" } else { "__delete__" })?;
             return self.call(&method.ok_or_else(|| self.missing_attribute(object, name))?, args).map(drop);
-        }
-        // A symbol has attributes of its own, and the number that it stands for has none.
-        if self.is_symbolic_number(object) {
-            return Err(self.missing_attribute(object, name));
         }
         let key = self.text(name);
         match self.instance_dict(object)? {
