@@ -304,3 +304,41 @@ def test_stall_ms_is_one_budget_for_all_the_sites_of_a_call(quick):
         print(json.dumps({"value": compiled(torch.ones(1)).item(), "in_time": in_time}))
     """)
     assert (report["value"], report["in_time"]) == (3, [True])
+
+
+def test_no_collection_eats_into_the_wait_for_a_trace(quick):
+    # The tracer really imports this module.
+    quick.write("littering.py", "import __main__ as m; m.busy = True; [[] for _ in range(50_000)]; m.busy = False")
+    report = quick.run("""
+        import gc, json, torch, stoker
+        def function(x):
+            import littering
+            return x + 1
+        busy, collections = False, []
+        gc.set_threshold(500, 9, 8)
+        gc.callbacks.append(lambda phase, _: collections.append(phase) if busy else None)
+        stoker.compile(function, stall_ms=60_000)(torch.ones(2))
+        print(json.dumps({"collections": collections, "threshold": gc.get_threshold()[:2]}))
+    """)
+    assert report == {"collections": [], "threshold": [500, 9], "stderr": ""}
+
+
+def test_a_trace_leaves_no_openmp_thread_behind(quick):
+    # The tracer really imports this module.
+    quick.write("busy.py", "import __main__, torch; torch.ones(1 << 20).sum(); __main__.during = __main__.tracers()")
+    report = quick.run("""
+        import json, os, subprocess, time, torch, stoker
+        def tracers():
+            names = subprocess.getoutput(f"cat /proc/{os.getpid()}/task/*/comm")
+            return names.split().count("stoker-tracer")
+        def function(x):
+            import busy
+            return x + 1
+        torch.set_num_threads(2)
+        stoker.compile(function, background=False)(torch.ones(2))
+        deadline = time.monotonic() + 20
+        while tracers() >= during and time.monotonic() < deadline:
+            time.sleep(0.01)
+        print(json.dumps({"ended": during - tracers()}))
+    """)
+    assert report["ended"] >= 1

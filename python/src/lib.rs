@@ -6,6 +6,7 @@
 mod call;
 mod callable;
 mod checkpoint;
+mod collector;
 mod commands;
 mod counters;
 mod devices;

@@ -16,7 +16,7 @@ use crate::options::{Options, Policy};
 use crate::process::Process;
 use crate::site::{Site, StoredGuards};
 use crate::variant::{Origin, Variant};
-use crate::{Obj, Unsupported, gil, notices, report, signals};
+use crate::{Obj, Unsupported, collector, gil, notices, report, signals};
 
 /// Bounds the plans that callables make at one site between them, as each new wrapper has a limit of its own.
 const SITE_LIMIT: usize = 64;
@@ -124,7 +124,7 @@ impl Miss<'_, '_> {
             if self.must_not_race() || tracing == Tracing::OnCallersThread {
                 patience = Patience(None);
             }
-            let submit = || self.submit(tracing, &patience);
+            let submit = || collector::postponing(self.py, || self.submit(tracing, &patience));
             let submitted =
                 if tracing == Tracing::OnCallersThread { signals::deferring(self.py, submit) } else { submit() };
             match submitted? {

@@ -224,7 +224,14 @@ impl Stages for Compiler {
     fn trace(&self, job: &Arc<Job>) -> Result<Option<Capture>, Fault> {
         let (process, errand_job) = (self.process, job.clone());
         let work = move || attach(process, |py| trace(py, &errand_job));
-        let traced = if job.tracing == Tracing::OnCallersThread { job.caller.borrow_thread(work)? } else { work() };
+        let traced = if job.tracing == Tracing::OnCallersThread {
+            job.caller.borrow_thread(work)?
+        } else {
+            let traced = work();
+            // Operators without a rule have run for real.
+            attach(process, |py| stoker_torch::Torch::get(py).map_err(fault))?.end_own_pool();
+            traced
+        };
         match traced {
             // What failed may be a state that existed only for a moment, so it gets another try.
             Err(_) if !job.caller.is_parked() => attach(self.process, |py| {

@@ -6,6 +6,7 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::Torch;
+use crate::symbols::Loaded;
 
 /// libgomp's pool does not survive a fork, and a child that uses it can hang.
 static FORKED: AtomicBool = AtomicBool::new(false);
@@ -38,6 +39,20 @@ impl Torch {
     pub fn threads(&self) -> usize {
         // SAFETY: it only reads OpenMP's setting.
         if FORKED.load(Ordering::Relaxed) { 1 } else { unsafe { (self.symbols.threads)() }.max(1) as usize }
+    }
+
+    /// Ends the OpenMP threads that the calling thread has started.
+    ///
+    /// While a process has more of them than cores, libgomp lets none spin, and each parallel step must wake its own.
+    pub fn end_own_pool(&self) {
+        const SOFT: i32 = 1;
+        let Ok(library) = Loaded::open() else { return };
+        // SAFETY: this is its signature in OpenMP 5, and the caller is outside any parallel region.
+        unsafe {
+            if let Some(pause) = library.function::<unsafe extern "C" fn(i32) -> i32>("omp_pause_resource_all") {
+                pause(SOFT);
+            }
+        }
     }
 
     /// Runs `task(0)` to `task(tasks - 1)`, each thread taking a consecutive share. They may not wait for each other.
