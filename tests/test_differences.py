@@ -216,3 +216,7 @@ def test_an_iterator_that_was_passed_in_moves_before_its_list_changes(change):
 @pytest.mark.parametrize("change", ["queue.append(0)", "group.add(9)"])
 def test_an_iterator_still_notices_a_change_that_came_before_a_break(change):
     assert_agrees(f"items = iter({change.split('.')[0]})\n{change}\nopaque(0)\nreturn next(items)")
+
+
+def test_a_huge_multiple_of_a_symbol_that_is_zero_does_not_wrap_around():
+    assert_agrees("big = m * 2 * 2**62\nreturn big * 0, big > 0, big < 0", "m = 0", "m = 1", "m = -1")

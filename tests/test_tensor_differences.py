@@ -131,3 +131,42 @@ def test_a_small_volume_is_told_by_its_first_four_dims():
 def test_second_derivatives_reach_a_float64_scalar_through_float32():
     arguments = "tensor(261, [6, 4, 6], order=[2, 0, 1]), tensor(693, [], 'float64', grad='inner')"
     assert_agrees("return [0, torch.fmod(y, x)]", arguments, backward="second", outcomes=("compiled", "undecided"))
+
+
+@pytest.mark.parametrize("write", ["z.sigmoid_()", "z[0].mul_(2)", "base.mul_(2)"])
+def test_gradients_go_round_the_hook_of_a_view_that_was_written(write):
+    assert_agrees(
+        f"base = x * y\nz = base.flatten()\nz.register_hook(lambda g: g * 3)\n{write}\nreturn [z + 1]", LEAVES
+    )
+
+
+@pytest.mark.parametrize("prepare", [torch.flatten, torch.clone])
+def test_a_hook_that_comes_with_a_written_input_runs_only_where_it_does_in_eager(prepare):
+    def gradient(function, hooked):
+        x = torch.ones(2, 3, requires_grad=True)
+        z = prepare(x * 2)
+        if hooked:
+            z.register_hook(lambda g: g * 3)
+        return torch.autograd.grad(function(z).sum(), x)
+
+    def write(z):
+        return z.sigmoid_() + 1
+
+    compiled = stoker.compile(write, background=False)
+    for hooked in False, True, False:
+        torch.testing.assert_close(gradient(compiled, hooked), gradient(write, hooked))
+
+
+@pytest.mark.parametrize("classes", [3, -1])
+def test_one_hot_has_plain_strides_in_dims_of_length_one(classes):
+    body = f"return [F.one_hot(x[..., ::2], {classes})]"
+    assert_agrees(body, "tensor(1, [3, 1, 2], 'int64', order=[2, 0, 1], below=3), None", backward="none")
+
+
+def test_batch_norm_has_the_true_gradient_where_eager_mistakes_the_layout():
+    def norm(x):
+        return torch.nn.functional.batch_norm(x, None, None, training=True)
+
+    x, tangent = torch.empty_strided([3, 3, 33, 1], [99, 1, 3, 1]).normal_().requires_grad_(), torch.randn(3, 3, 33, 1)
+    got = torch.autograd.grad(stoker.compile(norm, background=False)(x), x, tangent)
+    torch.testing.assert_close(got, torch.autograd.grad(norm(x.contiguous()), x, tangent))

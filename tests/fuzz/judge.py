@@ -98,6 +98,19 @@ def telling_parts(got: Any, want: Any) -> tuple[str, str]:
     return f"{got[worst].item()} at {list(worst)} of {list(got.shape)}", str(want[worst].item())
 
 
+def is_eagers_fault(case: Case, got: Run, want: Run) -> bool:
+    """Whether only gradients differ, and eager gives stoker's once its inputs are in row-major order."""
+    plain = Run(case, row_major=True)
+    for step, position, mine, _ in differences(got, want):
+        rivals = plain.facts[step][position : position + 1]
+        if not (mine[0].startswith("gradient") and rivals and is_close(mine[1], rivals[0][1])):
+            return False
+    return not any(
+        isinstance(fact[1], torch.Tensor) and not fact[0].startswith("gradient")
+        for *_, fact in differences(plain, want)
+    )
+
+
 def compare(case: Case, got: Run, want: Run) -> Verdict | None:
     others: list[Run] = []
     doubt = None
@@ -118,6 +131,8 @@ def compare(case: Case, got: Run, want: Run) -> Verdict | None:
             doubt = Verdict("undecided", "eager's values are not finite")
         elif apart <= MARGIN * spread:
             doubt = Verdict("undecided", "rounding moves eager's own result as far")
+        elif is_eagers_fault(case, got, want):
+            return Verdict("undecided", "eager's gradients change with its inputs' strides, though its results do not")
         else:
             ours, eagers = telling_parts(mine[1], theirs[1])
             shown = f"{mine[0]}: {ours}\n    eager has {theirs[0]}: {eagers}"

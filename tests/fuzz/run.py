@@ -36,8 +36,8 @@ def code_of(source: str) -> types.CodeType:
 
 
 class Run:
-    def __init__(self, case: Case, compiled: bool = False) -> None:
-        self.compiled = compiled
+    def __init__(self, case: Case, compiled: bool = False, row_major: bool = False) -> None:
+        self.compiled, self.row_major = compiled, row_major
         self.facts: list[list[Fact]] = []
         self.leaves: list[torch.Tensor] = []
         module = sys.modules["generated"] = types.ModuleType("generated")
@@ -104,7 +104,8 @@ class Run:
             values = (values * 2).abs().floor()
         gap = form.get("gap", 0) if shape else 0
         wider = [*shape[:-1], shape[-1] + 2 * gap] if gap else shape
-        made = torch.empty_permuted(wider, form.get("order", [*range(len(shape))]), dtype=kind).fill_(99)
+        order = [*range(len(shape))]
+        made = torch.empty_permuted(wider, order if self.row_major else form.get("order", order), dtype=kind).fill_(99)
         made = (made[..., gap:-gap] if gap else made).copy_(values).detach()
         if form.get("grad"):
             self.leaves.append(made.requires_grad_())

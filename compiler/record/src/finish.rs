@@ -116,6 +116,7 @@ impl<'py> Closer<'_, 'py> {
             (tape.storage(storage).input, tape.storage(storage).whole)
         };
         if let (None, &[only]) = (input, tensors)
+            && !self.session.tape().hooked_views.contains(&only)
             && layout::is_dense(symbols, &self.operand(only).ty)
         {
             let output = Output::Is(Base::Result(self.add_result(only)));

@@ -99,6 +99,8 @@ pub struct Tape {
     /// Families with several of the caller's tensors in them. No guard keeps other tensors apart from these.
     pub overlapping: FxHashSet<StorageId>,
     pub written: FxHashSet<StorageId>,
+    /// Tensors with hooks that may be views. After a write, eager's gradients go round such a hook.
+    pub hooked_views: Vec<TensorId>,
     /// The storage offset of each of the caller's tensors, and whether the plan depends on it.
     pub offsets: BTreeMap<TensorId, (i64, bool)>,
     /// The current call has a segment to itself.
@@ -133,6 +135,7 @@ impl Tape {
             call_has_effects: false,
             first_temporary: 0,
             overlapping: FxHashSet::default(),
+            hooked_views: Vec::new(),
             written: FxHashSet::default(),
             offsets: BTreeMap::new(),
             is_isolated: false,
@@ -298,6 +301,10 @@ impl Tape {
         self.read(self.window_of(tensor))
     }
 
+    pub fn is_view(&self, tensor: TensorId) -> bool {
+        self.storage(self.storage_of(tensor)).owner != Some(tensor)
+    }
+
     pub fn family_of(&self, tensor: TensorId) -> StorageId {
         self.storage(self.storage_of(tensor)).family
     }
@@ -370,6 +377,9 @@ impl Tape {
         }
         if storage.input.is_some() && self.in_backward {
             return unsupported("a backward that writes to an input");
+        }
+        if self.hooked_views.iter().any(|view| self.family_of(*view) == storage.family) {
+            return unsupported("a write to a view that has a hook");
         }
         let is_exposed = self.overlapping.contains(&storage.family) && !self.is_isolated;
         if storage.input.is_some() && (is_exposed || self.rivals(id).next().is_some()) {

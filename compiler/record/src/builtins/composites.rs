@@ -45,10 +45,9 @@ impl<'py> Invocation<'_, 'py> {
             return unsupported("as_strided beyond the tensor that its argument is a view of");
         }
         let window = (size, stride, to_python(py, symbols, &Number::Int(offset))?);
-        let contiguous =
-            [("memory_format", session.torch.module(py).getattr("contiguous_format")?)].into_py_dict(py)?;
+
         Session::record(self.this, || match name {
-            "as_strided_copy" => object.call_method1("as_strided", window)?.call_method("clone", (), Some(&contiguous)),
+            "as_strided_copy" => self.contiguous_copy(&object.call_method1("as_strided", window)?),
             _ => object.call_method1(name, window),
         })
         .map(Some)
@@ -103,8 +102,8 @@ impl<'py> Invocation<'_, 'py> {
         Session::record(self.this, || {
             let options = [("device", classes.getattr("device")?)].into_py_dict(py)?;
             let columns = torch.call_method("arange", (width,), Some(&options))?;
-            let rows = classes.call_method0("contiguous")?.call_method1("unsqueeze", (-1,))?;
-            rows.call_method1("eq", (columns,))?.call_method0("long").map(Some)
+            let hot = classes.call_method1("unsqueeze", (-1,))?.call_method1("eq", (columns,))?;
+            self.contiguous_copy(&hot.call_method0("long")?).map(Some)
         })
     }
 

@@ -4,7 +4,7 @@ mod composites;
 mod products;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyFloat, PyList, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict, PyFloat, PyList, PyTuple};
 use stoker_ir::{Cond, DType, Size};
 
 use crate::arguments::{Operand, category, generator_position, requires_grad};
@@ -139,11 +139,17 @@ impl<'py> Invocation<'_, 'py> {
         Session::record(self.this, || self.callable.call(args, self.kwargs)).map(Some)
     }
 
+    /// Unlike `contiguous`, this also sets the strides of dims of length 1.
+    fn contiguous_copy(&self, tensor: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let format = self.this.get().torch.module(tensor.py()).getattr("contiguous_format")?;
+        tensor.call_method("clone", (), Some(&[("memory_format", format)].into_py_dict(tensor.py())?))
+    }
+
     /// torch skips the check of the classes for a tensor that has no data, and gives its result other strides.
     fn checked_one_hot(&self, classes: &Obj<'py>) -> Result<Obj<'py>, Failure> {
         let torch = self.this.get().torch.module(classes.py());
         Session::record(self.this, || {
-            let result = self.callable.call(self.args, self.kwargs)?.call_method0("contiguous")?;
+            let result = self.contiguous_copy(&self.callable.call(self.args, self.kwargs)?)?;
             let below = classes.call_method1("lt", (result.call_method1("size", (-1,))?,))?;
             let valid = classes.call_method1("ge", (0,))?.call_method1("logical_and", (below,))?;
             torch.call_method1("_assert_async", (valid.call_method0("all")?,))?;

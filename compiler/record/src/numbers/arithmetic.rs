@@ -102,8 +102,14 @@ impl Math<'_> {
         if self.overflow == Overflow::Ignored {
             return Some(());
         }
-        let (a, b) = (self.symbols.magnitude(left), self.symbols.magnitude(right));
-        if if op == RealBinary::Mul { a.saturating_mul(b) } else { a + b } <= i64::MAX.into() {
+        let fits =
+            |a: i128, b: i128| if op == RealBinary::Mul { a.saturating_mul(b) } else { a + b } <= i64::MAX.into();
+        // A coefficient may overflow though the value does not, as when a symbol is zero.
+        let weight = |size: &Size| size.terms().iter().map(|term| i128::from(term.coefficient).abs()).sum();
+        if !fits(weight(left), weight(right)) {
+            return None;
+        }
+        if fits(self.symbols.magnitude(left), self.symbols.magnitude(right)) {
             return Some(());
         }
         let estimate = binary(op, &Real::FromInt(left.clone()), &Real::FromInt(right.clone()));

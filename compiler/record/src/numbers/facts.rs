@@ -58,7 +58,8 @@ impl Affine {
         let (constant, terms): (Vec<Term>, Vec<Term>) = size.terms().into_iter().partition(|t| t.factors.is_empty());
         let sign = terms.first().map_or(1, |term| term.coefficient.signum());
         let scale = terms.iter().fold(0, |common, term| gcd(term.coefficient, common)).max(1) * sign;
-        let core = Size::from_terms(terms.into_iter().map(|t| Term { coefficient: t.coefficient / scale, ..t }));
+        let core =
+            Size::from_terms(terms.into_iter().map(|t| Term { coefficient: t.coefficient.wrapping_div(scale), ..t }));
         Affine { core, scale, constant: constant.first().map_or(0, |term| term.coefficient) }
     }
 

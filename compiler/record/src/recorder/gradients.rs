@@ -67,6 +67,14 @@ impl Recorder {
         Ok(PyTuple::new(py, found.iter().map(|gradient| self.handle_of(gradient)))?.into_any())
     }
 
+    /// Notes that a tensor has been given a hook. One of the caller's may be a view, whatever its stand-in is.
+    pub fn note_hook(&self, tensor: &Obj<'_>, is_callers: bool) {
+        let mut tape = self.session.get().tape();
+        if let Some(id) = tape.find(tensor).filter(|id| is_callers || tape.is_view(*id)) {
+            tape.hooked_views.push(id);
+        }
+    }
+
     /// Makes a tensor of an earlier segment a leaf that does or does not require grad, as the script has just done.
     pub fn retrack(&self, tensor: &Obj<'_>, wanted: bool) -> Result<(), Failure> {
         let this = self.session.bind(tensor.py());

@@ -191,6 +191,15 @@ fn written_inputs(builder: &Builder<'_>, recording: &Recording, guards: &mut Gua
             let is_leaf = tensor.getattr("is_leaf").and_then(|is_leaf| is_leaf.is_truthy()).unwrap_or(true);
             guards.checks.push((Path::new(guards.paths.len()), Check::Equals(Literal::Bool(is_leaf))));
             guards.paths.push(Access::Field(*path, "is_leaf".to_owned()));
+            if !is_leaf {
+                // Eager's gradients go round the hooks of a view that was written, and those of a graph cannot.
+                let is_none = |name: &&str| tensor.getattr(*name).is_ok_and(|value| value.is_none());
+                let Some(absent) = ["_backward_hooks", "_base"].into_iter().find(is_none) else {
+                    return Err((breaks::TENSOR_OPERATION, "a write to a view that has a hook".to_owned()));
+                };
+                guards.checks.push((Path::new(guards.paths.len()), Check::Equals(Literal::None)));
+                guards.paths.push(Access::Field(*path, absent.to_owned()));
+            }
         }
         paths.push(*path);
     }

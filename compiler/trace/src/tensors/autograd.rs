@@ -52,7 +52,9 @@ impl<'py> Tracer<'_, 'py> {
 
     /// `Tensor.register_hook`. The hook itself is supplied last, when all that it refers to can be rebuilt.
     pub fn register_hook(&self, tensor: &Obj<'py>, hook: &Obj<'py>) -> PyResult<Obj<'py>> {
+        self.recorder.note_hook(tensor, self.origin(tensor).is_some());
         let registered = self.attach_to("register_late_hook", tensor)?;
+
         let late = self.placeholder(self.part_of(registered, 0))?;
         self.replay(Callee::Global("stoker._replay", "supply_hook"), Args::of(&[&late, hook]));
         self.placeholder(self.part_of(registered, 1))
