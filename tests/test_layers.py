@@ -132,3 +132,31 @@ def test_tuned_products_give_eagers_values():
 
     shapes = (20, 96), (130, 96), (130, 7)
     check(function, *((torch.randn(shape) / 4).requires_grad_() for shape in shapes), mode="max-autotune")
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic": True}, {"options": {"freezing": True}}])
+@pytest.mark.parametrize(
+    ("first_taps", "taps", "stride", "padding", "dilation"),
+    [(1, 3, 1, 1, 1), (1, 3, 2, 0, 1), (3, 5, 2, 2, 1), (1, 2, 3, 4, 2), (1, 1, 3, 0, 1)],
+)
+@torch.no_grad()
+def test_a_depthwise_layer_that_is_fed_row_by_row_gives_the_same_bits(
+    first_taps, taps, stride, padding, dilation, options
+):
+    model = nn.Sequential(
+        *(nn.Conv2d(5, 42, first_taps), nn.BatchNorm2d(42), nn.ReLU()),
+        *(nn.Conv2d(42, 42, taps, stride, padding, dilation, groups=42), nn.BatchNorm2d(42), nn.Hardswish()),
+    )
+    images = torch.randn(3, 5, 75, 61).contiguous(memory_format=torch.channels_last)
+    compiled = stoker.compile(with_statistics(model), background=False, fullgraph=True, **options)
+    assert_same(compiled(images), model(images))
+    # Under the profiler each step runs alone.
+    with torch.profiler.profile():
+        apart = compiled(images)
+    before = torch.get_num_threads()
+    try:
+        for threads in (1, 3, 16):
+            torch.set_num_threads(threads)
+            assert torch.equal(compiled(images), apart)
+    finally:
+        torch.set_num_threads(before)

@@ -73,6 +73,9 @@ pub struct Epilogue {
     pub kept: bool,
     /// A buffer of the result's size that the kernel writes, and that is worth fetching while the result is computed.
     pub target: Option<usize>,
+    /// The next step is a depthwise convolution, and the only one to read `target`, which so need never exist whole.
+    /// The kernel checks nothing and writes nothing else, and each point writes the run that it reads.
+    pub feeds_next: bool,
 }
 
 /// A way to multiply float32 matrices that was timed and found faster than the rules' choice.
@@ -154,6 +157,10 @@ pub enum Step {
 }
 
 impl Step {
+    pub fn epilogue(&self) -> Option<&Epilogue> {
+        if let Step::Kernel(launch) = self { launch.epilogue.as_ref() } else { None }
+    }
+
     /// Each buffer that it reads or writes, once.
     pub fn buffers(&self) -> Vec<BufferId> {
         let mut buffers = Vec::new();
@@ -198,18 +205,17 @@ pub struct Program {
 }
 
 impl Program {
-    /// By step, the buffers that must exist while it runs. An epilogue and its producer run as one.
+    /// By step, the buffers that must exist while it runs. An epilogue runs as one with its producer and what it feeds.
     pub fn buffers_in_use(&self) -> Vec<Vec<BufferId>> {
-        let mut used: Vec<Vec<BufferId>> = self.steps.iter().map(Step::buffers).collect();
-        for (position, step) in self.steps.iter().enumerate().skip(1) {
-            if matches!(step, Step::Kernel(Launch { epilogue: Some(_), .. })) {
-                let mut both = used[position - 1..=position].concat();
-                both.sort_unstable();
-                both.dedup();
-                (used[position - 1], used[position]) = (both.clone(), both);
-            }
-        }
-        used
+        let run_as_one =
+            |step: &Step, next: &Step| next.epilogue().is_some() || step.epilogue().is_some_and(|it| it.feeds_next);
+        let for_each_step = |steps: &[Step]| {
+            let mut all: Vec<BufferId> = steps.iter().flat_map(Step::buffers).collect();
+            all.sort_unstable();
+            all.dedup();
+            vec![all; steps.len()]
+        };
+        self.steps.chunk_by(run_as_one).flat_map(for_each_step).collect()
     }
 }
 

@@ -8,6 +8,7 @@ use std::ops::Range;
 use crate::ahead::Ahead;
 use crate::blocked::{multiply_tiles, turns};
 use crate::convolution::{Form, dense, depthwise};
+use crate::method::Method;
 use crate::microkernels::ROWS;
 use crate::packing::Panels;
 use crate::share::Work;
@@ -185,6 +186,15 @@ impl Kernels {
 impl Layer<'_> {
     pub(crate) fn packed_floats(&self) -> usize {
         self.depth * self.columns.next_multiple_of(self.width)
+    }
+
+    /// Whether it sums in the same order when it goes by bands. The number of threads, which has a say in that, must
+    /// change no bits.
+    pub(crate) fn sums_alike(&self, kernels: &Kernels, packed: Option<&Packed>) -> bool {
+        match self.kind {
+            Kind::Product(product) => packed.is_some() || product.method(kernels) == Method::Blocked,
+            Kind::Dense(_) | Kind::Depthwise(_) => true,
+        }
     }
 
     /// The multiplications of a product that take as long as one element of the output.

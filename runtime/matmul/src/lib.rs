@@ -10,6 +10,7 @@ mod blocked;
 mod convolution;
 mod dots;
 mod epilogue;
+mod feeder;
 mod layer;
 mod method;
 mod microkernels;
@@ -24,6 +25,7 @@ use std::ops::Range;
 pub use attention::{Attention, Gradient, PerHead, Softmax};
 pub use convolution::{Axis, Convolution, Wanted};
 pub use epilogue::Epilogue;
+pub use feeder::Feeder;
 pub use layer::{Layer, Packed};
 pub use simd::Kernels;
 

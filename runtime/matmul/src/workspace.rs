@@ -13,10 +13,12 @@ pub enum Purpose {
     Out,
     /// A convolution's operand on its way to or from a product.
     Staging,
+    /// The weights of a layer that feeds another.
+    Feeder,
 }
 
 thread_local! {
-    static SPARE: [Cell<Vec<Line>>; 4] = const { [const { Cell::new(Vec::new()) }; 4] };
+    static SPARE: [Cell<Vec<Line>>; 5] = const { [const { Cell::new(Vec::new()) }; 5] };
 }
 
 /// Goes back to its thread when dropped.

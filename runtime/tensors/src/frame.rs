@@ -68,10 +68,14 @@ impl Memory<'_> {
     }
 
     pub fn run(&mut self, steps: &[Native]) -> Result<(), Failure> {
-        for step in steps {
+        let mut steps = steps.iter();
+        while let Some(step) = steps.next() {
             match step {
                 Native::Kernel(launch) => launch.run(self)?,
-                Native::Layer(layer) => layer.run(self)?,
+                Native::Layer(layer) => match steps.as_slice() {
+                    [Native::Layer(next), ..] if layer.feed(next, self)? => _ = steps.next(),
+                    _ => layer.run(self)?,
+                },
                 Native::Attention(attention) => crate::attention::run(attention, self),
                 Native::Cuda(launch) => launch.run(self)?,
                 Native::Mask(mask) => mask.run(self)?,

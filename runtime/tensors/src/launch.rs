@@ -104,15 +104,15 @@ impl Launch {
         running.finish()
     }
 
-    /// For an epilogue, which finds the buffer at position `moving` in another place for each part.
-    pub fn in_parts<'a>(&'a self, memory: &'a Memory<'_>, moving: usize) -> Parts<'a> {
+    /// For an epilogue, which finds some buffers in another place for each part.
+    pub fn in_parts<'a>(&'a self, memory: &'a Memory<'_>) -> Parts<'a> {
         let Memory { numbers, data, bindings, .. } = memory;
         let reals = self.parameters.reals.iter().map(|real| real.eval(bindings)).collect();
         Parts {
             points: numbers[self.parameters.points] as usize,
             running: self.running(numbers),
             arguments: Arguments { buffers: self.addresses(data, numbers).collect(), reals },
-            moving: (moving, numbers[self.parameters.buffers[moving].1] as isize),
+            numbers,
         }
     }
 }
@@ -153,8 +153,7 @@ pub(crate) struct Parts<'a> {
     pub points: usize,
     running: Running<'a>,
     arguments: Arguments,
-    /// A position among the buffers, and the launch's offset into that one.
-    moving: (usize, isize),
+    numbers: &'a [i64],
 }
 
 impl Parts<'_> {
@@ -162,12 +161,16 @@ impl Parts<'_> {
         self.arguments.buffers[buffer]
     }
 
-    pub fn run(&self, points: Range<usize>, start: *const u8) {
+    /// `moved` has positions among the buffers, each with where that one starts.
+    pub fn run(&self, points: Range<usize>, moved: &[(usize, *const f32)]) {
         thread_local!(static OWN: RefCell<Arguments> = RefCell::default());
         OWN.with_borrow_mut(|own| {
             own.buffers.clone_from(&self.arguments.buffers);
             own.reals.clone_from(&self.arguments.reals);
-            own.buffers[self.moving.0] = start.wrapping_offset(self.moving.1).cast_mut().cast();
+            for &(position, start) in moved {
+                let offset = self.numbers[self.running.launch.parameters.buffers[position].1] as isize;
+                own.buffers[position] = start.wrapping_byte_offset(offset).cast_mut().cast();
+            }
             self.running.run(own, (points.start as i64, points.end as i64));
         });
     }

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use stoker_ir::program::{self, Convolved, Place, Program, Sliding, Step};
-use stoker_matmul::{Kernels, Packed, Pool};
+use stoker_matmul::{Feeder, Kernels, Packed, Pool};
 
 use crate::convolution::Convolution;
 use crate::failure::Failure;
@@ -27,6 +27,7 @@ pub(crate) struct Epilogue {
     pub elements_per_point: Number,
     pub kept: bool,
     pub target: Option<usize>,
+    pub feeds_next: bool,
 }
 
 pub(crate) struct Layer {
@@ -69,18 +70,54 @@ impl Layer {
         self.epilogue.as_ref().map_or(Ok(()), |epilogue| epilogue.launch.run(memory))
     }
 
+    /// Runs this and the next layer as one, if it feeds that and doing so pays. Otherwise neither has run.
+    pub fn feed(&self, next: &Layer, memory: &Memory<'_>) -> Result<bool, Failure> {
+        let Some(Epilogue { launch, buffer, elements_per_point, target: Some(target), feeds_next: true, .. }) =
+            &self.epilogue
+        else {
+            return Ok(false);
+        };
+        let (mut operands, mut next_operands, parts) = (None, None, launch.in_parts(memory));
+        let Some((layer, packed)) = self.prepare(memory, &mut operands) else { return Ok(false) };
+        let Some((next_layer, next_packed)) = next.prepare(memory, &mut next_operands) else { return Ok(false) };
+        let feeder = Feeder {
+            layer: &layer,
+            packed,
+            elements_per_point: memory.numbers[*elements_per_point] as usize,
+            run: &|points, result, fed| parts.run(points, &[(*buffer, result), (*target, fed)]),
+        };
+        let ran = next.run_with_epilogue(memory, &next_layer, next_packed, Some(&feeder))?;
+        parts.finish().map(|()| ran)
+    }
+
     /// Whether the epilogue has run too. `None` if nothing has.
     fn run_as_layer(&self, memory: &Memory<'_>) -> Result<Option<bool>, Failure> {
-        let (kernels, operands);
-        kernels = Kernels::best();
+        let mut operands = None;
+        let Some((layer, packed)) = self.prepare(memory, &mut operands) else { return Ok(None) };
+        if self.run_with_epilogue(memory, &layer, packed, None)? {
+            return Ok(Some(true));
+        }
+        let pool = Pool { threads: memory.threads, run: &|tasks, task| memory.torch.parallel(tasks, task) };
+        Ok(packed.map(|packed| {
+            // SAFETY: this is what the step promises, and the slot is this layer's.
+            unsafe { Kernels::best().run_packed(&layer, packed, pool) };
+            false
+        }))
+    }
+
+    /// Packs frozen weights at their first use. `operands` is a place for a convolution's.
+    fn prepare<'a>(
+        &self,
+        memory: &'a Memory<'_>,
+        operands: &'a mut Option<stoker_matmul::Convolution>,
+    ) -> Option<(stoker_matmul::Layer<'a>, Option<&'a Packed>)> {
+        let kernels = Kernels::best();
         let layer = match &self.producer {
-            Producer::Product(product) => product.in_float32(memory).and_then(|it| kernels.product_layer(&it)),
+            Producer::Product(product) => kernels.product_layer(&product.in_float32(memory)?),
             Producer::Convolution(convolution) => {
-                operands = convolution.operands(memory);
-                kernels.convolution_layer(&operands)
+                kernels.convolution_layer(operands.insert(convolution.operands(memory)))
             }
-        };
-        let Some(layer) = layer else { return Ok(None) };
+        }?;
         let packed = self.slot.and_then(|slot| memory.packed.get(slot)).and_then(|slot| {
             if slot.get().is_none() {
                 // No lock is held meanwhile, since a fork could leave it held.
@@ -89,26 +126,32 @@ impl Layer {
             }
             slot.get()
         });
+        Some((layer, packed))
+    }
+
+    /// False if nothing has run.
+    fn run_with_epilogue(
+        &self,
+        memory: &Memory<'_>,
+        layer: &stoker_matmul::Layer<'_>,
+        packed: Option<&Packed>,
+        feeder: Option<&Feeder<'_>>,
+    ) -> Result<bool, Failure> {
+        let Some(Epilogue { launch, buffer, elements_per_point, kept, target, .. }) = &self.epilogue else {
+            return Ok(false);
+        };
+        let parts = launch.in_parts(memory);
+        let epilogue = stoker_matmul::Epilogue {
+            points: parts.points,
+            elements_per_point: memory.numbers[*elements_per_point] as usize,
+            kept: *kept,
+            target: target.map(|position| parts.address(position).addr()),
+            cost: (memory.numbers[launch.work] as usize).saturating_mul(COST_OF_WORK),
+            run: &|points, start| parts.run(points, &[(*buffer, start)]),
+        };
         let pool = Pool { threads: memory.threads, run: &|tasks, task| memory.torch.parallel(tasks, task) };
-        if let Some(Epilogue { launch, buffer, elements_per_point, kept, target }) = &self.epilogue {
-            let parts = launch.in_parts(memory, *buffer);
-            let epilogue = stoker_matmul::Epilogue {
-                points: parts.points,
-                elements_per_point: memory.numbers[*elements_per_point] as usize,
-                kept: *kept,
-                target: target.map(|position| parts.address(position).addr()),
-                cost: (memory.numbers[launch.work] as usize).saturating_mul(COST_OF_WORK),
-                run: &|points, start| parts.run(points, start.cast()),
-            };
-            // SAFETY: this is what the step and `program::Epilogue` promise, and the slot is this layer's.
-            if unsafe { kernels.run_with_epilogue(&layer, packed, pool, &epilogue) } {
-                return parts.finish().map(|()| Some(true));
-            }
-        }
-        Ok(packed.map(|packed| {
-            // SAFETY: as above.
-            unsafe { kernels.run_packed(&layer, packed, pool) };
-            false
-        }))
+        // SAFETY: this is what the steps and `program::Epilogue` promise, and the slots are these layers'.
+        let ran = unsafe { Kernels::best().run_with_epilogue(layer, packed, pool, &epilogue, feeder) };
+        parts.finish().map(|()| ran)
     }
 }

@@ -137,8 +137,8 @@ impl Linker<'_> {
         let Some(Native::Layer(layer)) = steps.last_mut() else { return Err(alone()) };
         work.push(launch.work);
         let elements_per_point = self.numbers.add(&epilogue.elements_per_point);
-        let program::Epilogue { buffer, kept, target, .. } = *epilogue;
-        layer.epilogue = Some(Epilogue { launch, buffer, elements_per_point, kept, target });
+        let program::Epilogue { buffer, kept, target, feeds_next, .. } = *epilogue;
+        layer.epilogue = Some(Epilogue { launch, buffer, elements_per_point, kept, target, feeds_next });
         Ok(())
     }
 

@@ -30,7 +30,8 @@ pub struct Fused {
     pub buffers: Vec<(Id, Size)>,
     /// Positions in `buffers`, each with its number of elements if those are `F32`.
     pub written: Vec<(usize, Option<Size>)>,
-    /// For each of `buffers` that it could read as an epilogue, the elements that each grid point reads.
+    /// For each of `buffers` that it could read as an epilogue, the elements that each grid point reads. Likewise
+    /// for those that it writes in order.
     pub runs: Vec<Option<Size>>,
     pub ints: Vec<Size>,
     pub reals: Vec<Real>,

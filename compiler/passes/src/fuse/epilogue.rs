@@ -10,7 +10,8 @@ use crate::prim::{Id, Kind, Prims};
 
 /// The length of each point's run in `node`, if the kernel reads nothing else of it.
 pub fn elements_per_point(node: Id, members: &[&Stage], grid: &Grid, prims: &Prims, facts: &Facts) -> Option<Size> {
-    if !matches!(prims[node].kind, Kind::MatMul { .. } | Kind::Convolution { .. }) {
+    let writers = || members.iter().filter(|stage| stage.node == node);
+    if !matches!(prims[node].kind, Kind::MatMul { .. } | Kind::Convolution { .. }) && writers().next().is_none() {
         return None;
     }
     let block = members.iter().find_map(|stage| match stage.sink {
@@ -35,6 +36,9 @@ pub fn elements_per_point(node: Id, members: &[&Stage], grid: &Grid, prims: &Pri
         for (_, index, dtype) in stage.loads().filter(|(root, ..)| *root == node) {
             stays_in_its_row(stage, index).filter(|()| dtype == DType::F32)?;
         }
+    }
+    for stage in writers() {
+        stays_in_its_row(stage, &stage.index).filter(|()| matches!(stage.sink, Sink::Store))?;
     }
     Some(length * rows_per_point)
 }

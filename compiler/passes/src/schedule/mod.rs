@@ -6,7 +6,7 @@ mod reuse;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::graph::{Arg, Aten, Effect, Graph, Op};
-use stoker_ir::loops::Kernel;
+use stoker_ir::loops::{Kernel, Stmt, visit_stmts};
 use stoker_ir::program::{Buffer, BufferId, Convolution, Convolved, Launch, MatMul, Place, Program, Step, Window};
 use stoker_ir::{Device, Size};
 
@@ -59,7 +59,7 @@ pub fn schedule(mut prims: Prims, graph: &Graph, facts: &Facts, options: &Option
         made_for[buffer.index()] = prims[*id].origin.and_then(|origin| computed_by(graph, origin));
     }
     let mut program = Program { outputs, made_for, ..scheduler.program };
-    let dropped = epilogues::drop_unread_results(&mut program, &scheduler.temporaries);
+    let dropped = epilogues::drop_unread_results(&mut program, &scheduler.temporaries, facts);
     lifetimes::plan(&mut program, scheduler.temporaries, &dropped, facts);
     program
 }
@@ -197,6 +197,8 @@ impl Scheduler<'_> {
         };
         let names: Vec<&str> = fused.origins.iter().filter_map(operator).filter(|name| seen.insert(*name)).collect();
         debug_assert_eq!(fused.kernel.verify(), Ok(()), "{}", fused.kernel);
+        let mut has_checks = false;
+        visit_stmts(&fused.kernel.body, &mut |stmt| has_checks |= matches!(stmt, Stmt::Check(_)));
         let launch = Launch {
             buffers: fused.buffers.into_iter().map(|(id, offset)| (self.buffer(id), offset)).collect(),
             kernel: kernels.number(fused.kernel),
@@ -207,7 +209,7 @@ impl Scheduler<'_> {
             values: fused.origins.iter().filter_map(|origin| computed_by(graph, *origin)).collect(),
             epilogue: None,
         };
-        let epilogue = epilogues::pair(&mut self.program.steps, &launch, &fused.runs, &fused.written);
+        let epilogue = epilogues::pair(&mut self.program.steps, &launch, &fused.runs, &fused.written, has_checks);
         self.program.steps.push(Step::Kernel(Launch { epilogue, ..launch }));
     }
 }

@@ -48,7 +48,7 @@ pub fn check_layer(
             let epilogue = Epilogue { points, elements_per_point, kept, target: Some(64), cost: 0, run: &run };
             clear();
             // SAFETY: as above.
-            let ran = unsafe { kernels.run_with_epilogue(layer, packed, pool(threads), &epilogue) };
+            let ran = unsafe { kernels.run_with_epilogue(layer, packed, pool(threads), &epilogue, None) };
             let seen = seen.into_inner().unwrap();
             assert!(seen.into_iter().eq(wanted.iter().map(|value| ran.then_some(*value))), "{layer:?}");
             assert!(if ran && kept { out.all() == wanted } else { out.all().iter().all(|value| value.is_nan()) });
