@@ -1,24 +1,39 @@
 //! Keeps Python's garbage collector out of a caller's stall budget.
 //!
-//! A trace makes many objects, so it tends to set off the full collection that large imports leave due. That takes
-//! longer than most traces. The threshold is raised, since the collector's switch is the program's to set.
+//! A trace and the imports before it make many objects, so they tend to set off the full collection that large
+//! libraries leave due. That takes longer than most traces. The threshold is raised, since the collector's switch is
+//! the program's to set.
 
 use pyo3::prelude::*;
 
 /// Objects that may pile up meanwhile. An odd number tells it from one that the program has set.
 const THRESHOLD: i64 = 250_007;
 
-pub fn postponing<T>(py: Python<'_>, wait: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+/// Puts the threshold back when it is dropped.
+pub struct Postponed<'py> {
+    gc: Bound<'py, PyModule>,
+    before: i64,
+}
+
+fn threshold(gc: &Bound<'_, PyModule>) -> PyResult<i64> {
+    gc.call_method0("get_threshold")?.get_item(0)?.extract()
+}
+
+/// `None` if collections are off, or rare already.
+pub fn postpone(py: Python<'_>) -> PyResult<Option<Postponed<'_>>> {
     let gc = py.import("gc")?;
-    let threshold = || gc.call_method0("get_threshold")?.get_item(0)?.extract::<i64>();
-    let before = threshold()?;
+    let before = threshold(&gc)?;
     if !(1..THRESHOLD).contains(&before) {
-        return wait();
+        return Ok(None);
     }
     gc.call_method1("set_threshold", (THRESHOLD,))?;
-    let result = wait();
-    if threshold()? == THRESHOLD {
-        gc.call_method1("set_threshold", (before,))?;
+    Ok(Some(Postponed { gc, before }))
+}
+
+impl Drop for Postponed<'_> {
+    fn drop(&mut self) {
+        if threshold(&self.gc).is_ok_and(|now| now == THRESHOLD) {
+            self.gc.call_method1("set_threshold", (self.before,)).ok();
+        }
     }
-    result
 }

@@ -97,7 +97,7 @@ impl Miss<'_, '_> {
         }
         let mut patience = Patience(policy.stall.map(|budget| (Instant::now(), budget.saturating_sub(self.stalled))));
         let mut own: Option<Arc<Job>> = None;
-        let mut prepared = false;
+        let (mut prepared, mut _collections) = (false, None);
         loop {
             if let Some(variant) = self.matching_variant() {
                 return self.follow(variant, own.as_deref(), &policy, &patience, purpose);
@@ -118,13 +118,14 @@ impl Miss<'_, '_> {
             };
             // Preparing lets other threads run, and one of them may have started this compile meanwhile.
             if !std::mem::replace(&mut prepared, true) {
+                _collections = collector::postpone(self.py)?;
                 self.prepare(tracing)?;
                 continue;
             }
             if self.must_not_race() || tracing == Tracing::OnCallersThread {
                 patience = Patience(None);
             }
-            let submit = || collector::postponing(self.py, || self.submit(tracing, &patience));
+            let submit = || self.submit(tracing, &patience);
             let submitted =
                 if tracing == Tracing::OnCallersThread { signals::deferring(self.py, submit) } else { submit() };
             match submitted? {
