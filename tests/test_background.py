@@ -316,8 +316,10 @@ def test_no_collection_eats_into_the_wait_for_a_trace(quick):
             return x + 1
         busy, collections = False, []
         gc.set_threshold(500, 9, 8)
-        gc.callbacks.append(lambda phase, _: collections.append(phase) if busy else None)
-        stoker.compile(function, stall_ms=60_000)(torch.ones(2))
+        compiled, x = stoker.compile(function, stall_ms=60_000), torch.ones(2)
+        gc.collect()
+        gc.callbacks.append(lambda phase, info: collections.append(phase) if busy or info["generation"] else None)
+        compiled(x)
         print(json.dumps({"collections": collections, "threshold": gc.get_threshold()[:2]}))
     """)
     assert report == {"collections": [], "threshold": [500, 9], "stderr": ""}

@@ -30,10 +30,23 @@ pub fn postpone(py: Python<'_>) -> PyResult<Option<Postponed<'_>>> {
     Ok(Some(Postponed { gc, before }))
 }
 
+impl Postponed<'_> {
+    fn end(&self) -> PyResult<()> {
+        let Postponed { gc, before } = self;
+        if threshold(gc)? != THRESHOLD {
+            return Ok(());
+        }
+        let piled_up: i64 = gc.call_method0("get_count")?.get_item(0)?.extract()?;
+        // Left to itself, the collector would take these objects as its cue for whichever generation is due.
+        if piled_up > before / 2 && gc.call_method0("isenabled")?.is_truthy()? {
+            gc.call_method1("collect", (0,))?;
+        }
+        gc.call_method1("set_threshold", (before,)).map(drop)
+    }
+}
+
 impl Drop for Postponed<'_> {
     fn drop(&mut self) {
-        if threshold(&self.gc).is_ok_and(|now| now == THRESHOLD) {
-            self.gc.call_method1("set_threshold", (self.before,)).ok();
-        }
+        self.end().ok();
     }
 }

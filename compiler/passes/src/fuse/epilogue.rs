@@ -1,4 +1,4 @@
-//! Finds the products and convolutions whose results a kernel reads in order, a run of elements for each grid point.
+//! Finds what a kernel reads or writes in order, a run of elements for each grid point.
 
 use stoker_ir::{DType, Size};
 
@@ -8,7 +8,8 @@ use crate::facts::Facts;
 use crate::index::{Ranges, axis, axis_sym};
 use crate::prim::{Id, Kind, Prims};
 
-/// The length of each point's run in `node`, if the kernel reads nothing else of it.
+/// The length of each point's run in `node`, if the point touches nothing else of it. Only a product, a convolution
+/// or one of the kernel's own results has one.
 pub fn elements_per_point(node: Id, members: &[&Stage], grid: &Grid, prims: &Prims, facts: &Facts) -> Option<Size> {
     let writers = || members.iter().filter(|stage| stage.node == node);
     if !matches!(prims[node].kind, Kind::MatMul { .. } | Kind::Convolution { .. }) && writers().next().is_none() {
