@@ -220,3 +220,15 @@ def test_an_iterator_still_notices_a_change_that_came_before_a_break(change):
 
 def test_a_huge_multiple_of_a_symbol_that_is_zero_does_not_wrap_around():
     assert_agrees("big = m * 2 * 2**62\nreturn big * 0, big > 0, big < 0", "m = 0", "m = 1", "m = -1")
+
+
+@pytest.mark.parametrize("container", ["xs", "queue"])
+@pytest.mark.parametrize("walk", ["reversed({})", "iter({})", "enumerate(reversed({}))"])
+def test_an_iterator_that_is_stored_keeps_its_place_in_a_container_that_grew(container, walk):
+    assert_agrees(f"""
+        {container}.extend([7, 8, 9])
+        walk = {walk.format(container)}
+        next(walk)
+        ys.append(walk)
+        return [ys]
+    """)

@@ -170,3 +170,16 @@ def test_batch_norm_has_the_true_gradient_where_eager_mistakes_the_layout():
     x, tangent = torch.empty_strided([3, 3, 33, 1], [99, 1, 3, 1]).normal_().requires_grad_(), torch.randn(3, 3, 33, 1)
     got = torch.autograd.grad(stoker.compile(norm, background=False)(x), x, tangent)
     torch.testing.assert_close(got, torch.autograd.grad(norm(x.contiguous()), x, tangent))
+
+
+def test_rounding_across_a_threshold_does_not_stop_second_derivatives():
+    def clamped(x, weight):
+        return torch.nn.functional.instance_norm(x, weight=weight, eps=0.01).clamp(-2.01, 2.01).exp()
+
+    torch.manual_seed(0)
+    x, weight = torch.randn(3, 32, 129).bfloat16().requires_grad_(), torch.randn(32).bfloat16()
+    got, want = (
+        torch.autograd.grad(function(x, weight).sum(), x, create_graph=True)
+        for function in (stoker.compile(clamped, background=False), clamped)
+    )
+    torch.testing.assert_close(got, want)

@@ -1,4 +1,4 @@
-//! Runs the forward of a recorded graph node by node on ATen, in a way that autograd can follow.
+//! Runs a recorded graph node by node on ATen, in a way that autograd can follow.
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -73,7 +73,7 @@ impl<'a, 'py> Interpreter<'a, 'py> {
     }
 
     /// Returns the graph's results, and writes to no input.
-    pub fn run(mut self, inputs: &[Obj<'py>]) -> PyResult<Vec<Obj<'py>>> {
+    pub fn run(&mut self, inputs: &[Obj<'py>]) -> PyResult<Vec<Obj<'py>>> {
         let graph = self.graph;
         for (value, input) in graph.inputs.iter().zip(inputs) {
             self.values[value.index()] = Some(input.clone());
@@ -82,12 +82,7 @@ impl<'a, 'py> Interpreter<'a, 'py> {
         for (position, node) in forward_nodes(graph).iter().enumerate() {
             self.untracked =
                 std::iter::from_fn(|| untracked.next_if(|(at, _)| *at <= position)).map(|(_, value)| *value).collect();
-            let made = self.node(node).map_err(Failure::into_exception)?;
-            for (result, tensor) in node.results.iter().zip(made) {
-                if let Some(result) = result {
-                    self.values[result.index()] = Some(tensor);
-                }
-            }
+            self.evaluate(node)?;
             self.untracked.clear();
             for write in graph.unseen_writes_at(position) {
                 let heir = self.layout(graph.ty(write.after)).copy_of(&self.value(write.before)?)?;
@@ -96,6 +91,29 @@ impl<'a, 'py> Interpreter<'a, 'py> {
             }
         }
         graph.results.iter().map(|result| self.value(*result)).collect()
+    }
+
+    /// Runs the recorded backward too, and returns each input's gradient. `tangents` goes by the results.
+    pub fn gradients(&mut self, inputs: &[Obj<'py>], tangents: &[Option<Obj<'py>>]) -> PyResult<Vec<Option<Obj<'py>>>> {
+        let (graph, results) = (self.graph, self.run(inputs)?);
+        let backward = graph.backward.as_ref().ok_or_else(|| malformed("a graph has no backward"))?;
+        for ((value, tangent), result) in backward.tangents.iter().zip(tangents).zip(results) {
+            let Some(value) = value else { continue };
+            let zeros = || self.torch.module(self.py).call_method1("zeros_like", (result,));
+            let tangent = tangent.clone().map_or_else(zeros, Ok)?;
+            self.values[value.index()] = Some(self.layout(graph.ty(*value)).copy_of(&tangent)?);
+        }
+        graph.nodes[backward.first_node..].iter().try_for_each(|node| self.evaluate(node))?;
+        backward.gradients.iter().map(|value| value.map(|value| self.value(value)).transpose()).collect()
+    }
+
+    fn evaluate(&mut self, node: &'a Node) -> PyResult<()> {
+        for (result, tensor) in node.results.iter().zip(self.node(node).map_err(Failure::into_exception)?) {
+            if let Some(result) = result {
+                self.values[result.index()] = Some(tensor);
+            }
+        }
+        Ok(())
     }
 
     fn value(&self, value: Value) -> PyResult<Obj<'py>> {

@@ -239,15 +239,11 @@ impl Node {
         let ordinary = tangents.iter().flatten().all(|tangent| tensor(tangent).is_ok_and(|found| !found.is_wrapper()));
         let originals = (state.grad_enabled() || !ordinary || !state.allows_plans())
             .then(|| self.held(|held| held.originals.as_ref().map(|originals| originals.clone_ref(py))));
+        let replay =
+            Replay { executable: &self.executable, objects: &objects, bindings: &self.bindings, random: &self.random };
         let replayed = match originals {
             None => None,
             Some(originals) => {
-                let replay = Replay {
-                    executable: &self.executable,
-                    objects: &objects,
-                    bindings: &self.bindings,
-                    random: &self.random,
-                };
                 match replay.forward(py, &originals.ok_or_else(already_freed)?, &saved) {
                     Ok(replayed) => Some(replayed),
                     // Only a dispatch mode wanted to watch, and the gradients do not depend on that.
@@ -259,7 +255,8 @@ impl Node {
         if let Some(replayed) = replayed {
             let found = replayed.backward(py, gradients, &variant, &unwanted, tangents, state.grad_enabled())?;
             if ordinary && state.allows_plans() {
-                crate::replay::check_once(gradients, &found, || compiled(saved.clone()))?;
+                let recorded = || replay.recorded_gradients(py, &replayed, &unwanted, tangents);
+                crate::replay::check_once(gradients, &found, || compiled(saved.clone()), recorded)?;
             }
             self.release(context, &saved, &variant.survivors)?;
             return Ok(found);

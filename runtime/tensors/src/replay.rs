@@ -160,16 +160,31 @@ impl<'py> Replay<'_, 'py> {
         };
         let inputs = originals.inputs.iter().map(recover).collect::<PyResult<Vec<_>>>()?;
         let mut bindings = self.bindings.clone();
-        let interpreter = Interpreter::new(py, self.executable, self.objects, &mut bindings);
+        let mut interpreter = Interpreter::new(py, self.executable, self.objects, &mut bindings);
         let results = self.random.rewound(py, || interpreter.run(&inputs))??;
         Ok(Replayed { inputs, results })
+    }
+
+    /// The first derivatives as they were recorded, from the very values that the replay has.
+    pub fn recorded_gradients(
+        &self,
+        py: Python<'py>,
+        replayed: &Replayed<'py>,
+        unwanted: &[usize],
+        tangents: &[Option<Obj<'py>>],
+    ) -> PyResult<Vec<Option<Obj<'py>>>> {
+        let (_below, mut bindings) = (self.executable.torch.below_autograd(), self.bindings.clone());
+        let mut interpreter = Interpreter::new(py, self.executable, self.objects, &mut bindings);
+        let mut found = self.random.rewound(py, || interpreter.gradients(&replayed.inputs, tangents))??;
+        unwanted.iter().for_each(|input| found[*input] = None);
+        Ok(found)
     }
 }
 
 impl<'py> Replayed<'py> {
     /// By the graph's inputs. `tangents` goes by its results.
     pub fn backward(
-        self,
+        &self,
         py: Python<'py>,
         gradients: &Gradients,
         variant: &Variant,
@@ -214,14 +229,18 @@ impl<'py> Replayed<'py> {
 
 /// A graph holds values, not history. If a replay differentiates something else than eager did, as for an
 /// operator with a formula of its own, the first derivatives differ too, which this catches.
+///
+/// Rounding can put a compiled value across a threshold such as ReLU's, so the slower `recorded` has the last word.
 pub(crate) fn check_once<'py>(
     gradients: &Gradients,
     replayed: &[Option<Obj<'py>>],
     compiled: impl FnOnce() -> Result<Vec<Option<Obj<'py>>>, Failure>,
+    recorded: impl FnOnce() -> PyResult<Vec<Option<Obj<'py>>>>,
 ) -> Result<(), Failure> {
     if !gradients.replay_checked.load(Ordering::Relaxed) {
         let noise = Python::attach(|py| replay_noise(py, gradients.graph()))?;
-        if first_mismatch(replayed, &compiled()?, noise)?.is_some() {
+        let differs = |other: Vec<_>| first_mismatch(replayed, &other, noise).map(|input| input.is_some());
+        if differs(compiled()?)? && (gradients.has_effects() || differs(recorded()?)?) {
             return Err(cannot_replay("running its forward again gives other gradients").into());
         }
         gradients.replay_checked.store(true, Ordering::Relaxed);

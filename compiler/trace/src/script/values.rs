@@ -347,6 +347,11 @@ impl<'py> Tracer<'_, 'py> {
         let Some([callee, args, state @ ..]) = reduced.as_deref().filter(|parts| parts.len() <= 3) else {
             return Err(self.cannot_rebuild(value));
         };
+        // An iterator's place means nothing in a container whose changes are still to be made.
+        let is_changed = |part: Obj<'py>| matches!(self.note(&part).as_deref(), Some(Note::StandsFor(source)) if self.was_changed(source));
+        if !self.builder.borrow().effects_are_made && args.try_iter()?.flatten().any(is_changed) {
+            return Err(self.cannot_rebuild(value));
+        }
         let var = self.remember(value, self.emit_call(self.build(callee)?, &self.build_all(args)?));
         for state in state.iter().filter(|state| !state.is_none()) {
             self.replay_helper("restore_state", &[var, self.build(state)?]);
