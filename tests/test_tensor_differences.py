@@ -183,3 +183,15 @@ def test_rounding_across_a_threshold_does_not_stop_second_derivatives():
         for function in (stoker.compile(clamped, background=False), clamped)
     )
     torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("used", [lambda x: x * 2, torch.sign, lambda x: x.pow(0), lambda x: x.norm(0)])
+def test_an_unused_result_adds_nothing_even_if_its_formula_adds_an_input(used):
+    def both(x):
+        return x.logcumsumexp(0), used(x).sum()
+
+    x = torch.tensor([1.0, 100.0, 3.0], requires_grad=True)
+    got, want = (
+        torch.autograd.grad(f(x)[1], x, allow_unused=True) for f in (stoker.compile(both, background=False), both)
+    )
+    torch.testing.assert_close(got, want)

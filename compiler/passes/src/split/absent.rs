@@ -11,6 +11,8 @@ use super::live_nodes;
 enum Flow {
     /// Does not depend on any tangent.
     Independent,
+    /// Nor does this, but it comes from zeros, which some formulas give as their gradient.
+    FromZeros,
     Arrives,
     Absent,
 }
@@ -25,7 +27,9 @@ pub fn prune(graph: &Graph, backward: &Backward, arrived: &[bool], wanted: &[boo
     for node in &graph.nodes {
         let operands = node.operands();
         let any = |wanted: Flow| operands.iter().any(|value| flow[value.index()] == wanted);
-        let mut outcome = if any(Flow::Arrives) { Flow::Arrives } else { Flow::Independent };
+        let from_zeros = any(Flow::FromZeros) || matches!(&node.op, Op::Aten(op) if op.name.contains("zeros"));
+        let constant = if from_zeros { Flow::FromZeros } else { Flow::Independent };
+        let mut outcome = if any(Flow::Arrives) { Flow::Arrives } else { constant };
         if !any(Flow::Absent) {
             nodes.push(node.clone());
         } else if let Some(addend) = only_addend(graph, node, &flow) {
@@ -64,11 +68,11 @@ pub fn prune(graph: &Graph, backward: &Backward, arrived: &[bool], wanted: &[boo
     pruned
 }
 
-/// Where the node adds up two gradients of which one is absent, the other.
+/// Where the node adds up two gradients of which one is absent, the other. A value of the forward is no gradient.
 fn only_addend(graph: &Graph, node: &Node, flow: &[Flow]) -> Option<Value> {
     let Op::Aten(op) = &node.op else { return None };
     let [Arg::Tensor(a), Arg::Tensor(b), Arg::Int(Size::Const(1))] = node.args.as_slice() else { return None };
-    let addend = [*a, *b].into_iter().find(|value| flow[value.index()] != Flow::Absent)?;
+    let addend = [*a, *b].into_iter().find(|value| matches!(flow[value.index()], Flow::Arrives | Flow::FromZeros))?;
     let (own, sum) = (graph.ty(addend), graph.ty(node.results.first().copied()??));
     let adds = matches!(op.name.as_str(), "aten.add.Tensor" | "aten.add_.Tensor");
     (adds && (own.dtype, own.device, &own.sizes) == (sum.dtype, sum.device, &sum.sizes)).then_some(addend)
