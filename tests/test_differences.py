@@ -232,3 +232,24 @@ def test_an_iterator_that_is_stored_keeps_its_place_in_a_container_that_grew(con
         ys.append(walk)
         return [ys]
     """)
+
+
+@pytest.mark.parametrize("search", ["xs.index", "xs.remove", "pair.index", "queue.index", "queue.remove"])
+def test_a_failed_search_runs_the_repr_that_cpython_runs(search):
+    body = f"try: {search}(other)\nexcept Exception as error: return [type(error)]"
+    assert assert_agrees(body, "Thing.__repr__ = lambda self: 2", "Thing.__repr__ = lambda self: ys.append(1) or ''")
+
+
+@pytest.mark.parametrize("given", ["[]", "True", "type('Text', (str,), {})('a')"])
+@pytest.mark.parametrize(
+    ("method", "use"),
+    [
+        *[(f"__{name}__", f"{name}(obj)") for name in ("repr", "str", "format", "int", "float", "iter")],
+        ("__index__", "operator.index(obj)"),
+        ("__format__", "f'{obj}'"),
+        ("__fspath__", "__import__('os').fspath(obj)"),
+    ],
+)
+def test_what_a_special_method_returns_is_checked(method, use, given):
+    body = f"try: return [type({use}).__name__]\nexcept TypeError: return []"
+    assert_agrees(body, f"given = {given}; Thing.{method} = lambda *args: given")

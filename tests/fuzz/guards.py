@@ -41,15 +41,13 @@ def replacements(place: str, value: Any) -> list[str]:
         return [repr(value + "x"), repr(value[::-1]), "''"]
     if isinstance(value, tuple):
         return [f"{place}[::-1]", f"{place} + (1,)", f"list({place})", f"(7, *{place}[1:])", f"tuple({place})"]
-    # A repr that raises would show where CPython words an error, which is a known difference.
-    stand_in = "lambda *args, **keywords: " + ("'2'" if "__repr__" in place else "2")
     if isinstance(value, types.CodeType):
-        return [f"({stand_in}).__code__"]
+        return ["(lambda *args, **keywords: 2).__code__"]
     if isinstance(value, list):
         return [f"tuple({place})", f"list({place})"]
     if isinstance(value, dict):
         return [f"dict(reversed({place}.items()))", f"__import__('collections').OrderedDict({place})"]
-    return [stand_in] if callable(value) or isinstance(value, property) else ["1"]
+    return ["lambda *args, **keywords: 2"] if callable(value) or isinstance(value, property) else ["1"]
 
 
 def edits(place: str, value: Any) -> list[str]:

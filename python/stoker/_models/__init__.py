@@ -14,6 +14,7 @@ from stoker._models.base import MODELS as MODELS
 from stoker._models.base import PRIMITIVES as PRIMITIVES
 
 # The interpreter looks these up by name.
+from stoker._models.base import returned
 from stoker._models.control import higher_order, unchanged_call
 from stoker._models.dicts import mapping_items
 from stoker._models.gradients import copied_deeply, push_forward, reduced, run_backward, seeds_for, transform_gradients

@@ -46,5 +46,15 @@ def refuse(reason: str) -> NoReturn:  # type: ignore[empty-body]
     """Break the graph."""
 
 
+def returned(value: Any, kind: type) -> Any:
+    """What a special method gave, if CPython takes it as it is."""
+    if type(value) is not kind:
+        if not issubclass(type(value), kind):
+            raise TypeError(f"a special method returned no {kind.__name__}")
+        if kind is not str:
+            refuse(f"a special method returned a subclass of {kind.__name__}")
+    return value
+
+
 def same(left: Any, right: Any) -> bool:
     return left is right or bool(left == right)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from stoker._models.base import model, refuse, special
+from stoker._models.base import model, refuse, returned, special
 
 
 @model("builtins.object.__ne__", "builtins.NoneType.__ne__")
@@ -93,7 +93,7 @@ def fspath(path: Any) -> Any:
     if isinstance(path, (str, bytes)):
         return path
     if method := special(path, "__fspath__"):
-        return method()
+        return text if isinstance(text := method(), bytes) else returned(text, str)
     raise TypeError(f"expected str, bytes or os.PathLike object, not {type(path).__name__}")
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from stoker._models.base import MODELS, model, native, refuse, special
+from stoker._models.base import MODELS, model, native, refuse, returned, special
 from stoker._models.iteration import reduce
 
 
@@ -15,7 +15,7 @@ def converting(kind: Any, *methods: str) -> Callable[..., Any]:
         if len(args) == 1 and not keywords:
             for name in methods:
                 if method := special(args[0], name):
-                    return method()
+                    return returned(method(), kind)
         return native(kind, *args, **keywords)
 
     return convert
@@ -64,7 +64,7 @@ def index(value: Any) -> Any:
     if type(value) is int:
         return value
     if method := special(value, "__index__"):
-        return method()
+        return returned(method(), int)
     raise TypeError(f"'{type(value).__name__}' object cannot be interpreted as an integer")
 
 

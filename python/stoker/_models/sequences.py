@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from stoker._models.base import MODELS, is_plain, model, native, same
 from stoker._models.operators import OPERATORS, index
 
 SEQUENCES = {"builtins.list": list, "builtins.tuple": tuple, "collections.deque": deque}
+# These word their error with the repr of what they did not find, which runs the program's own code.
+QUOTING = (list.index, deque.index, deque.remove) if sys.version_info < (3, 14) else ()
 
 
 def search(items: Any, wanted: Any) -> bool:
@@ -43,22 +47,29 @@ def add_sequence_models(owner: str, base: Any) -> None:
 
         return compare_model
 
+    find, find_to_remove = finding(base.index in QUOTING), finding(getattr(base, "remove", None) in QUOTING)
+
     def remove(sequence: Any, wanted: Any) -> None:
-        base.__delitem__(sequence, index_of(list(base.__iter__(sequence)), wanted))
+        base.__delitem__(sequence, find_to_remove(list(base.__iter__(sequence)), wanted))
 
     MODELS[f"{owner}.__contains__"] = searching(base.__contains__, search)
     MODELS[f"{owner}.count"] = searching(base.count, lambda items, wanted: sum(same(item, wanted) for item in items))
-    MODELS[f"{owner}.index"] = searching(base.index, index_of)
+    MODELS[f"{owner}.index"] = searching(base.index, find)
     MODELS[f"{owner}.remove"] = remove
     for name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
         MODELS[f"{owner}.{name}"] = comparing(name)
 
 
-def index_of(items: list[Any], wanted: Any, start: int = 0, stop: int = 1 << 62) -> int:
-    for position in range(len(items))[index(start) : index(stop)]:
-        if same(items[position], wanted):
-            return position
-    raise ValueError("the value is not in the sequence")
+def finding(quotes: bool) -> Callable[..., int]:
+    def index_of(items: list[Any], wanted: Any, start: int = 0, stop: int = 1 << 62) -> int:
+        for position in range(len(items))[index(start) : index(stop)]:
+            if same(items[position], wanted):
+                return position
+        if quotes and type(type(wanted).__repr__) is FunctionType:
+            repr(wanted)
+        raise ValueError("the value is not in the sequence")
+
+    return index_of
 
 
 def compare_lists(name: str, left: list[Any], right: list[Any]) -> Any:

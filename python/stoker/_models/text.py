@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import SimpleNamespace
 from typing import Any
 
-from stoker._models.base import model, special
+from stoker._models.base import model, returned, special
 
 
 def format_part(value: Any, method: str, *args: Any) -> Any:
@@ -19,7 +19,7 @@ def format_part(value: Any, method: str, *args: Any) -> Any:
 
 @model("builtins.repr")
 def repr_(value: Any) -> Any:
-    return special(value, "__repr__")()
+    return returned(special(value, "__repr__")(), str)
 
 
 @model("builtins.object.__str__")
@@ -36,7 +36,7 @@ def default_format(value: Any, spec: str) -> str:
 
 @model("builtins.format")
 def format_(value: Any, spec: str = "") -> Any:
-    return special(value, "__format__")(spec)
+    return returned(special(value, "__format__")(spec), str)
 
 
 @model("builtins.type.__repr__")

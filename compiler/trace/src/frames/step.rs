@@ -1,7 +1,7 @@
 //! What each instruction does.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyInt, PyList, PySet, PySlice, PyTuple};
+use pyo3::types::{PyDict, PyInt, PyList, PySet, PySlice, PyString, PyTuple};
 use stoker_cpython::instr::{Conversion, Instr, Test};
 use stoker_ir::guard::Access;
 
@@ -160,7 +160,11 @@ impl<'py> Tracer<'_, 'py> {
             Instr::Format { conversion, has_spec } => {
                 let spec = if has_spec { frame.pop() } else { self.text("") };
                 let value = self.convert(conversion, frame.pop())?;
-                Some(self.call_special(&value, "__format__", Args::of(&[&spec]))?)
+                let text = self.call_special(&value, "__format__", Args::of(&[&spec]))?;
+                match text.is_instance_of::<PyString>() {
+                    true => Some(text),
+                    false => Some(self.call_model("returned", &[&text, self.py.get_type::<PyString>().as_any()])?),
+                }
             }
 
             Instr::Jump(target) => {

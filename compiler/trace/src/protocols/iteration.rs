@@ -16,7 +16,12 @@ impl<'py> Tracer<'_, 'py> {
             return Ok(iterable.clone());
         }
         if let Some(method) = self.special(iterable, "__iter__")? {
-            return self.call(&method, Args::default());
+            let iterator = self.call(&method, Args::default())?;
+            let is_native = self.is_fresh_native_iterator(&iterator) || self.generator_index(&iterator).is_some();
+            if !is_native && self.special(&iterator, "__next__")?.is_none() {
+                return Err(PyTypeError::new_err("iter() returned no iterator"));
+            }
+            return Ok(iterator);
         }
         if self.special(iterable, "__getitem__")?.is_some() {
             return self.call_model("iterate_by_index", &[iterable]);
