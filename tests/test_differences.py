@@ -253,3 +253,30 @@ def test_a_failed_search_runs_the_repr_that_cpython_runs(search):
 def test_what_a_special_method_returns_is_checked(method, use, given):
     body = f"try: return [type({use}).__name__]\nexcept TypeError: return []"
     assert_agrees(body, f"given = {given}; Thing.{method} = lambda *args: given")
+
+
+@pytest.mark.parametrize(
+    ("base", "members"),
+    [
+        ("object", "'__rdivmod__': lambda *_: 'right', '__radd__': lambda *_: 'sum', '__index__': lambda _: 2"),
+        ("object", "'__divmod__': lambda *_: NotImplemented"),
+        ("int", "'__rdivmod__': lambda *_: 'right', '__index__': lambda _: 2, '__int__': lambda _: 3"),
+    ],
+)
+@pytest.mark.parametrize(
+    "use",
+    [
+        *["divmod(7, odd)", "divmod(odd, 7)", "operator.index(odd)", "list(range(odd))", "'%d' % odd", "'%f' % odd"],
+        *["operator.concat([1], odd)", "operator.iconcat(1, odd)"],
+    ],
+)
+def test_a_builtin_picks_the_special_method_that_cpython_picks(base, members, use):
+    body = f"try: return [repr({use})] if odd is not None else []\nexcept (TypeError, NameError): return []"
+    assert_agrees(body, f"odd = type('Odd', ({base},), {{{members}}})()")
+
+
+def test_a_class_is_told_from_its_namesake_with_a_builtin_base():
+    compiled = stoker.compile(lambda x, count: x + len(range(count)), background=False)
+    members = {"__index__": lambda _: 2}
+    assert compiled(torch.zeros(()), type("Count", (), members)()) == 2
+    assert compiled(torch.zeros(()), type("Count", (int,), members)(5)) == 5

@@ -51,7 +51,17 @@ for _function in (math.floor, math.ceil, math.trunc):
 
 @model("builtins.divmod")
 def divmod_(left: Any, right: Any) -> Any:
-    return (left // right, left % right) if isinstance(left, (int, float)) else special(left, "__divmod__")(right)
+    mine, theirs = type(left), type(right)
+    if mine in (int, float, bool) and theirs in (int, float, bool):
+        return left // right, left % right
+    attempts = [(left, "__divmod__", right)]
+    if mine is not theirs:
+        overrides = getattr(theirs, "__rdivmod__", None) is not getattr(mine, "__rdivmod__", None)
+        attempts.insert(0 if overrides and issubclass(theirs, mine) else 1, (right, "__rdivmod__", left))
+    for owner, name, other in attempts:
+        if (method := special(owner, name)) and (result := method(other)) is not NotImplemented:
+            return result
+    raise TypeError("the operands do not support divmod")
 
 
 @model("builtins.pow")
@@ -63,9 +73,17 @@ def pow_(base: Any, exp: Any, mod: Any = None) -> Any:
 def index(value: Any) -> Any:
     if type(value) is int:
         return value
+    if issubclass(type(value), int) and type(value) is not bool:
+        return int.__index__(value)
     if method := special(value, "__index__"):
         return returned(method(), int)
     raise TypeError(f"'{type(value).__name__}' object cannot be interpreted as an integer")
+
+
+def concat(left: Any, right: Any) -> Any:
+    if type(left) is not type(right) or not isinstance(left, (list, tuple, str, bytes)):
+        refuse("concat is given other than two builtin sequences of one class")
+    return left + right
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -85,8 +103,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "pos": lambda a: +a,
     "invert": lambda a: ~a,
     "inv": lambda a: ~a,
-    "concat": lambda a, b: a + b,
-    "iconcat": lambda a, b: (special(a, "__iadd__") or special(a, "__add__"))(b),
+    "concat": concat,
+    "iconcat": lambda a, b: a.__iadd__(b) if isinstance(a, list) else concat(a, b),
     "countOf": lambda a, b: list(a).count(b),
     "indexOf": lambda a, b: list(a).index(b) if special(a, "__len__") else refuse("indexOf is given an iterator"),
     "length_hint": lambda a, b=0: len(a) if special(a, "__len__") else refuse("a length is guessed"),

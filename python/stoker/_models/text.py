@@ -6,14 +6,19 @@ from types import SimpleNamespace
 from typing import Any
 
 from stoker._models.base import model, returned, special
+from stoker._models.operators import index
 
 
 def format_part(value: Any, method: str, *args: Any) -> Any:
     """What `%` and `str.format` ask of an object that is not plain."""
     if method == "getattr":
         return getattr(value, *args)
+    if method == "__int__" and issubclass(type(value), int):
+        return int.__index__(value)
     if bound := special(value, method):
         return bound(*args)
+    if method in ("__int__", "__float__") and special(value, "__index__"):
+        return index(value) if method == "__int__" else float(index(value))
     raise TypeError(f"a {type(value).__name__} cannot be formatted in this way")
 
 

@@ -226,6 +226,9 @@ impl<'py> Tracer<'_, 'py> {
         if value.is_exact_instance_of::<PyInt>() || value.is_none() {
             return Ok(value.clone());
         }
+        if value.is_instance_of::<PyInt>() {
+            return self.py.get_type::<PyInt>().call_method1("__index__", (self.scalar(value)?,));
+        }
         if value.is_instance_of::<PySlice>() {
             let part = |name: &str| self.index(&value.getattr(name)?);
             return value.get_type().call1((part("start")?, part("stop")?, part("step")?));

@@ -118,6 +118,11 @@ impl<'py> Tracer<'_, 'py> {
             {
                 self.check(path, Check::Subclass(base, true));
             }
+            // A namesake could have a further builtin base, and then has another constructor.
+            let constructor = self.path(Access::ClassAttr(path, "__new__".to_owned()));
+            if let Some(name) = self.found(constructor).and_then(|constructor| self.native_name(&constructor)) {
+                self.check(constructor, Check::Native(name.to_string()));
+            }
         } else if object.is_instance_of::<PyTuple>() {
             return self.import_tuple(path, object).map(Some);
         } else if is_kind(object, &known.tensor) {
