@@ -344,3 +344,27 @@ def test_a_trace_leaves_no_openmp_thread_behind(quick):
         print(json.dumps({"ended": during - tracers()}))
     """)
     assert report["ended"] >= 1
+
+
+@pytest.mark.parametrize("wrap", [iter, enumerate])
+def test_a_trace_in_the_background_keeps_no_generator_open(wrap):
+    closed = []
+
+    def batches():
+        try:
+            yield 1
+        finally:
+            closed.append(threading.current_thread())
+
+    def step(x):
+        for _ in wrap(batches()):
+            if x.sum() > 0:
+                for _ in range(300):
+                    x = x + 1
+                return x
+
+    compiled = stoker.compile(step, stall_ms=0, backend="eager")
+    for calls in range(1, 7):
+        assert compiled(torch.ones(1)) == 301
+        assert closed == [threading.current_thread()] * calls
+        stoker.wait()

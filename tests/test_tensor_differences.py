@@ -195,3 +195,38 @@ def test_an_unused_result_adds_nothing_even_if_its_formula_adds_an_input(used):
         torch.autograd.grad(f(x)[1], x, allow_unused=True) for f in (stoker.compile(both, background=False), both)
     )
     torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("watch", ["z.register_hook(lambda g: g * 3)", "z.retain_grad(); LOG.append(z)"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "w = z.sin()",
+        "w = torch.cat([z, y])",
+        "w = z[0] * 2",
+        "w = y * 2; w[0] = z[1]",
+        "w = y * 2; w[:] = z",
+        "w = Doubled.apply(z)",
+    ],
+)
+def test_a_watcher_sees_the_uses_that_came_before_it(use, watch):
+    def run(wrap):
+        x, y = torch.ones(2, 3, requires_grad=True), torch.ones(2, 3)
+        names = {"torch": torch, "LOG": [], "Doubled": Doubled}
+        exec(f"def main(x, y):\n z = x * y\n {use}\n {watch}\n return w + z.sum()", names)
+        wrap(names["main"])(x, y).sum().backward()
+        return x.grad, [z.grad for z in names["LOG"]]
+
+    class Doubled(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, value: value * 2)
+
+    torch.testing.assert_close(run(lambda main: stoker.compile(main, background=False)), run(lambda main: main))
+
+
+@pytest.mark.parametrize(
+    "use", ["w = z.detach() * 2", "w = z.t()", "w = (z > 0) * y", "z, w = z.unbind(); w = w.sin()"]
+)
+def test_a_use_that_passes_no_gradient_yet_makes_no_break_at_a_hook(use):
+    names = {}
+    exec(f"def main(x, y):\n z = x * y\n {use}\n z.register_hook(lambda g: g * 3)\n return w.sum() + z.sum()", names)
+    check(names["main"], torch.randn(2, 3, requires_grad=True), torch.randn(2, 3), fullgraph=True)

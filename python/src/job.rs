@@ -1,9 +1,11 @@
 //! One miss, as the stages see it.
 
+use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use pyo3::prelude::*;
+use pyo3::types::PyIterator;
 use stoker_actors::{Caller, Parked, Request, Start, Ticket};
 use stoker_ir::plan::Plan;
 use stoker_torch::State;
@@ -26,6 +28,22 @@ impl Sample {
     pub fn new(py: Python<'_>, inputs: &[Obj], state: &State) -> PyResult<Self> {
         let inputs = inputs.iter().map(|input| input.clone().unbind()).collect();
         Ok(Self { inputs, state: state.clone(), context: Context::copy(py)? })
+    }
+
+    /// For a call that may go on before its trace ends. It would then close a generator by letting go of it, so the
+    /// sample holds an empty iterator of the same class. A trace does not look into those.
+    pub fn without_generators(py: Python<'_>, inputs: &[Obj], state: &State) -> PyResult<Self> {
+        let (mut sample, mut replaced) = (Self::new(py, inputs, state)?, HashMap::new());
+        for (held, input) in
+            sample.inputs.iter_mut().zip(inputs).filter(|(_, input)| input.is_instance_of::<PyIterator>())
+        {
+            let empties =
+                py.eval(c"(_ for _ in ()), enumerate(()), zip(), map(int, ()), filter(None, ())", None, None)?;
+            if let Some(empty) = empties.try_iter()?.flatten().find(|empty| empty.get_type().is(input.get_type())) {
+                *held = replaced.entry(input.as_ptr()).or_insert(empty).clone().unbind();
+            }
+        }
+        Ok(sample)
     }
 
     pub fn inputs<'py>(&self, py: Python<'py>) -> Vec<Obj<'py>> {

@@ -296,7 +296,8 @@ impl Miss<'_, '_> {
     fn submit(&self, tracing: Tracing, patience: &Patience) -> PyResult<Result<Arc<Job>, Full>> {
         let py = self.py;
         let pipeline = self.process.pipeline(py)?;
-        let sample = Sample::new(py, self.inputs, self.state)?;
+        let take = if patience.0.is_some() { Sample::without_generators } else { Sample::new };
+        let sample = take(py, self.inputs, self.state)?;
         let (job, parked) = Job::new(self.site().clone(), Some(sample), tracing, self.recompile_reason());
         let ticket = match pipeline.submit(job.request(Start::Lookup)) {
             Ok(ticket) => job.ticket.get_or_init(|| ticket),

@@ -28,6 +28,12 @@ impl Recorder {
         tape.drafts[segment].inputs.iter().all(|input| input.stand_in != id).then_some(segment)
     }
 
+    /// Whether two tensors of one segment lie in the same memory.
+    pub fn are_aliases(&self, a: &Obj<'_>, b: &Obj<'_>) -> bool {
+        let tape = self.session.get().tape();
+        tape.find(a).zip(tape.find(b)).is_some_and(|(a, b)| tape.storage_of(a) == tape.storage_of(b))
+    }
+
     pub fn segment(&self) -> usize {
         self.session.get().tape().segment
     }

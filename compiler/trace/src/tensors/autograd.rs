@@ -42,6 +42,7 @@ impl<'py> Tracer<'_, 'py> {
         if !self.requires_grad(tensor)? {
             return Err(self.raises("RuntimeError: the tensor does not require grad"));
         }
+        self.break_if_used(tensor)?;
         self.gradients.borrow_mut().hooked.push(tensor.clone());
         self.call_between_graphs(
             Callee::Global("stoker._replay", function),

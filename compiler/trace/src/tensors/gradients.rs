@@ -16,6 +16,7 @@ use crate::{Obj, breaks};
 pub struct Gradients<'py> {
     /// The tensors to which the traced code has attached a hook or `retain_grad`.
     pub hooked: Vec<Obj<'py>>,
+    pub uses: super::uses::Uses,
     /// Where the latest outermost `torch.func` transform began.
     transform_began: Checkpoint,
     /// How many transforms that differentiate are open.

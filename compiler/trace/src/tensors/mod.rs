@@ -10,6 +10,7 @@ pub mod gradients;
 pub mod overrides;
 mod process;
 mod treatments;
+mod uses;
 mod wrappers;
 
 use pyo3::prelude::*;
@@ -66,6 +67,7 @@ impl<'py> Tracer<'_, 'py> {
         };
         if matches!(role, Role::Operator) {
             self.after_operator(callee, &args)?;
+            self.note_uses(&args, &result);
         }
         if makes_leaf && !(self.is_tensor(&result) && self.change_tracking(&result, true)?) {
             return Err(self.unsupported(breaks::TENSOR_OPERATION, "making this tensor require grad"));
