@@ -230,3 +230,9 @@ def test_a_use_that_passes_no_gradient_yet_makes_no_break_at_a_hook(use):
     names = {}
     exec(f"def main(x, y):\n z = x * y\n {use}\n z.register_hook(lambda g: g * 3)\n return w.sum() + z.sum()", names)
     check(names["main"], torch.randn(2, 3, requires_grad=True), torch.randn(2, 3), fullgraph=True)
+
+
+@pytest.mark.parametrize("order", ["-1", "2", "torch.inf", "-torch.inf"])
+def test_an_unused_norm_of_nothing_raises_where_eager_does(order):
+    body = f"torch.linalg.vector_norm(x[x > 99], {order})\nreturn [x + y]"
+    assert_agrees(body, LEAVES, outcomes=("compiled", "eager"))

@@ -1,6 +1,7 @@
 //! Operators that fold dims away.
 
-use stoker_ir::Size;
+use stoker_ir::graph::Arg;
+use stoker_ir::{Real, Size};
 
 use super::Dtypes::{Ruled, Sampled};
 use super::{Call, Table, Types, require};
@@ -8,16 +9,12 @@ use crate::layout;
 use crate::numbers::{ge, le};
 
 pub const RULES: Table = &[
-    ("sum nansum mean prod any all logsumexp count_nonzero linalg_vector_norm norm", Sampled, reduction),
+    ("sum nansum mean prod any all logsumexp count_nonzero", Sampled, reduction),
+    ("linalg_vector_norm norm", Sampled, norm),
     (
         "max.default max.dim min.default min.dim amax amin aminmax argmax argmin median.dim nanmedian.dim mode",
         Sampled,
-        |call| {
-            // They have no identity to give for nothing.
-            let (tensor, dims) = (call.first()?, reduced_dims(call)?);
-            dims.iter().filter_map(|&dim| tensor.sizes.get(dim)).try_for_each(|size| call.expect(ge(size, 1)))?;
-            reduction(call)
-        },
+        without_identity,
     ),
     // A sample would warn about its few degrees of freedom.
     ("var std var_mean std_mean", Ruled, |call| call.uniform_floats().and_then(|()| reduction(call))),
@@ -31,6 +28,22 @@ fn reduced_dims(call: &Call<'_>) -> Option<Vec<usize>> {
     // Elsewhere an empty list means every dim.
     let means_none = matches!(call.operator.base.as_str(), "any" | "all") && call.has("dim");
     Some(if dims.is_empty() && !means_none { (0..rank).collect() } else { dims })
+}
+
+/// A reduction that has nothing to give for no elements.
+fn without_identity(call: &Call<'_>) -> Option<Types> {
+    let (tensor, dims) = (call.first()?, reduced_dims(call)?);
+    dims.iter().filter_map(|&dim| tensor.sizes.get(dim)).try_for_each(|size| call.expect(ge(size, 1)))?;
+    reduction(call)
+}
+
+fn norm(call: &Call<'_>) -> Option<Types> {
+    let lacks_identity = match call.arg(if call.has("ord") { "ord" } else { "p" }) {
+        Arg::Int(Size::Const(order)) => *order < 0,
+        Arg::Real(Real::Const(order)) => !(0.0..f64::INFINITY).contains(&order.get()),
+        _ => false,
+    };
+    if lacks_identity { without_identity(call) } else { reduction(call) }
 }
 
 fn reduction(call: &Call<'_>) -> Option<Types> {
