@@ -34,9 +34,8 @@ impl Sample {
     /// sample holds an empty iterator of the same class. A trace does not look into those.
     pub fn without_generators(py: Python<'_>, inputs: &[Obj], state: &State) -> PyResult<Self> {
         let (mut sample, mut replaced) = (Self::new(py, inputs, state)?, HashMap::new());
-        for (held, input) in
-            sample.inputs.iter_mut().zip(inputs).filter(|(_, input)| input.is_instance_of::<PyIterator>())
-        {
+        let pairs = sample.inputs.iter_mut().zip(inputs);
+        for (held, input) in pairs.filter(|(_, input)| input.is_instance_of::<PyIterator>()) {
             let empties =
                 py.eval(c"(_ for _ in ()), enumerate(()), zip(), map(int, ()), filter(None, ())", None, None)?;
             if let Some(empty) = empties.try_iter()?.flatten().find(|empty| empty.get_type().is(input.get_type())) {

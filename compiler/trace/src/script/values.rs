@@ -348,7 +348,10 @@ impl<'py> Tracer<'_, 'py> {
             return Err(self.cannot_rebuild(value));
         };
         // An iterator's place means nothing in a container whose changes are still to be made.
-        let is_changed = |part: Obj<'py>| matches!(self.note(&part).as_deref(), Some(Note::StandsFor(source)) if self.was_changed(source));
+        let is_changed = |part: Obj<'py>| match self.note(&part).as_deref() {
+            Some(Note::StandsFor(source)) => self.was_changed(source),
+            _ => false,
+        };
         if !self.builder.borrow().effects_are_made && args.try_iter()?.flatten().any(is_changed) {
             return Err(self.cannot_rebuild(value));
         }
