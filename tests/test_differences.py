@@ -280,3 +280,8 @@ def test_a_class_is_told_from_its_namesake_with_a_builtin_base():
     members = {"__index__": lambda _: 2}
     assert compiled(torch.zeros(()), type("Count", (), members)()) == 2
     assert compiled(torch.zeros(()), type("Count", (int,), members)(5)) == 5
+
+
+@pytest.mark.parametrize("target", ["{}", "{1: 2}", "collections.OrderedDict()", "collections.defaultdict()"])
+def test_only_an_empty_dict_pops_a_key_that_has_no_hash(target):
+    assert assert_agrees(f"try: return [{target}.pop(queue, obj)]\nexcept TypeError: return []")
