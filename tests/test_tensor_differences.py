@@ -236,3 +236,9 @@ def test_a_use_that_passes_no_gradient_yet_makes_no_break_at_a_hook(use):
 def test_an_unused_norm_of_nothing_raises_where_eager_does(order):
     body = f"torch.linalg.vector_norm(x[x > 99], {order})\nreturn [x + y]"
     assert_agrees(body, LEAVES, outcomes=("compiled", "eager"))
+
+
+def test_a_sliced_weight_of_single_elements_leaves_a_convolution_contiguous():
+    x, weight = torch.randn(2, 1, 9, 8), torch.randn(4, 9).as_strided([4, 1, 1, 1], [9, 1, 9, 3])
+    got = stoker.compile(lambda: torch.conv2d(x, weight), background=False)()
+    torch.testing.assert_close(got, torch.conv2d(x, weight), check_stride=True)

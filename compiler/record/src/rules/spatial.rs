@@ -88,7 +88,18 @@ fn convolution_format(call: &Call<'_>) -> Option<Format> {
         looks_last(&as_image(weight)) || looks_last(&as_image(input)) && keeps_strides()
     } else {
         let can_be_last = weight.sizes.len() == 4 || input.device != Device::Cpu || goes_to_onednn(call)?;
-        can_be_last && (looks_last(input) || looks_last(weight))
+        // Eager converts both operands and then looks again. A copy of single elements looks contiguous.
+        let converted = |ty: &TensorType| layout::formatted(ty, ty.sizes.clone(), Format::ChannelsLast);
+        let stays_last = |ty: &TensorType| match layout::is_in_format(call.symbols, ty, Format::ChannelsLast) {
+            true => looks_last(ty),
+            false => looks_last(&converted(ty)),
+        };
+        let has_plain_weight = weight.sizes.len() == 4
+            && input.device == Device::Cpu
+            && weight.sizes[1..].iter().all(|size| *size == Size::ONE);
+        can_be_last
+            && (looks_last(input) || looks_last(weight))
+            && (!has_plain_weight || stays_last(input) || stays_last(weight))
     };
     Some(if is_last { Format::ChannelsLast } else { Format::Contiguous })
 }
