@@ -285,3 +285,7 @@ def test_a_class_is_told_from_its_namesake_with_a_builtin_base():
 @pytest.mark.parametrize("target", ["{}", "{1: 2}", "collections.OrderedDict()", "collections.defaultdict()"])
 def test_only_an_empty_dict_pops_a_key_that_has_no_hash(target):
     assert assert_agrees(f"try: return [{target}.pop(queue, obj)]\nexcept TypeError: return []")
+
+
+def test_setting_an_item_of_a_deque_leaves_its_iterators_usable():
+    assert_agrees("out = [(u for u in queue)]\nqueue[1] = 9\nreturn out")

@@ -47,6 +47,10 @@ def refill(container: Any, items: Any) -> None:
     elif isinstance(container, set):
         set.clear(container)
         set.update(container, items)
+    elif deque.__len__(container) == len(items):
+        # Unlike clearing, this leaves its iterators usable.
+        for position, item in enumerate(items):
+            deque.__setitem__(container, position, item)
     else:
         deque.clear(container)
         deque.extend(container, items)
