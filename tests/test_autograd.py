@@ -1,4 +1,4 @@
-"""The autograd node of a plan, against what eager's own nodes do."""
+"""The autograd nodes of a plan, against what eager's own nodes do."""
 
 from __future__ import annotations
 
@@ -156,12 +156,30 @@ def test_second_derivative_inside_a_checkpoint() -> None:
     agrees(lambda x, weight: ((x + 1) @ weight).tanh(), use)
 
 
-def test_a_second_derivative_that_cannot_be_right_raises() -> None:
-    x, shift = leaf(3), torch.randn(3)
-    loss = compiled(lambda x, shift: (x + shift).exp().sum())(x, shift)
-    shift.zero_()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        torch.autograd.grad(loss, x, create_graph=True)
+def test_a_second_derivative_needs_only_what_eager_saved() -> None:
+    def use(function: Any) -> Any:
+        x, shift = leaf(3), torch.randn(3)
+        loss = function(x, shift)
+        shift.zero_()
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), x)
+
+    agrees(lambda x, shift: (x + shift).exp().sum(), use)
+
+
+def test_a_second_derivative_passes_through_fused_attention() -> None:
+    def attend(x, mask):
+        weights = (x @ x.mT * 0.3).masked_fill(mask, -1e9).softmax(-1)
+        return F.dropout(weights, 0.2) @ x
+
+    def use(function: Any) -> Any:
+        x, mask = leaf(2, 4, 9, 8), torch.ones(9, 9, dtype=torch.bool).triu(1)
+        (slope,) = torch.autograd.grad(function(x, mask).square().sum(), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.mean(), x)
+
+    agrees(attend, use)
+    report = stoker.explain(attend)(leaf(2, 4, 9, 8), torch.ones(9, 9, dtype=torch.bool))
+    assert "attention_backward" in report.schedules[1]
 
 
 def test_an_lstm_keeps_the_workspace_of_its_backward() -> None:
@@ -207,26 +225,141 @@ def test_the_node_keeps_no_input_alive(backward: bool) -> None:
     assert storage() is None
 
 
-def hidden_state_and_loss(x, watch=lambda hidden: None):
-    hidden = x.sin()
-    watch(hidden)
+def hidden_state_and_loss(x):
+    hidden = x.exp()
     return hidden, (hidden * 3).sum()
 
 
-@pytest.mark.parametrize("watch", [Tensor.retain_grad, lambda hidden: hidden.register_hook(lambda gradient: None)])
-def test_watching_a_result_that_feeds_another_from_outside_warns(watch, recwarn):
-    compiled, x = stoker.compile(hidden_state_and_loss, background=False), torch.ones(2, requires_grad=True)
-    hidden, loss = compiled(x)
-    watch(hidden)
-    hidden.sum().backward(retain_graph=True)
-    assert not recwarn
-    with pytest.warns(stoker.StokerWarning, match="inside the compiled code"):
-        loss.backward()
+def test_a_result_that_feeds_another_has_all_of_its_gradient():
+    def use(function):
+        x, heard = leaf(3), []
+        hidden, loss = function(x)
+        hidden.retain_grad()
+        hidden.register_hook(lambda gradient: heard.append(gradient.clone()) or gradient * 0.5)
+        (slope,) = torch.autograd.grad(loss + hidden.sum(), x, create_graph=True)
+        slope.sum().backward()
+        return heard, hidden.grad, x.grad
+
+    agrees(hidden_state_and_loss, use)
 
 
-def test_watching_it_from_inside_sees_all_of_its_gradient(recwarn):
-    compiled = stoker.compile(hidden_state_and_loss, background=False)
-    hidden, loss = compiled(torch.ones(2, requires_grad=True), lambda hidden: hidden.retain_grad())
+def test_a_view_that_the_caller_gets_is_a_view_with_its_own_gradient():
+    def parts(x):
+        first, second = x.sin().chunk(2)
+        return first.t(), second, (first * second).sum()
+
+    def use(function):
+        first, second, loss = function(leaf(4, 3))
+        with pytest.raises(RuntimeError, match="multiple views"):
+            second.add_(1)
+        return first._base is second._base, torch.autograd.grad(loss, [first, second], allow_unused=True)
+
+    agrees(parts, use)
+
+
+def test_chosen_inputs_free_and_check_only_their_own_nodes():
+    def use(function):
+        a, b = leaf(3), leaf(3)
+        loss = function(a, b)
+        first = torch.autograd.grad(loss, a)
+        a.detach().zero_()
+        second = torch.autograd.grad(loss, b)
+        with pytest.raises(RuntimeError, match="a second time"):
+            torch.autograd.grad(loss, b)
+        return first, second
+
+    agrees(lambda a, b: (a.sin() + b.cos()).sum(), use)
+
+
+def steps_that_ran(function):
+    report = stoker.explain(function)()
+    backwards = [program for program in report.programs if "backward" in program.title]
+    return [(step.kind, step.name) for program in backwards for step in program.steps if step.seconds], report
+
+
+def test_any_subset_of_results_and_gradients_runs_on_kernels():
+    layers, x = [nn.Linear(16, 16) for _ in range(3)], leaf(8, 16)
+
+    def heads():
+        hidden = layers[0](x).tanh()
+        return layers[1](hidden).sum(), layers[2](hidden).sum()
+
+    def step(differentiate):
+        losses = heads()
+        torch._dynamo.graph_break()
+        torch.compiler.disable(differentiate)(*losses)
+
+    for differentiate, products in [
+        (lambda first, second: (first + second).backward(), 6),
+        (lambda first, _: first.backward(), 4),
+        (lambda _, second: torch.autograd.grad(second, x), 2),
+    ]:
+        steps, report = steps_that_ran(lambda: step(differentiate))  # noqa: B023
+        assert sum(name.startswith("matmul") for _, name in steps) == products
+        assert "aten" not in dict(steps) and not any("backward ran" in why for why in report.eager_reasons)
+    steps, report = steps_that_ran(lambda: step(lambda first, _: torch.autograd.grad(first, x, create_graph=True)))
+    assert not steps and any("create_graph=True" in why for why in report.eager_reasons)
+
+
+def test_a_weight_has_its_gradient_before_earlier_layers_run():
+    model, order = nn.Sequential(*[nn.Linear(2048, 2048, bias=False) for _ in range(5)]), []
+    model[4].weight.register_post_accumulate_grad_hook(lambda _: order.append(model[0].weight.grad is None))
+    loss = compiled(model)(torch.randn(2, 2048)).sum()
+    nodes, node = 0, loss.grad_fn.next_functions[0][0]
+    while node is not None:
+        nodes += 1
+        node = next((next for next, _ in node.next_functions if "Stoker" in next.name()), None)
     loss.backward()
-    assert_same(hidden.grad, torch.full((2,), 3.0))
-    assert not recwarn
+    assert (nodes, order) == (3, [True])
+
+
+def test_a_long_chain_of_calls_is_freed_without_running_out_of_stack():
+    step, state = compiled(lambda state: state.sin()), leaf(2) * 1
+    for _ in range(100_000):
+        state = step(state)
+    last = weakref.ref(state)
+    del state
+    assert last() is None
+
+
+def test_the_backward_hooks_of_modules_stay_in_one_plan():
+    def use(wrap):
+        torch.manual_seed(0)
+        model, heard = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)), []
+        model[2].register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * 3,))
+        model[1].register_full_backward_hook(lambda _, into, out: heard.append((into, out)) or (into[0] * 2,))
+        x = leaf(3, 4)
+        wrap(model)(x).square().sum().backward()
+        return heard, x.grad
+
+    assert_same(use(compiled), use(lambda model: model))
+
+
+@pytest.mark.parametrize("update", ["buffer", "counter"])
+def test_a_checkpoint_that_updates_state_does_so_twice_as_in_eager(update):
+    def use(wrap):
+        torch.manual_seed(0)
+        norm, calls = nn.BatchNorm1d(4).train(update == "buffer"), {"count": 0}
+
+        def block(x):
+            if update == "counter":
+                calls["count"] += 1
+            return norm(x).sin()
+
+        wrap(lambda x: checkpoint(block, x, use_reentrant=False).sum())(leaf(5, 4)).backward()
+        return norm.running_mean, calls
+
+    assert_same(use(lambda function: stoker.compile(function, background=False)), use(lambda function: function))
+
+
+def test_a_traced_backward_computes_its_checkpoints_again():
+    layers = [nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.2), nn.Tanh(), nn.Linear(8, 8)) for _ in range(3)]
+
+    def train(x, is_checkpointed=True):
+        for layer in layers:
+            x = checkpoint(layer, x, use_reentrant=False) if is_checkpointed else layer(x)
+        return torch.autograd.grad(x.square().sum(), [layer[0].weight for layer in layers])
+
+    agrees(train, lambda function: function(torch.ones(4, 8)))
+    products = [stoker.explain(train)(torch.ones(4, 8), flag).schedules[0].count(" @ ") for flag in (False, True)]
+    assert products[1] == products[0] + len(layers)

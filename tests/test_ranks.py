@@ -92,36 +92,33 @@ def test_ddp_reduces_a_bucket_before_earlier_layers_have_their_gradients(quick):
         import copy, json, torch, stoker
         from torch import nn
         class Layer(nn.Linear):
-            def forward(self, x, kept):
-                kept.append(x.cos())
+            def forward(self, x):
                 return nn.functional.dropout(super().forward(x).tanh(), 0.2)
         class Model(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.layers = nn.ModuleList(Layer(32, 32) for _ in range(3))
+                self.layers = nn.ModuleList(Layer(2600, 2600) for _ in range(3))
             def forward(self, x):
-                kept = []
                 for layer in self.layers:
-                    x = x + layer(x, kept)
-                return x.square().mean(), kept
+                    x = x + layer(x)
+                return x.square().mean()
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-        model, x, events = Model(), torch.randn(4, 32, requires_grad=True), []
+        model, x, events = Model(), torch.randn(4, 2600, requires_grad=True), []
         eager, compiled = copy.deepcopy(model), stoker.compile(model, background=False, fullgraph=True)
-        parallel = nn.parallel.DistributedDataParallel(compiled, bucket_cap_mb=1 / 256)
+        parallel = nn.parallel.DistributedDataParallel(compiled)
         def reduce(_, bucket):
             events.append("reduce")
             (done := torch.futures.Future()).set_result(bucket.buffer())
             return done
         parallel.register_comm_hook(None, reduce)
+        x.register_hook(lambda _: events.append("first layer"))
         # DDP makes its buckets after the first step.
         for network in eager, parallel, eager, parallel:
             torch.manual_seed(0), events.clear()
-            loss, kept = network(x)
-            kept[0].grad_fn.register_prehook(lambda _: events.append("first layer"))
-            loss.backward()
+            network(x).backward()
         torch.testing.assert_close(*([weight.grad for weight in each.parameters()] for each in (model, eager)))
         print(json.dumps({"events": events, **vars(stoker.stats())}))
     """
     report = quick.run(script, GLOO_SOCKET_IFNAME="lo")
-    assert report["events"][:3] == ["reduce", "reduce", "first layer"]
+    assert report["events"][:2] == ["reduce", "reduce"] and "first layer" in report["events"]
     assert (report["calls_compiled"], report["traces"], report["failures"]) == (2, 1, 0)

@@ -77,6 +77,20 @@ def test_backward_runs_the_hooks_of_a_weights_accumulator(graph_is_alive):
     assert_like_eager(program, fullgraph=False)
 
 
+@pytest.mark.parametrize("method", ["register_hook", "register_prehook"])
+def test_backward_runs_an_accumulators_hook_that_comes_after_the_trace(method):
+    def program(wrap):
+        weight, seen = torch.randn(3, requires_grad=True), []
+        step = wrap(lambda x: (weight * x).cos().sum().backward())
+        step(torch.randn(3)), step(torch.randn(3))
+        accumulator = torch.autograd.graph.get_gradient_edge(weight).node
+        getattr(accumulator, method)(lambda *_: seen.append(weight.grad.clone()))
+        step(torch.randn(3))
+        return seen
+
+    assert_like_eager(program, fullgraph=False)
+
+
 def test_backward_goes_on_through_an_inputs_history():
     def program(wrap):
         step = wrap(lambda x: x.sin().sum().backward())

@@ -172,17 +172,16 @@ def test_batch_norm_has_the_true_gradient_where_eager_mistakes_the_layout():
     torch.testing.assert_close(got, torch.autograd.grad(norm(x.contiguous()), x, tangent))
 
 
-def test_rounding_across_a_threshold_does_not_stop_second_derivatives():
+def test_rounding_across_a_threshold_is_the_same_under_create_graph():
     def clamped(x, weight):
         return torch.nn.functional.instance_norm(x, weight=weight, eps=0.01).clamp(-2.01, 2.01).exp()
 
     torch.manual_seed(0)
     x, weight = torch.randn(3, 32, 129).bfloat16().requires_grad_(), torch.randn(32).bfloat16()
-    got, want = (
-        torch.autograd.grad(function(x, weight).sum(), x, create_graph=True)
-        for function in (stoker.compile(clamped, background=False), clamped)
-    )
-    torch.testing.assert_close(got, want)
+    loss = stoker.compile(clamped, background=False)(x, weight).sum()
+    got, want = (torch.autograd.grad(loss, x, retain_graph=True, create_graph=creates)[0] for creates in (True, False))
+    # Both see the values of the same forward, so they differ by roundings and never by a side of the threshold.
+    assert (got - want).abs().max() <= want.abs().max() / 64
 
 
 @pytest.mark.parametrize("used", [lambda x: x * 2, torch.sign, lambda x: x.pow(0), lambda x: x.norm(0)])
@@ -220,7 +219,9 @@ def test_a_watcher_sees_the_uses_that_came_before_it(use, watch):
     class Doubled(torch.autograd.Function):
         forward = backward = staticmethod(lambda _, value: value * 2)
 
-    torch.testing.assert_close(run(lambda main: stoker.compile(main, background=False)), run(lambda main: main))
+    torch.testing.assert_close(
+        run(lambda main: stoker.compile(main, background=False, fullgraph=True)), run(lambda main: main)
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 //! One call of a compiled callable, through all of its breaks.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,6 +18,14 @@ use crate::process::Process;
 use crate::report::{self, Report};
 use crate::variant::Variant;
 use crate::{Obj, counters, notices, raw, switches};
+
+thread_local!(static RUNNING: RefCell<Option<Py<PyAny>>> = const { RefCell::new(None) });
+
+/// The options of the callable whose plan is running on this thread.
+#[pyfunction]
+pub fn running_options(py: Python<'_>) -> Option<Py<PyAny>> {
+    RUNNING.with_borrow(|options| options.as_ref().map(|options| options.clone_ref(py)))
+}
 
 pub struct Arguments<'py> {
     /// The wrapped callable, then its arguments, of which the last go by `names`.
@@ -152,7 +160,7 @@ impl<'a, 'py> Call<'a, 'py> {
         }
         let result = result?;
         let was_compiled = was_whole || self.did_tensor_work.get();
-        if !self.is_recomputation.get() {
+        if !self.is_recomputation.get() && !self.compiled.options.is_backward {
             if was_compiled { &counters::CALLS_COMPILED } else { &counters::CALLS_EAGER }.add(1);
         }
         Ok((result, was_compiled))
@@ -166,6 +174,10 @@ impl<'a, 'py> Call<'a, 'py> {
             Ok(chosen) => chosen,
             Err(reason) => {
                 self.is_warming_up.set(matches!(reason, Eager::Compiling | Eager::SwapAfter));
+                // Eager cannot use the pages that this site's plans keep for their next step.
+                if reason.is_for_want_of_a_plan() && slot.site.variants(self.py).iter().any(|it| it.has_swapped()) {
+                    stoker_torch::release_memory();
+                }
                 report::left_to_eager(self.py, self.process, self.report, &slot.site, &reason);
                 return Ok(Outcome::Eager);
             }
@@ -174,7 +186,9 @@ impl<'a, 'py> Call<'a, 'py> {
         if let Some(report) = self.report {
             report.about_to_run(self.py, &slot.site, &variant, inputs, &matched)?;
         }
+        let outer = RUNNING.replace(Some(self.compiled.given_options.clone_ref(self.py)));
         let outcome = built.installed.run(self.py, matched, self.compiled.options.backend.as_ref());
+        RUNNING.set(outer);
         if let Some(report) = self.report {
             report.ran(self.py, &variant, &outcome)?;
         }

@@ -95,6 +95,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("StokerWarning", py.get_type::<StokerWarning>())?;
     module.add_class::<Compiled>()?;
     module.add_function(wrap_pyfunction!(options_of, module)?)?;
+    module.add_function(wrap_pyfunction!(call::running_options, module)?)?;
     module.add_function(wrap_pyfunction!(warm, module)?)?;
     module.add_function(wrap_pyfunction!(explain, module)?)?;
     module.add_function(wrap_pyfunction!(wait, module)?)?;

@@ -59,6 +59,12 @@ pub enum Eager {
     Unusable(String),
 }
 
+impl Eager {
+    pub fn is_for_want_of_a_plan(&self) -> bool {
+        matches!(self, Eager::Compiling | Eager::SwapAfter | Eager::QueueFull | Eager::NoPlan(_) | Eager::Limit { .. })
+    }
+}
+
 pub type Resolution = Result<Arc<Variant>, Eager>;
 
 pub struct Miss<'a, 'py> {

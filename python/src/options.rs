@@ -28,6 +28,7 @@ pub struct Options {
     pub name: Option<String>,
     /// A `stoker._backend.Backend`, which runs the graphs.
     pub backend: Option<Py<PyAny>>,
+    pub is_backward: bool,
 }
 
 /// What a call does when no plan is ready for it.

@@ -10,7 +10,7 @@ use pyo3::types::PyDict;
 use stoker_config::Log;
 use stoker_ir::graph::Graph;
 use stoker_ir::plan::{Capture, Plan, Stop, StopKind};
-use stoker_ir::program::{Lowered, Program, Step};
+use stoker_ir::program::Step;
 use stoker_ir::script::Ending;
 use stoker_script::{Match, Outcome};
 use stoker_tensors::Times;
@@ -59,7 +59,7 @@ impl Used {
                 let seconds = |step| Some(times.of(&installed.graphs()[number], position, step)?.as_secs_f64());
                 steps::show(lowered, program, located, seconds)
             };
-            programs(lowered).enumerate().map(show).collect()
+            lowered.programs().enumerate().map(show).collect()
         };
         plan.capture.graphs.iter().enumerate().filter(|(_, graph)| variant::does_work(graph)).map(of_graph).collect()
     }
@@ -83,6 +83,7 @@ impl Report {
             inputs: inputs.iter().map(|input| input.clone().unbind()).collect(),
             state: State::capture(py)?,
             dynamic: site.dynamic,
+            joins_functions: site.kernels,
             history: variant.history.clone(),
             with_lines: true,
             cancel: Arc::default(),
@@ -122,6 +123,8 @@ impl Report {
         if !was_compiled && eager_reasons.is_empty() {
             eager_reasons.push("no tensor work was captured between its graph breaks".into());
         }
+        eager_reasons
+            .extend(times.replays.iter().map(|reason| format!("a backward ran on eager's formulas, for {reason}")));
         let each = |lines: fn(&Plan) -> Vec<String>| plans.iter().flat_map(|plan| lines(plan)).collect::<Vec<_>>();
         let fields = PyDict::new(py);
         fields.set_item("result", result)?;
@@ -151,22 +154,16 @@ fn graphs(capture: &Capture) -> Vec<String> {
     capture.graphs.iter().filter(|graph| variant::does_work(graph)).map(ToString::to_string).collect()
 }
 
-/// The forward, then each backward.
-fn programs(lowered: &Lowered) -> impl Iterator<Item = &Program> {
-    let backward = lowered.backward.iter().flat_map(|backward| &backward.variants).map(|variant| &variant.program);
-    [&lowered.forward].into_iter().chain(backward)
-}
-
 fn schedules(plan: &Plan) -> Vec<String> {
     let working = plan.capture.graphs.iter().zip(&plan.lowered).filter(|(graph, _)| variant::does_work(graph));
-    working.flat_map(|(_, lowered)| programs(lowered)).map(ToString::to_string).collect()
+    working.flat_map(|(_, lowered)| lowered.programs()).map(ToString::to_string).collect()
 }
 
 /// Each kernel's loop IR, under the operators that its first launch fuses.
 fn kernels(plan: &Plan) -> Vec<String> {
     let mut texts = Vec::new();
     for lowered in &plan.lowered {
-        let steps: Vec<_> = programs(lowered).flat_map(|program| &program.steps).collect();
+        let steps: Vec<_> = lowered.programs().flat_map(|program| &program.steps).collect();
         for (index, kernel) in lowered.kernels.iter().enumerate() {
             let label = steps.iter().find_map(|step| match step {
                 Step::Kernel(launch) if launch.kernel == index => Some(launch.label.as_str()),

@@ -45,8 +45,7 @@ fn kernels(plan: &Plan) -> Vec<&Kernel> {
 
 fn lower(capture: &Capture, kernels: bool, freezing: bool) -> Result<Vec<Lowered>, Fault> {
     let lower = |(position, graph)| {
-        let (device, handed_on) = (stoker_passes::kernel_device(graph), stoker_passes::handed_on(capture, position));
-        let options = stoker_passes::Options { kernels, device, handed_on };
+        let options = stoker_passes::Options { kernels, device: stoker_passes::kernel_device(graph) };
         let weights = if freezing { stoker_passes::weights_of(capture, position) } else { Vec::new() };
         stoker_passes::lower_frozen(graph, &weights, &capture.hints, &options).map_err(fault)
     };
@@ -163,6 +162,7 @@ fn trace(py: Python<'_>, job: &Job) -> Result<Capture, Fault> {
         inputs: sample.inputs.iter().map(|input| input.clone_ref(py)).collect(),
         state: sample.state.clone(),
         dynamic: job.site.dynamic,
+        joins_functions: job.site.kernels,
         history: job.site.history(py),
         with_lines: false,
         cancel: job.cancel.clone(),
@@ -257,14 +257,15 @@ impl Stages for Compiler {
     }
 
     fn codegen(&self, job: &Arc<Job>, capture: Capture) -> Result<Arc<Plan>, Fault> {
-        let mut plan = Plan { lowered: lower(&capture, job.site.kernels, job.site.freezing)?, capture };
+        let mut lowered = lower(&capture, job.site.kernels, job.site.freezing)?;
         if job.site.autotune {
             let threads = attach(self.process, |py| Ok(stoker_torch::Torch::get(py).map_err(fault)?.threads()))?;
             let keep_going = || !job.cancel.load(Ordering::Relaxed);
             forks::resting(|| {
-                plan.lowered.iter_mut().for_each(|lowered| stoker_tensors::tune(lowered, threads, &keep_going))
+                lowered.iter_mut().for_each(|lowered| stoker_tensors::tune(lowered, threads, &keep_going))
             });
         }
+        let plan = Plan { capture, lowered: lowered.into_iter().map(Arc::new).collect() };
         tracing::info!(graphs = plan.lowered.len(), kernels = kernels(&plan).len(), "lowered");
         report::log_kernels(&self.process.settings.log, &job.site, &plan);
         Ok(Arc::new(plan))
@@ -288,8 +289,8 @@ impl Stages for Compiler {
                 let code = code.by_ref().take(lowered.kernels.len()).collect();
                 executables.push(Executable::link(py, graph, lowered, code).map_err(fault)?);
             }
-            for ((executable, graph), lowered) in executables.iter().zip(&plan.capture.graphs).zip(&references) {
-                let reference = Executable::link(py, graph, lowered, Code::new()).map_err(fault)?;
+            for ((executable, graph), lowered) in executables.iter().zip(&plan.capture.graphs).zip(references) {
+                let reference = Executable::link(py, graph, &Arc::new(lowered), Code::new()).map_err(fault)?;
                 executable.verify_against(reference, verify);
             }
             if job.site.cuda_graphs {

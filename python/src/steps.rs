@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use pyo3::prelude::*;
 use stoker_ir::graph::Graph;
-use stoker_ir::loops::{Memory, Stmt, visit_stmts};
 use stoker_ir::program::{BufferId, Lowered, Place, Program, Step};
 
 /// What `stoker._report.steps.Step` is made from.
@@ -41,7 +40,7 @@ pub fn show(
             let is_given = matches!(program.buffers[buffer.index()].place, Place::Input(_) | Place::Constant(_));
             !is_given && writers[buffer.index()].is_none()
         };
-        let written: Vec<_> = buffers.into_iter().filter(is_new).chain(overwritten(lowered, step)).collect();
+        let written: Vec<_> = buffers.into_iter().filter(is_new).chain(step.written(&lowered.kernels)).collect();
         written.iter().for_each(|buffer| writers[buffer.index()] = Some(shown.len()));
 
         let (values, kernel) = match step {
@@ -72,21 +71,4 @@ pub fn show(
         shown.push(own);
     }
     shown
-}
-
-/// What a step writes that an earlier one, or the caller, may have filled.
-fn overwritten(lowered: &Lowered, step: &Step) -> Vec<BufferId> {
-    let mut buffers = Vec::new();
-    if let Step::Kernel(launch) = step {
-        visit_stmts(&lowered.kernels[launch.kernel].body, &mut |stmt| {
-            if let Stmt::Store { memory: Memory::Buffer(position), .. } = stmt {
-                buffers.push(launch.buffers[*position as usize].0);
-            }
-        });
-    } else if let Step::MatMul(product) = step {
-        buffers.push(product.out.buffer);
-    } else if let Step::Aten { op, args, .. } = step {
-        op.mutated.iter().for_each(|at| args[*at].visit_tensors(&mut |window| buffers.push(window.buffer)));
-    }
-    buffers
 }

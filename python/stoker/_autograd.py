@@ -1,14 +1,12 @@
-"""The autograd node of a plan. PyTorch lets only a Python class be one; the work is done in Rust."""
+"""The autograd nodes of a plan. PyTorch lets only a Python class be one; the work is done in Rust."""
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from stoker._native import StokerWarning
 
 
 class Stoker(torch.autograd.Function):
@@ -30,16 +28,98 @@ class Stoker(torch.autograd.Function):
 attach = super(torch.autograd.Function, Stoker).apply
 
 
-def is_watched(result: Tensor) -> bool:
-    """Sharded modules hook their results only to learn that the backward has begun."""
-    homes = [getattr(getattr(hook, "func", hook), "__module__", "") for hook in (result._backward_hooks or {}).values()]
-    return result.retains_grad or not all(str(home).startswith("torch.distributed") for home in homes)
+def raise_freed() -> None:
+    """Has torch raise its own error for a second backward, which programs may know by its words."""
+    with torch.enable_grad():
+        leaf = torch.empty(0, requires_grad=True)
+        result = leaf.exp()
+        _run_backward([result], [leaf.detach()], [leaf], False)
+    result.grad_fn._saved_result  # type: ignore[union-attr]  # noqa: B018
 
 
-def warn_of_hidden_gradient() -> None:
-    warnings.warn(
-        "retain_grad() or a hook on a result of compiled code misses the gradient that comes from the other results "
-        "of that call. Attach it inside the compiled code, or from a forward hook, to see all of it.",
-        StokerWarning,
-        stacklevel=1,
-    )
+def raise_modified(tensor: Tensor, saved_version: int) -> None:
+    """Likewise for a tensor that has been written since it was saved."""
+    set_version, version = torch._C._autograd._unsafe_set_version_counter, tensor._version
+    set_version((tensor,), (saved_version,))
+    try:
+        with torch.enable_grad():
+            (holder,) = attach((None, (tensor,), (torch.empty(0),)), torch.empty(0, requires_grad=True))
+    finally:
+        set_version((tensor,), (version,))
+    holder.grad_fn.saved_tensors  # noqa: B018
+    raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
+
+
+class Detour:
+    """Sends what a second derivative gives to a replayed node's results on to the real ones, which the caller has."""
+
+    def __init__(self, results: list[Tensor | None]) -> None:
+        self.results = results
+        self.taken: list[Tensor | None] = []
+
+    def around(self, operand: Tensor) -> Any:
+        """An operand for the replayed node, through which that leads to the real results too."""
+        return _Fork.apply(self.taken, operand, *self.results)
+
+    def open(self, replayed: Sequence[Tensor]) -> None:
+        numbers, taken = [result.output_nr for result in replayed], self.taken
+        is_real = [result is not None for result in self.results]
+
+        def take(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+            taken[:] = [gradients[number] if real else None for number, real in zip(numbers, is_real, strict=True)]
+            moved = {number for number, real in zip(numbers, is_real, strict=True) if real}
+            return tuple(None if number in moved else gradient for number, gradient in enumerate(gradients))
+
+        replayed[0].grad_fn.register_prehook(take)  # type: ignore[union-attr]
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, taken: list[Tensor | None], operand: Tensor, *results: Tensor | None) -> Tensor:
+        ctx.taken, ctx.count = taken, len(results)
+        ctx.set_materialize_grads(False)
+        return operand.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        taken = ctx.taken[:] or [None] * ctx.count
+        ctx.taken.clear()
+        return None, gradient, *taken
+
+
+class _Nothing(torch.autograd.Function):
+    """Starts a backward in which no gradient arrives."""
+
+    @staticmethod
+    def forward(ctx: Any, *roots: Tensor) -> Tensor:
+        ctx.count = len(roots)
+        return torch.empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _seed: Tensor) -> Any:
+        return (None,) * ctx.count
+
+
+def _run_backward(roots: Sequence[Tensor], seeds: Sequence[Tensor], ends: Sequence[Tensor], create_graph: bool) -> Any:
+    """`torch.autograd.grad` would import sympy."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    return engine.run_backward(tuple(roots), tuple(seeds), create_graph, create_graph, tuple(ends), True, False)
+
+
+def differentiate(
+    roots: list[Tensor],
+    seeds: list[Tensor | None],
+    stops: list[Tensor | None],
+    create_graph: bool,
+    detour: Detour | None,
+) -> list[Tensor | None]:
+    """The backward of replayed nodes. An absent seed does not arrive, and an absent stop is not wanted."""
+    starts = [(root, seed) for root, seed in zip(roots, seeds, strict=True) if seed is not None]
+    if not starts:
+        with torch.enable_grad():
+            starts = [(_Nothing.apply(*roots), torch.empty(0))]
+    wanted = [stop for stop in stops if stop is not None]
+    found = iter(_run_backward([root for root, _ in starts], [seed for _, seed in starts], wanted, create_graph))
+    if detour is not None:
+        detour.open(roots)
+    return [None if stop is None else next(found) for stop in stops]

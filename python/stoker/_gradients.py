@@ -2,44 +2,15 @@
 
 from __future__ import annotations
 
-import gc
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_SPENT = "Trying to backward through the graph a second time: a backward inside the compiled function has used it up."
-
 
 def require_grad(tensor: Tensor, wanted: bool) -> Tensor:
     with torch._C.DisableTorchFunction():
         return tensor.requires_grad_(wanted)
-
-
-def accumulator_may_have_hooks(leaf: Tensor) -> bool:
-    """Whether the node that fills a leaf's grad is watched, as some libraries for data parallelism watch it.
-
-    Its hooks show only while no graph shares it. But they last only as long as the node, so someone must hold that.
-    """
-
-    def look_at(tensor: Tensor) -> tuple[bool, int]:
-        view: Any = tensor.view_as(tensor)
-        node = view.grad_fn.next_functions[0][0]
-        del view
-        return any(isinstance(held, dict) and held for held in gc.get_referents(node)), sys.getrefcount(node)
-
-    unwatched = torch.zeros((), requires_grad=True)
-    _graph = unwatched.view_as(unwatched)
-    shows_hooks, references = look_at(leaf)
-    return shows_hooks or references > look_at(unwatched)[1]
-
-
-def spend(tensor: Tensor) -> Tensor:
-    """The same memory, with a history that raises."""
-    with torch.enable_grad(), torch._C.DisableTorchFunction():
-        spent: Tensor = torch._C._functions.DelayedError(_SPENT, 1)(tensor.detach().requires_grad_())
-    return spent
 
 
 class _Tied(torch.autograd.Function):

@@ -35,6 +35,12 @@ class Options(NamedTuple):
     autotune: bool = False
     cuda_graphs: bool = False
     backend: Callable[..., Any] | None = None
+    is_backward: bool = False
+
+    def for_backward(self) -> Options:
+        """For the backward of an `autograd.Function`, which is no call of the user's: it is not counted or refused."""
+        on_miss = "eager" if self.on_miss == "raise" else self.on_miss
+        return self._replace(fullgraph=False, on_miss=on_miss, name=None, is_backward=True)
 
 
 def check_options(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -138,49 +137,3 @@ def register_late_hook(tensor: torch.Tensor) -> tuple[LateHook, Any]:
 
 def supply_hook(hook: LateHook, target: Callable[[torch.Tensor], Any]) -> None:
     hook.target = target
-
-
-class Context(torch.autograd.function.FunctionCtx):
-    """The `ctx` that a Function's forward sees while it is traced."""
-
-
-# What `apply` is to save and return goes beside its arguments, whose positions `needs_input_grad` must keep.
-_pending = threading.local()
-
-
-class _Attached(torch.autograd.Function):
-    """Gives outputs that a graph has already computed the backward of the user's Function."""
-
-    @staticmethod
-    def forward(ctx: Any, *_inputs: Any) -> Any:
-        ctx._stoker_function, outputs, saved, inert = _pending.call
-        _pending.call = ctx
-        ctx.save_for_backward(*saved)
-        ctx.mark_non_differentiable(*inert)
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        function = ctx._stoker_function
-        backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
-        return (
-            backward(ctx, list(gradients))
-            if getattr(function, "boxed_grads_call", False)
-            else backward(ctx, *gradients)
-        )
-
-
-def attach_backward(function: type, inputs: Any, outputs: Any, saved: Any, inert: Any) -> tuple[Any, ...]:
-    """The real `ctx`, then the outputs."""
-    _pending.call = function, outputs, saved, inert
-    try:
-        with torch.enable_grad():
-            attached = _Attached.apply(*inputs)
-        return _pending.call, *attached
-    finally:
-        del _pending.call
-
-
-def fill_context(ctx: Any, attributes: dict[str, Any]) -> None:
-    for name, value in attributes.items():
-        setattr(ctx, name, value)

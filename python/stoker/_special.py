@@ -87,6 +87,8 @@ def special_functions() -> Iterator[tuple[Any, str]]:
     if patch := getattr(sys.modules.get("torch._dynamo.decorators"), "DynamoConfigPatchProxy", None):
         yield from ((patch.__enter__, "nothing"), (patch.__exit__, "nothing"))
     yield torch.Tensor.register_hook, "register_hook"
+    for setup in ("setup_input_hook", "setup_output_hook"):
+        yield getattr(torch.utils.hooks.BackwardHook, setup), "module_hook"
     if hidden := sys.modules.get("torch._dynamo._trace_wrapped_higher_order_op"):
         yield hidden.TransformGetItemToIndex.__torch_function__, "model unchanged_call"
     yield torch.Tensor.__deepcopy__, "model copied_deeply"

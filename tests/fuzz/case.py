@@ -28,7 +28,7 @@ class Case:
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """`outcome` is one of `FINDS`, "compiled", "eager", "undecided" or "refused", or for a decoder "accepted"."""
+    """`outcome` is one of `FINDS`, "compiled", "eager" or "undecided", or for a decoder "accepted"."""
 
     outcome: str
     detail: str = ""

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuzz.case import Case, Verdict
 from fuzz.describe import Fact
-from fuzz.run import RefusedError, Run, UndecidedError
+from fuzz.run import Run, UndecidedError
 
 EAGER_CPU_SECONDS = 10
 # Errors up to this share of a tensor's largest value pass at once. Larger ones are held against `Jitter`.
@@ -157,8 +157,6 @@ def judge(case: Case, eager_is_done: Callable[[], None] = lambda: None) -> Verdi
         try:
             got = Run(case, compiled=True)
             stoker.wait()
-        except RefusedError as error:
-            return Verdict("refused", str(error))
         finally:
             stoker.reset()
         counts = stoker.stats() - before

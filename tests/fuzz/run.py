@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import itertools
 import sys
 import types
 from typing import Any
@@ -16,18 +15,11 @@ from fuzz.case import Case
 from fuzz.describe import Description, Fact, values_of
 from fuzz.places import Snapshot
 
-HELPERS = ("call", "probe", "train", "tensor", "wait", "restart", "remember", "restore")
+HELPERS = ("call", "probe", "note", "train", "tensor", "wait", "restart", "remember", "restore")
 
 
 class UndecidedError(BaseException):
     """Eager gives nothing to compare with."""
-
-
-class RefusedError(BaseException):
-    """stoker raised one of the errors that the manual lists for second derivatives."""
-
-
-REFUSALS = ("modified by an inplace operation after the forward", "through .data or .detach()", "overwrote a large")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -65,10 +57,12 @@ class Run:
             result = (main or self.main)(*args)
         except Exception as error:
             result = error
-        state = self.namespace["state"](result, args)
-        for name, value in state.items():
-            self.description.add(name, value)
+        self.note(**self.namespace["state"](result, args))
         return result
+
+    def note(self, **seen: Any) -> None:
+        for name, value in seen.items():
+            self.description.add(name, value)
 
     def probe(self, *args: Any) -> None:
         """A call that may use the plans there are, and makes no more."""
@@ -86,8 +80,6 @@ class Run:
         try:
             gradients = differentiate(outputs[-1:] if backward == "last" else outputs, leaves, backward)
         except RuntimeError as error:
-            if self.compiled and backward == "second" and any(reason in str(error) for reason in REFUSALS):
-                raise RefusedError(error) from None
             if self.compiled:
                 raise
             raise UndecidedError(f"eager's backward raises: {error}") from None
@@ -138,9 +130,4 @@ def differentiate(outputs: list[torch.Tensor], leaves: list[torch.Tensor], how: 
     first = list(gradient(create_graph=how == "second"))
     # Some of eager's formulas hand back an empty input as its own gradient, history and all.
     tracked = [each for each in first if each is not None and each.requires_grad and each.numel()]
-    second = differentiate(tracked, leaves, "all")
-    if how != "second":
-        return first + second
-    # A gradient that is always zero may have no history, as docs/tracing.md says, so zeros count as no gradient.
-    pairs = itertools.zip_longest(leaves, second)
-    return first + [torch.zeros_like(leaf) if gradient is None else gradient for leaf, gradient in pairs]
+    return first + differentiate(tracked, leaves, "all")

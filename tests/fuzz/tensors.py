@@ -82,12 +82,10 @@ def assemble(
     returned = sorted({total - 1, *chance.choices(range(count - 1, total), k=chance.randint(0, 2))})
     lines.append(f"return [{', '.join(f't{number}' for number in returned)}]")
     head = f"def main({', '.join(f't{number}' for number in range(count))}):"
-    # A hook does not run again in a second-order backward.
-    backwards = [each for each in BACKWARDS if each != "second" or "register_hook" not in "".join(lines)]
     steps = []
     for position in range(chance.randint(2, 4)):
         inputs = redraw() if position and chance.random() < 0.6 else inputs
-        step = f"train({chance.choice(backwards)!r}, {written(chance, inputs)})"
+        step = f"train({chance.choice(BACKWARDS)!r}, {written(chance, inputs)})"
         step = f"with torch.no_grad(): {step}" if chance.random() < 0.1 else step
         steps.append(f"{chance.choice(CHANGES)}\n{step}".removeprefix("pass\n"))
     steps = with_pauses(chance, steps)

@@ -4,10 +4,11 @@ use std::ptr::null_mut;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyBool, PyString};
 use stoker_cpython::layout::{self, Ptr};
 use stoker_cpython::{Obj, finish_lazy_import, is_lazy_import};
 use stoker_ir::guard::{Access, Literal, Path};
+use stoker_torch::Torch;
 
 use crate::literal::to_python;
 use crate::objects;
@@ -30,6 +31,7 @@ pub(crate) enum Read {
     Proxied(Path),
     Import(Py<PyAny>),
     Filled(Path, Py<PyAny>),
+    AccumulatorHooks(Path),
 }
 
 /// Does one read, given the objects at its parent paths. `None` means that the path is missing.
@@ -58,6 +60,7 @@ pub(crate) fn parents(access: &Access) -> impl Iterator<Item = Path> + use<> {
         | Access::Key(parent, _)
         | Access::Items(parent)
         | Access::Proxied(parent)
+        | Access::AccumulatorHooks(parent)
         | Access::Filled(parent, _)
         | Access::Call(parent, _) => [Some(parent), None],
         Access::SuperAttr(first, second, _) | Access::Described(first, second) | Access::KeyAt(first, second) => {
@@ -85,6 +88,7 @@ impl Read {
             Access::Import(module) => Read::Import(name(module)),
             Access::Filled(namespace, entry) => Read::Filled(*namespace, name(entry)),
             Access::Proxied(proxy) => Read::Proxied(*proxy),
+            Access::AccumulatorHooks(leaf) => Read::AccumulatorHooks(*leaf),
             Access::Items(container) => Read::Items(*container),
             Access::Call(callee, args) => Read::Call(*callee, to_python(py, &Literal::Tuple(args.clone()))?.unbind()),
         })
@@ -175,6 +179,11 @@ impl Read {
                 },
                 Read::KeyAt(dict, key) => objects::dict_entry_by_identity(at(dict)?, at(key)?),
                 Read::Proxied(proxy) => *layout::proxied_place(at(proxy)?)?,
+                Read::AccumulatorHooks(leaf) => {
+                    let has_hooks =
+                        Torch::get(py).ok()?.accumulator_has_hooks(&Bound::from_borrowed_ptr(py, at(leaf)?));
+                    PyBool::new(py, has_hooks.ok()?).as_ptr()
+                }
                 Read::Items(container) => keep(objects::items(py, at(container)?)?),
                 Read::Call(callee, args) => keep(objects::call_native(py, at(callee)?, args.as_ptr())?),
             })

@@ -80,6 +80,7 @@ fn visit_parents(access: &mut Access, mut visit: impl FnMut(&mut Path)) {
         | Access::Key(parent, _)
         | Access::Items(parent)
         | Access::Proxied(parent)
+        | Access::AccumulatorHooks(parent)
         | Access::Filled(parent, _)
         | Access::Call(parent, _) => visit(parent),
         Access::SuperAttr(first, second, _) | Access::Described(first, second) | Access::KeyAt(first, second) => {

@@ -121,6 +121,7 @@ impl<'a> Words<'a> {
             Access::Key(dict, key) => self.entry(*dict, key, steps),
             Access::KeyAt(dict, key) => format!("{}[{}]", of(dict), aside(key)),
             Access::Proxied(proxy) => of(proxy),
+            Access::AccumulatorHooks(leaf) => format!("whether the accumulator of {} has hooks", of(leaf)),
             Access::Items(container) => format!("contents({})", of(container)),
             Access::Call(callee, args) => format!("{}({})", of(callee), literals(args)),
         }

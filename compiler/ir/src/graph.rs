@@ -7,8 +7,11 @@
 mod verify;
 mod writes;
 
+use std::ops::Range;
+
 use bincode::{Decode, Encode};
 
+use crate::history::Backward;
 use crate::{Cond, DType, Device, Float, Real, RealSym, Size, Sym, TensorType};
 
 crate::index_type!(
@@ -149,10 +152,23 @@ impl Node {
         self.args.iter().for_each(|arg| arg.visit_tensors(&mut |value| operands.push(*value)));
         operands
     }
+
+    /// Whether it must run even if nothing reads its results. `checks` says whether one that may raise must.
+    pub fn has_effect(&self, checks: bool) -> bool {
+        match &self.op {
+            Op::Aten(aten) => match aten.effect {
+                Effect::Pure => !aten.binds.is_empty(),
+                Effect::Checks => checks || !aten.binds.is_empty(),
+                Effect::Random | Effect::Opaque => true,
+            },
+            Op::Assert(_) => true,
+            Op::View(_) | Op::Update(_) | Op::Constant(_) => false,
+        }
+    }
 }
 
 /// A tensor that already exists when outputs are put together, by its position.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
 pub enum Base {
     Input(usize),
     Result(usize),
@@ -162,8 +178,8 @@ pub enum Base {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub enum Output {
     Is(Base),
-    /// Shares `base`'s memory, and is made outside the autograd node. The offset is from `base`'s first
-    /// element. `tracked` says whether gradients flow through it to `base`.
+    /// Shares `base`'s memory. The offset is from `base`'s first element. `tracked` says whether gradients flow
+    /// through it to `base`, in which case it is also among [`Backward::views`].
     Alias {
         base: Base,
         ty: TensorType,
@@ -180,8 +196,15 @@ pub enum Write {
     /// Autograd did not see the write. The forward program makes it, after its last check. `counted` says
     /// that it raises the input's version, which one through `.data` does not.
     Direct { input: usize, value: Value, counted: bool },
-    /// The write is part of the input's history. The runtime copies this result into it with autograd on.
+    /// The write is part of the input's history. The input gets this result's contents and history.
     Tracked { input: usize, result: usize },
+}
+
+impl Write {
+    pub fn input(&self) -> usize {
+        let (Write::Direct { input, .. } | Write::Tracked { input, .. }) = self;
+        *input
+    }
 }
 
 /// A write to a tensor that requires grad, which left its history as it was, as one under `no_grad` does.
@@ -193,18 +216,6 @@ pub struct UnseenWrite {
     pub after: Value,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
-pub struct Backward {
-    /// Nodes before this one are the forward.
-    pub first_node: usize,
-    /// For each result that requires grad, the value that stands for its incoming gradient.
-    pub tangents: Vec<Option<Value>>,
-    /// For each input, its gradient if it gets one.
-    pub gradients: Vec<Option<Value>>,
-    /// For each input, the results whose histories lead to it. A graph that does not know may leave it empty.
-    pub sources: Vec<Vec<usize>>,
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct Graph {
     /// By value. An input's strides are guarded; its storage offset is free.
@@ -212,22 +223,21 @@ pub struct Graph {
     pub inputs: Vec<Value>,
     /// In the order that eager ran them.
     pub nodes: Vec<Node>,
-    /// What the autograd node returns. Each gets memory of its own with its traced strides, even if it is
-    /// also an input or another result.
+    /// Each gets memory of its own with its traced strides, even if it is also an input or another result.
     pub results: Vec<Value>,
     pub outputs: Vec<Output>,
     pub writes: Vec<Write>,
     pub backward: Option<Backward>,
-    /// Ranges of forward nodes, end excluded, that the code ran under `checkpoint`. The backward should recompute
-    /// their results rather than save them.
-    pub recompute: Vec<(usize, usize)>,
-    /// The forward's uses of a value through which eager let no gradient flow, by node, in order. A replay with
-    /// autograd on must detach the value there.
+    /// Ranges of forward nodes that the code ran under `checkpoint`. A backward should recompute their results
+    /// rather than have them saved.
+    pub recompute: Vec<Range<usize>>,
+    /// Ranges of forward nodes that are a backward which the code itself ran.
+    pub inner_backwards: Vec<Range<usize>>,
+    /// The forward's uses of a value through which eager let no gradient flow, by node, in order. An FX module, which
+    /// autograd differentiates for itself, must detach the value there.
     pub untracked: Vec<(usize, Value)>,
-    /// In order. Such a replay must give each new value the history of the old one.
+    /// In order. Such a module must give each new value the history of the old one.
     pub unseen_writes: Vec<UnseenWrite>,
-    /// A tensor that requires grad was written in a way that such a replay cannot imitate, as through `.data`.
-    pub has_hidden_write: bool,
     /// The results that were made in another inference mode than the caller's, each with that mode.
     pub inference: Vec<(usize, bool)>,
     /// By value: the source line that made it. Empty in a plan, which outlives edits that only move lines.
@@ -238,6 +248,21 @@ impl Graph {
     pub fn unseen_writes_at(&self, node: usize) -> impl Iterator<Item = &UnseenWrite> {
         let first = self.unseen_writes.partition_point(|write| write.node < node);
         self.unseen_writes[first..].iter().take_while(move |write| write.node == node)
+    }
+
+    pub fn forward_nodes(&self) -> &[Node] {
+        &self.nodes[..self.backward.as_ref().map_or(self.nodes.len(), |backward| backward.first_node)]
+    }
+
+    /// For when each node has been replaced by any number of others. `moved_to` has an entry for the end too.
+    pub fn move_ranges(&mut self, moved_to: &[usize]) {
+        let moved = |range: &mut Range<usize>| *range = moved_to[range.start]..moved_to[range.end];
+        self.recompute.iter_mut().chain(&mut self.inner_backwards).for_each(moved);
+        if let Some(backward) = &mut self.backward {
+            backward.first_node = moved_to[backward.first_node];
+            let formulas = backward.parts.iter_mut().flat_map(|part| part.formulas_mut());
+            formulas.for_each(|formula| moved(&mut formula.nodes));
+        }
     }
 
     pub fn ty(&self, value: Value) -> &TensorType {

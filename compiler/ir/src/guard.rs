@@ -72,6 +72,8 @@ pub enum Access {
     Import(String),
     /// An entry in the instance dict of a namespace such as `torch.ops`, whose `__getattr__` makes it if absent.
     Filled(Path, String),
+    /// Whether the node that fills a leaf tensor's `grad` has hooks of its own.
+    AccumulatorHooks(Path),
 }
 
 /// What a tensor input must be like. A size, and then a stride, that is a bare symbol not yet bound binds it.

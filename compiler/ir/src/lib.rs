@@ -6,6 +6,7 @@
 pub mod attention;
 pub mod graph;
 pub mod guard;
+pub mod history;
 pub mod loops;
 pub mod plan;
 pub mod program;

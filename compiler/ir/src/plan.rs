@@ -1,6 +1,7 @@
 //! A plan: one traced variant of a call, or of the rest of a frame after a break.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bincode::{Decode, Encode};
 
@@ -70,5 +71,5 @@ pub struct Capture {
 pub struct Plan {
     pub capture: Capture,
     /// One for each graph.
-    pub lowered: Vec<Lowered>,
+    pub lowered: Vec<Arc<Lowered>>,
 }

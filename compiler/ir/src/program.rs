@@ -1,5 +1,7 @@
 //! Flat schedules: what the passes make of a graph, and what the runtime runs.
 
+mod prune;
+
 use bincode::{Decode, Encode};
 
 use crate::attention::Attention;
@@ -161,6 +163,11 @@ impl Step {
         if let Step::Kernel(launch) = self { launch.epilogue.as_ref() } else { None }
     }
 
+    /// An epilogue runs as one with its producer and with what it feeds.
+    fn runs_as_one_with(&self, next: &Step) -> bool {
+        next.epilogue().is_some() || self.epilogue().is_some_and(|epilogue| epilogue.feeds_next)
+    }
+
     /// Each buffer that it reads or writes, once.
     pub fn buffers(&self) -> Vec<BufferId> {
         let mut buffers = Vec::new();
@@ -205,47 +212,37 @@ pub struct Program {
 }
 
 impl Program {
-    /// By step, the buffers that must exist while it runs. An epilogue runs as one with its producer and what it feeds.
+    /// By step, the buffers that must exist while it runs.
     pub fn buffers_in_use(&self) -> Vec<Vec<BufferId>> {
-        let run_as_one =
-            |step: &Step, next: &Step| next.epilogue().is_some() || step.epilogue().is_some_and(|it| it.feeds_next);
         let for_each_step = |steps: &[Step]| {
             let mut all: Vec<BufferId> = steps.iter().flat_map(Step::buffers).collect();
             all.sort_unstable();
             all.dedup();
             vec![all; steps.len()]
         };
-        self.steps.chunk_by(run_as_one).flat_map(for_each_step).collect()
+        self.steps.chunk_by(Step::runs_as_one_with).flat_map(for_each_step).collect()
     }
-}
-
-/// The backward for one pattern of gradients.
-///
-/// Its inputs are the saved tensors, then one tangent for each of the graph's results, laid out as traced;
-/// it never touches the place of an absent one. It has one output for each of the graph's inputs.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
-pub struct Variant {
-    /// For each result of the graph, whether its gradient arrives.
-    pub arrived: Vec<bool>,
-    pub program: Program,
 }
 
 /// A tensor that the backward needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub enum Saved {
-    /// An input of the graph, by position.
+    /// An input of the graph, by position, as the forward leaves it.
     Input(usize),
     /// An output of the forward program, by position: a result, or one of the extra outputs that follow them.
     Output(usize),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
-pub struct LoweredBackward {
+/// A [`crate::history::Part`] made ready to run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct LoweredPart {
     pub saved: Vec<Saved>,
-    /// The backward alone, from which further variants are made. Its inputs are a variant's.
-    pub graph: Graph,
-    /// The patterns that were thought likely.
-    pub variants: Vec<Variant>,
+    /// By formula. Each takes the saved tensors, then a tangent for each outlet, and has an output for each edge.
+    pub programs: Vec<Program>,
+    /// Takes the saved tensors, and gives [`crate::history::Part::saved_by_eager`].
+    pub restore: Graph,
+    /// The saved inputs and results from which other values are computed again, by position in `saved`.
+    pub lent: Vec<usize>,
 }
 
 /// What is worked out once from inputs that are taken to be constant.
@@ -264,6 +261,14 @@ pub struct Lowered {
     pub kernels: Vec<Kernel>,
     /// Takes the graph's inputs. Its outputs are the graph's results, then what else the backward saves.
     pub forward: Program,
-    pub backward: Option<LoweredBackward>,
+    /// By [`crate::history::Backward::parts`].
+    pub parts: Vec<LoweredPart>,
     pub frozen: Option<Frozen>,
+}
+
+impl Lowered {
+    /// The forward, then each backward.
+    pub fn programs(&self) -> impl Iterator<Item = &Program> {
+        [&self.forward].into_iter().chain(self.parts.iter().flat_map(|part| &part.programs))
+    }
 }

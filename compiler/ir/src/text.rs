@@ -3,6 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use crate::graph::{Arg, Aten, Effect, Graph, Node, Op, Output, Value, View, Write};
+use crate::history::Edge;
 use crate::program::{Place, Program, Step, Window};
 use crate::types::contiguous_strides;
 use crate::{Device, Real, Size, TensorType};
@@ -111,8 +112,7 @@ impl Graph {
 impl Display for Graph {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         self.inputs.iter().try_for_each(|input| writeln!(f, "input {}", self.declared([Some(*input)])))?;
-        let first_node = self.backward.as_ref().map_or(self.nodes.len(), |backward| backward.first_node);
-        self.nodes.iter().take(first_node).try_for_each(|node| self.write_node(node, f))?;
+        self.forward_nodes().iter().try_for_each(|node| self.write_node(node, f))?;
         writeln!(f, "results {}", listed(&self.results))?;
         for output in &self.outputs {
             if let Output::Alias { base, ty, offset, .. } = output {
@@ -125,10 +125,20 @@ impl Display for Graph {
                 Write::Tracked { input, result } => writeln!(f, "track {input}, {result}")?,
             }
         }
-        let Some(backward) = &self.backward else { return Ok(()) };
-        writeln!(f, "tangents {}", self.declared(backward.tangents.iter().copied()))?;
-        self.nodes.iter().skip(first_node).try_for_each(|node| self.write_node(node, f))?;
-        writeln!(f, "gradients {}", listed(backward.gradients.iter().copied().map(or_blank)))
+        for (position, part) in self.backward.iter().flat_map(|backward| &backward.parts).enumerate() {
+            let outlets = listed(part.outlets.iter().map(|outlet| or_blank(outlet.result.map(|at| self.results[at]))));
+            let edges = listed(part.edges.iter().map(|edge| match *edge {
+                Edge::Input(input) => self.inputs[input].to_string(),
+                Edge::Part { part, outlet } => format!("p{part}.{outlet}"),
+            }));
+            writeln!(f, "part p{position} from {outlets} to {edges}")?;
+            for formula in part.formulas() {
+                writeln!(f, "tangents {}", self.declared(formula.tangents.iter().copied()))?;
+                self.nodes[formula.nodes.clone()].iter().try_for_each(|node| self.write_node(node, f))?;
+                writeln!(f, "gradients {}", listed(formula.gradients.iter().copied().map(or_blank)))?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -1,10 +1,11 @@
 //! Turns a traced graph into schedules of fused kernels.
 //!
-//! The joint graph is split into a forward and a backward (`split`). Each is translated to primitives
+//! The joint graph is split into a forward and backwards (`split`). Each is translated to primitives
 //! (`translate`, `decompose`), whose loops are grouped (`fuse`) and written out as kernels (`emit`). Then the
 //! steps get their memory (`schedule`). Nothing here knows about Python or does I/O.
 
 mod attention;
+mod checkpoints;
 mod decompose;
 mod device;
 mod emit;
@@ -12,21 +13,20 @@ mod facts;
 mod freeze;
 mod fuse;
 mod index;
-mod patterns;
 mod prim;
 mod schedule;
 mod split;
 mod translate;
 
-use stoker_ir::graph::{Backward, Graph, Write};
-use stoker_ir::program::{Lowered, LoweredBackward, Program, Variant};
+use stoker_ir::graph::{Graph, Write};
+use stoker_ir::program::{Lowered, LoweredPart, Program};
 use stoker_ir::{Bindings, DType, Device, Size, TensorType};
 
 pub use crate::device::kernel_device;
 use crate::facts::Facts;
 pub use crate::freeze::{lower_frozen, weights_of};
-pub use crate::patterns::handed_on;
 use crate::schedule::Kernels;
+use crate::split::{Local, PartHalf};
 use crate::translate::Returns;
 
 #[derive(Clone, Debug)]
@@ -35,13 +35,11 @@ pub struct Options {
     pub kernels: bool,
     /// Kernels compute only tensors on this device: see [`kernel_device`]. ATen computes the others.
     pub device: Device,
-    /// The results that later graphs of the plan differentiate: see [`handed_on`].
-    pub handed_on: Vec<usize>,
 }
 
 impl Default for Options {
     fn default() -> Options {
-        Options { kernels: true, device: Device::Cpu, handed_on: Vec::new() }
+        Options { kernels: true, device: Device::Cpu }
     }
 }
 
@@ -72,37 +70,24 @@ pub enum Error {
 /// `hints` has the values that symbols had during the trace. They steer choices, and bind nothing.
 pub fn lower(graph: &Graph, hints: &Bindings, options: &Options) -> Result<Lowered, Error> {
     graph.verify().map_err(Error::Malformed)?;
-    let graph = &attention::recognise(split::rewrite::for_saving(graph, options), hints, options);
-    let facts = Facts::of(graph, hints).on(options.device);
+    let mut graph = split::rewrite::for_saving(graph, options);
+    checkpoints::repeat_for_inner_backwards(&mut graph, hints);
+    let retired = attention::recognise(&mut graph, hints, options);
+    let facts = Facts::of(&graph, hints).on(options.device);
     let mut kernels = Kernels::default();
     let Some(backward) = &graph.backward else {
-        let forward = forward_program(graph, &facts, options, &mut kernels)?;
-        return Ok(Lowered { kernels: kernels.into_list(), forward, backward: None, frozen: None });
+        let forward = forward_program(&graph, &facts, options, &mut kernels)?;
+        return Ok(Lowered { kernels: kernels.into_list(), forward, parts: Vec::new(), frozen: None });
     };
-    let halves = split::split(graph, backward, &facts, options);
+    let halves = split::split(&graph, backward, &retired, &facts, options);
     let forward = forward_program(&halves.forward, &facts, options, &mut kernels)?;
-    let wanted = vec![true; graph.inputs.len()];
-    let mut variants = Vec::new();
-    for arrived in patterns::likely(graph, backward, &options.handed_on) {
-        let program = backward_program(&halves.backward, &arrived, &wanted, &facts, options, &mut kernels)?;
-        variants.push(Variant { arrived, program });
+    let mut parts = Vec::new();
+    for PartHalf { saved, formulas, restore, lent } in halves.parts {
+        let programs =
+            formulas.iter().map(|formula| backward_program(formula, saved.len(), &facts, options, &mut kernels));
+        parts.push(LoweredPart { programs: programs.collect::<Result<_, _>>()?, saved, restore, lent });
     }
-    let backward = LoweredBackward { saved: halves.saved, graph: halves.backward, variants };
-    Ok(Lowered { kernels: kernels.into_list(), forward, backward: Some(backward), frozen: None })
-}
-
-/// A backward of ATen steps for a pattern that was not prebuilt. `arrived` goes by the graph's results, and
-/// `wanted` by its inputs.
-pub fn variant(backward: &LoweredBackward, arrived: &[bool], wanted: &[bool]) -> Result<Program, Error> {
-    let facts = Facts::of(&backward.graph, &Bindings::default());
-    backward_program(
-        &backward.graph,
-        arrived,
-        wanted,
-        &facts,
-        &Options { kernels: false, ..Options::default() },
-        &mut Kernels::default(),
-    )
+    Ok(Lowered { kernels: kernels.into_list(), forward, parts, frozen: None })
 }
 
 fn forward_program(graph: &Graph, facts: &Facts, options: &Options, kernels: &mut Kernels) -> Result<Program, Error> {
@@ -117,21 +102,18 @@ fn forward_program(graph: &Graph, facts: &Facts, options: &Options, kernels: &mu
     Ok(schedule::schedule(prims, &live, facts, options, kernels))
 }
 
+/// The formula's first `saved` inputs are the saved tensors.
 fn backward_program(
-    graph: &Graph,
-    arrived: &[bool],
-    wanted: &[bool],
+    formula: &Local,
+    saved: usize,
     facts: &Facts,
     options: &Options,
     kernels: &mut Kernels,
 ) -> Result<Program, Error> {
-    let fits =
-        |backward: &&Backward| (arrived.len(), wanted.len()) == (backward.tangents.len(), backward.gradients.len());
-    let Some(backward) = graph.backward.as_ref().filter(fits) else {
-        return Err(Error::Malformed("a pattern of gradients does not fit the backward".into()));
-    };
-    let pruned = split::rewrite::for_accumulating(split::prune(graph, backward, arrived, wanted), options);
-    let gradients = pruned.backward.as_ref().map_or(&[][..], |backward| &backward.gradients);
-    let prims = translate::translate(&pruned, Returns::Gradients(gradients), facts, options)?;
-    Ok(schedule::schedule(prims, &pruned, facts, options, kernels))
+    let graph = split::rewrite::for_accumulating(&formula.graph, options);
+    let returns = Returns::Gradients { gradients: &formula.outputs, tangents: &graph.inputs[saved..] };
+    let prims = translate::translate(&graph, returns, facts, options)?;
+    let mut program = schedule::schedule(prims, &graph, facts, options, kernels);
+    formula.rename_in(&mut program);
+    Ok(program)
 }

@@ -16,8 +16,8 @@ use crate::{Error, Options};
 pub enum Returns<'g> {
     /// Each in memory of its own.
     Results(&'g [Value]),
-    /// A value that comes twice is one tensor, and a tangent may be passed on.
-    Gradients(&'g [Option<Value>]),
+    /// A value that comes twice is one tensor, and one of the `tangents` may be passed on.
+    Gradients { gradients: &'g [Option<Value>], tangents: &'g [Value] },
 }
 
 pub fn translate(graph: &Graph, returns: Returns<'_>, facts: &Facts, options: &Options) -> Result<Prims, Error> {
@@ -38,7 +38,7 @@ pub fn translate(graph: &Graph, returns: Returns<'_>, facts: &Facts, options: &O
     }
     let early = match returns {
         Returns::Results(results) => writes::early_writes(graph, results, facts),
-        Returns::Gradients(_) => FxHashSet::default(),
+        Returns::Gradients { .. } => FxHashSet::default(),
     };
     for (position, node) in graph.nodes.iter().enumerate() {
         builder.set_origin(Some(position));
@@ -242,13 +242,12 @@ impl<'b> Translator<'b> {
     }
 
     fn outputs(&mut self, returns: Returns<'_>) -> Vec<Option<Id>> {
-        let gradients = match returns {
+        let (gradients, tangents) = match returns {
             Returns::Results(results) => return results.iter().map(|value| Some(self.owned(*value))).collect(),
-            Returns::Gradients(gradients) => gradients,
+            Returns::Gradients { gradients, tangents } => (gradients, tangents),
         };
         let mut made = vec![None; self.tensors.len()];
-        let tangents = self.graph.backward.iter().flat_map(|backward| backward.tangents.iter().flatten());
-        tangents.for_each(|tangent| made[tangent.index()] = self.tensors[tangent.index()].map(|tensor| tensor.id));
+        tangents.iter().for_each(|tangent| made[tangent.index()] = Some(self.tensor(*tangent).id));
         let mut output = |value: Value| *made[value.index()].get_or_insert_with(|| self.owned(value));
         gradients.iter().map(|gradient| gradient.map(&mut output)).collect()
     }

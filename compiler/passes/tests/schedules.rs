@@ -5,7 +5,7 @@ mod support;
 use expect_test::{Expect, expect};
 use stoker_ir::Bindings;
 use stoker_ir::program::{Lowered, Saved};
-use stoker_passes::{Options, lower, variant};
+use stoker_passes::{Options, lower};
 
 fn lowered(text: &str, kernels: bool) -> Lowered {
     let hints = Bindings { ints: vec![96, 200], reals: Vec::new() };
@@ -16,11 +16,8 @@ fn lowered(text: &str, kernels: bool) -> Lowered {
 
 fn programs(lowered: &Lowered) -> String {
     let mut text = lowered.forward.to_string();
-    if let Some(backward) = &lowered.backward {
-        text += &format!("\nsaves {:?}\n", backward.saved);
-        for variant in &backward.variants {
-            text += &format!("\nbackward {:?}\n{}", variant.arrived, variant.program);
-        }
+    for part in &lowered.parts {
+        text += &format!("\nsaves {:?}\n\nbackward\n{}", part.saved, part.programs[0]);
     }
     text
 }
@@ -76,7 +73,7 @@ fn a_norm_and_a_gate_take_one_pass_each_way() {
 
         saves [Input(2), Output(1), Output(2)]
 
-        backward [true]
+        backward
         allocates [b5: float32[2048, 1024], b6: float32[1024]]
         arena [131072]
         kernel 1(b0, b1, b2, b3, b4, b5): mul silu silu_backward cat sum pow add
@@ -112,7 +109,7 @@ fn cross_entropy_saves_one_large_tensor() {
 
             saves [Input(1), Output(1), Output(2), Output(3), Output(4)]
 
-            backward [true]
+            backward
             allocates [b6: float32[512, 8192]]
             arena []
             kernel 2(b0, b1, b2, b3, b4, b5, b6): mul sub nll_loss_backward _log_softmax_backward_data tanh_backward
@@ -230,7 +227,7 @@ fn a_dropout_mask_is_drawn_and_saved_as_bools() {
 
         saves [Output(1)]
 
-        backward [true]
+        backward
         allocates [b2: float32[64, 512]]
         arena []
         kernel 0(b0, b1, b2): div mul
@@ -287,7 +284,7 @@ fn an_input_that_eager_does_not_save_is_not_saved() {
 
         saves [Output(1)]
 
-        backward [true]
+        backward
         allocates [b2: float32[64, 512]]
         arena []
         kernel 1(b0, b1, b2): cos mul
@@ -309,59 +306,50 @@ fn a_checkpoint_saves_only_what_enters_it() {
          g_w: float32[64, 64] = aten.mm.default(first, g_second)
          gradients _, g_w",
     );
-    let saved = |graph: &_| lower(graph, &Bindings::default(), &Options::default()).unwrap().backward.unwrap().saved;
+    let saved = |graph: &_| lower(graph, &Bindings::default(), &Options::default()).unwrap().parts.remove(0).saved;
     assert_eq!(saved(&graph), [Saved::Output(1), Saved::Output(2)]);
-    graph.recompute.push((0, 3));
+    graph.recompute.push(0..3);
     assert_eq!(saved(&graph), [Saved::Input(0), Saved::Input(1)]);
 }
 
-const LOSS_AND_LOGITS: &str = "
-    input x: float32[64, 512]
-    logits: float32[64, 512] = aten.log.default(x)
-    loss: float32[] = aten.sum.default(x, None)
-    results loss, logits
-    tangents g_loss: float32[], g_logits: float32[64, 512]
-    from_loss: float32[64, 512]{0, 0} = expand(g_loss)
-    from_logits: float32[64, 512] = aten.div.Tensor(g_logits, x)
-    g_x: float32[64, 512] = aten.add.Tensor(from_loss, from_logits, 1)
-    gradients g_x";
+#[test]
+fn a_gradient_that_is_not_wanted_loses_its_steps() {
+    let lowered = lowered(
+        "input x: float32[64, 64], w: float32[64, 64]
+         y: float32[64, 64] = aten.mm.default(x, w)
+         results y
+         tangents g: float32[64, 64]
+         doubled: float32[64, 64] = aten.mul.Tensor(g, 2)
+         g_x: float32[64, 64] = aten.mm.default(g, w)
+         g_w: float32[64, 64] = aten.mm.default(x, doubled)
+         gradients g_x, g_w",
+        true,
+    );
+    let steps = |wanted: [bool; 2]| {
+        let program = lowered.parts[0].programs[0].for_outputs(&wanted, &lowered.kernels);
+        program.steps.iter().filter_map(|step| step.title()).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!([[true, false], [false, true], [false, false]].map(steps), ["matmul", "mul matmul", ""]);
+}
 
 #[test]
-fn an_absent_gradient_is_pruned() {
-    check(
-        LOSS_AND_LOGITS,
-        expect![[r#"
-        allocates [b1: float32[64, 512], b3: float32[]]
-        arena [256]
-        kernel 0(b0, b1, b2): log sum
-        kernel 1(b2, b3): sum
-        return b3, b1
-
-        saves [Input(0)]
-
-        backward [true, true]
-        allocates [b3: float32[64, 512]]
-        arena []
-        kernel 2(b0, b1, b2, b3): div add
-        return b3
-
-        backward [true, false]
-        allocates [b1: float32[64, 512]]
-        arena []
-        kernel 3(b0, b1): copy
-        return b1
-    "#]],
-    );
-    let backward = lowered(LOSS_AND_LOGITS, true).backward.unwrap();
-    expect![[r#"
-        allocates []
-        arena []
-        b2[64, 512] = aten.div.Tensor(b0[64, 512], b1[64, 512])
-        return b2
-    "#]]
-    .assert_eq(&variant(&backward, &[false, true], &[true]).unwrap().to_string());
-    assert_eq!(variant(&backward, &[true, true], &[false]).unwrap().outputs, [None]);
-    assert!(variant(&backward, &[true], &[true]).is_err());
+fn what_is_tested_for_equality_is_saved_and_not_computed_again() {
+    let saved = |comparison: &str| {
+        let text = format!(
+            "input x: float32[512, 512]
+             y: float32[512, 512] = aten.add.Tensor(x, 1, 1)
+             peak: float32[1, 512] = aten.amax.default(y, [0], true)
+             results peak
+             tangents g: float32[1, 512]
+             found: bool[512, 512] = aten.{comparison}.Tensor(y, peak)
+             scaled: float32[512, 512] = aten.mul.Tensor(g, x)
+             g_x: float32[512, 512] = aten.mul.Tensor(scaled, found)
+             gradients g_x"
+        );
+        lowered(&text, true).parts.remove(0).saved
+    };
+    assert_eq!(saved("ge"), [Saved::Input(0), Saved::Output(0)]);
+    assert_eq!(saved("eq"), [Saved::Input(0), Saved::Output(1), Saved::Output(0)]);
 }
 
 const CACHE_WRITE: &str = "

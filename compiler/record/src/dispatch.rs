@@ -7,6 +7,7 @@ use stoker_ir::{Cond, DType, Real, Size};
 use stoker_torch::TensorRef;
 
 use crate::arguments::{Operand, category, operands, parse, read_all, type_of};
+use crate::history::origins::{self, Maker, Origin};
 use crate::infer::{Inferred, assemble, trial};
 use crate::numbers::{Number, eq, ge, le, ne, to_python};
 use crate::operator::{Kind, Operator};
@@ -22,23 +23,53 @@ pub fn handle<'py>(
     kwargs: Option<&Bound<'py, PyDict>>,
 ) -> Result<Obj<'py>, Failure> {
     let (py, session) = (this.py(), this.get());
-    let parsed = || parse(session, operator, args, kwargs);
+    if matches!(operator.kind, Kind::Refused) {
+        return unsupported(format!("the operator {}", operator.name));
+    }
+    let writes = operator.parameters.iter().any(|parameter| parameter.written);
+    if writes && session.tape().open_lists == 0 {
+        origins::settle(session, py)?;
+    }
+    let first_literal = session.tape().next_tensor();
+    let parsed = parse(session, operator, args, kwargs)?;
+    if let Some(seen) = &mut session.tape().operands_seen {
+        seen.extend(operands(&parsed).iter().map(|operand| operand.id));
+    }
+    // Lists that are written get a node for each tensor, just as from the operators that they expand to.
+    let is_list = matches!(operator.kind, Kind::Foreach);
+    let origin = if is_list && writes {
+        None
+    } else {
+        Origin::begin(session, py, Maker::Operator(operator), &parsed, first_literal)?
+    };
+    let result = if is_list { expand_foreach(this, operator, args, kwargs)? } else { apply(this, operator, parsed)? };
+    if let Some(origin) = origin {
+        let returned =
+            if operator.returns.len() == 1 { vec![result.clone()] } else { result.extract().unwrap_or_default() };
+        origin.end(session, py, &returned);
+    }
+    Ok(result)
+}
+
+fn apply<'py>(
+    this: &Bound<'py, Session>,
+    operator: &'static Operator,
+    args: Vec<Arg<Operand>>,
+) -> Result<Obj<'py>, Failure> {
+    let (py, session) = (this.py(), this.get());
     let stand_ins = |windows: Vec<WindowId>| -> PyResult<Vec<Obj<'py>>> {
         windows.into_iter().map(|window| Ok(session.stand_in(py, window)?.0)).collect()
     };
     let (args, new) = match operator.kind {
-        Kind::Refused => return unsupported(format!("the operator {}", operator.name)),
-        Kind::Foreach => return expand_foreach(this, operator, args, kwargs),
+        Kind::Refused | Kind::Foreach => return Err(Failure::Fault(format!("{} cannot be applied", operator.name))),
         // C++ that cannot take symbols asks for the sizes in this way.
         Kind::Compute if operator.name == "aten.size.default" => {
-            let sizes =
-                first(&parsed()?)?.ty.sizes.iter().map(|size| session.symbols.fix(size)).collect::<Option<Vec<_>>>();
+            let sizes = first(&args)?.ty.sizes.iter().map(|size| session.symbols.fix(size)).collect::<Option<Vec<_>>>();
             return Ok(PyTuple::new(py, sizes.ok_or_else(Failure::needs_value)?)?.into_any());
         }
-        Kind::Item => return item(session, py, first(&parsed()?)?),
-        Kind::SameSize => return same_size(session, py, &parsed()?),
+        Kind::Item => return item(session, py, first(&args)?),
+        Kind::SameSize => return same_size(session, py, &args),
         Kind::Custom => {
-            let args = parsed()?;
             let inferred = custom::infer(this, operator, &args)?;
             let is_predicting = session.tape().is_predicting;
             let values = if is_predicting {
@@ -50,17 +81,15 @@ pub fn handle<'py>(
             (args, new_tensors(session, py, values)?)
         }
         Kind::Compute if std::mem::take(&mut session.tape().next_clone_aliases) => {
-            let args = parsed()?;
             let window = session.tape().window_of(first(&args)?.id);
             (args, stand_ins(vec![window])?)
         }
         Kind::Compute if operator.name == "aten.as_strided_scatter.default" => {
-            let args = parsed()?;
             let values = mutation::scatter_strided(session, py, operator, &args)?;
             (args, new_tensors(session, py, values)?)
         }
         Kind::Compute => {
-            let (canonical, args) = canonical(py, operator, parsed()?)?;
+            let (canonical, args) = canonical(py, operator, args)?;
             let values = mutation::compute(session, py, canonical, &args)?;
             let new = new_tensors(session, py, values)?;
             if operator.name == "aten.clone.default" && may_stand_for_view(session, operator, &args) {
@@ -69,12 +98,10 @@ pub fn handle<'py>(
             (args, new)
         }
         Kind::View(rule) => {
-            let args = parsed()?;
             let windows = views(session, py, operator, rule, &args)?;
             (args, stand_ins(windows)?)
         }
         Kind::UnsafeView(rule) => {
-            let args = parsed()?;
             let windows = views(session, py, operator, Some(rule), &args)?;
             let values = windows.into_iter().map(|window| Some(session.tape().read(window))).collect();
             let (new, source) = (new_tensors(session, py, values)?, first(&args)?);
@@ -85,18 +112,15 @@ pub fn handle<'py>(
             (args, new)
         }
         Kind::Restride(rule) => {
-            let args = parsed()?;
             let windows = views(session, py, operator, Some(rule), &args)?;
             mutation::rebind(session, py, first(&args)?.id, windows[0])?;
             (args, Vec::new())
         }
         Kind::Resize => {
-            let args = parsed()?;
             mutation::resize(session, py, first(&args)?, &args[1..])?;
             (args, Vec::new())
         }
         Kind::Lazy(name) => {
-            let args = parsed()?;
             let window = eager_copy(session, name, first(&args)?);
             (args, stand_ins(vec![window])?)
         }
@@ -346,5 +370,8 @@ fn expand_foreach<'py>(
     let key = this.get().torch.native.bind(py).getattr("DispatchKey")?.getattr("CompositeExplicitAutograd")?;
     let args = PyTuple::new(py, [key].into_iter().chain(args).collect::<Vec<_>>())?;
     let kernel = operator.object.bind(py).getattr("_op_dk")?;
-    Session::record(this, || kernel.call(args, kwargs))
+    this.get().tape().open_lists += 1;
+    let result = Session::record(this, || kernel.call(args, kwargs));
+    this.get().tape().open_lists -= 1;
+    result
 }

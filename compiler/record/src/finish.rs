@@ -4,29 +4,30 @@ use std::collections::BTreeMap;
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 use rustc_hash::FxHashSet;
-use stoker_ir::graph::{Arg, Backward, Base, Output, Write};
+use stoker_ir::graph::{Base, Output, Write};
 
 use crate::arguments::{Operand, requires_grad};
+use crate::history::{self, Shown, ShownView};
 use crate::numbers::eq;
-use crate::reach::Histories;
 use crate::session::Session;
-use crate::tape::{StorageId, pure};
+use crate::tape::StorageId;
 use crate::{Failure, Obj, Segment, TensorId, layout, unseen, unsupported};
 
 struct Closer<'a, 'py> {
     this: &'a Bound<'py, Session>,
     session: &'a Session,
     /// The stand-ins behind the graph's results.
-    results: Vec<Obj<'py>>,
+    results: Vec<Shown<'py>>,
+    views: Vec<ShownView<'py>>,
 }
 
 /// Closes the tape's current segment, with those of the `needed` tensors that it made as outputs. Its graph still
 /// has every input, used or not.
 pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<Segment, Failure> {
     let session = this.get();
-    let mut closer = Closer { this, session, results: Vec::new() };
+    let mut closer = Closer { this, session, results: Vec::new(), views: Vec::new() };
+    history::origins::settle(session, this.py())?;
     let mut by_storage: BTreeMap<StorageId, Vec<TensorId>> = BTreeMap::new();
     {
         let tape = session.tape();
@@ -51,12 +52,9 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
         outputs.extend(tensors);
     }
     closer.add_writes()?;
-    unseen::note_hidden_writes(session, this.py())?;
-
-    let histories = outputs.iter().map(|&tensor| closer.history(tensor)).collect::<Result<Vec<_>, _>>()?;
-    let spent = outputs.iter().zip(closer.spent(&histories)?).filter_map(|(tensor, spent)| spent.then_some(*tensor));
-    let spent = spent.collect();
-    closer.add_backward()?;
+    session.tape().flush_assertions();
+    let backward = history::record(this, &closer.results, &closer.views)?;
+    session.tape().draft().graph.backward = backward;
 
     let mut draft = std::mem::take(session.tape().draft());
     let tape = session.tape();
@@ -64,7 +62,7 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
     let restrided = moved.map(|input| (input.handle, Operand::of(&tape, input.stand_in).ty)).collect();
     draft.graph.inputs = draft.inputs.iter().map(|input| input.value).collect();
     let inputs = draft.inputs.iter().map(|input| input.handle).collect();
-    Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided, spent })
+    Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided })
 }
 
 impl<'py> Closer<'_, 'py> {
@@ -81,15 +79,12 @@ impl<'py> Closer<'_, 'py> {
         Session::record(self.this, || object.getattr(intern!(object.py(), "grad_fn")))
     }
 
-    fn spent(&self, histories: &[Obj<'py>]) -> Result<Vec<bool>, Failure> {
-        if !self.session.tape().draft().is_differentiated {
-            return Ok(vec![false; histories.len()]);
-        }
-        Session::record(self.this, || Ok(Histories::of(histories)?.spent()))
+    fn shown(&self, id: TensorId) -> Result<Shown<'py>, Failure> {
+        Ok(Shown { id, history: self.history(id)? })
     }
 
-    fn add_result(&mut self, tensor: TensorId) -> usize {
-        self.results.push(self.object(tensor));
+    fn add_result(&mut self, tensor: TensorId) -> Result<usize, Failure> {
+        self.results.push(self.shown(tensor)?);
         let mut tape = self.session.tape();
         let value = tape.read_tensor(tensor);
         tape.draft().graph.results.push(value);
@@ -97,7 +92,7 @@ impl<'py> Closer<'_, 'py> {
         if is_inference != self.session.called_in_inference {
             tape.draft().graph.inference.push((self.results.len() - 1, is_inference));
         }
-        self.results.len() - 1
+        Ok(self.results.len() - 1)
     }
 
     /// The tensor whose history a view's gradient joins, if it gets one.
@@ -115,16 +110,18 @@ impl<'py> Closer<'_, 'py> {
             let tape = self.session.tape();
             (tape.storage(storage).input, tape.storage(storage).whole)
         };
+        let bases = tensors.iter().map(|&tensor| self.tracked_base(tensor)).collect::<Result<Vec<_>, _>>()?;
+        // Nothing shows that a lone tensor is a view, unless its gradient goes through a base in the same memory.
+        let is_elsewhere = |base: TensorId| self.session.tape().storage_of(base) != storage;
         if let (None, &[only]) = (input, tensors)
-            && !self.session.tape().hooked_views.contains(&only)
+            && bases[0].is_none_or(|base| base == only || is_elsewhere(base))
             && layout::is_dense(symbols, &self.operand(only).ty)
         {
-            let output = Output::Is(Base::Result(self.add_result(only)));
+            let output = Output::Is(Base::Result(self.add_result(only)?));
             self.session.tape().draft().graph.outputs.push(output);
             return Ok(());
         }
 
-        let bases = tensors.iter().map(|&tensor| self.tracked_base(tensor)).collect::<Result<Vec<_>, _>>()?;
         let is_whole = |tensor: &&TensorId| self.session.tape().window_of(**tensor) == whole;
         let owner = match (input, bases.iter().flatten().next().or_else(|| tensors.iter().find(is_whole))) {
             (Some(position), _) => self.session.tape().draft().inputs[position].stand_in,
@@ -139,13 +136,17 @@ impl<'py> Closer<'_, 'py> {
         if !covers || bases.iter().flatten().any(|&base| base != owner) {
             return unsupported("results that share memory but not their autograd history");
         }
-        let base = input.map_or_else(|| Base::Result(self.add_result(owner)), Base::Input);
+        let base = if let Some(input) = input { Base::Input(input) } else { Base::Result(self.add_result(owner)?) };
         for (&tensor, tracked_base) in tensors.iter().zip(bases) {
             let (Operand { ty, offset, .. }, tracked) = (self.operand(tensor), tracked_base.is_some());
             let claims_grad = !tracked && requires_grad(&self.object(tensor))?;
             let output = if tensor == owner {
                 Output::Is(base)
             } else {
+                if tracked {
+                    let output = self.session.tape().draft().graph.outputs.len();
+                    self.views.push(ShownView { output, view: self.shown(tensor)?, base: self.shown(owner)? });
+                }
                 Output::Alias { base, ty, offset, tracked, claims_grad }
             };
             self.session.tape().draft().graph.outputs.push(output);
@@ -169,89 +170,11 @@ impl<'py> Closer<'_, 'py> {
                         counted: unseen::counted_writes(self.session, self.this.py(), id)? > 0,
                     }
                 } else {
-                    Write::Tracked { input, result: self.add_result(stand_in) }
+                    Write::Tracked { input, result: self.add_result(stand_in)? }
                 };
                 self.session.tape().draft().graph.writes.push(write);
             }
         }
-        Ok(())
-    }
-
-    fn add_backward(&mut self) -> Result<(), Failure> {
-        let (py, session) = (self.this.py(), self.session);
-        session.tape().flush_assertions();
-        let (mut roots, mut seeds, mut tangents) = (Vec::new(), Vec::new(), Vec::new());
-        let mut histories = Vec::new();
-        for result in &self.results {
-            // A view made with autograd off claims to require grad, but leads nowhere.
-            histories.push(Session::record(self.this, || result.getattr(intern!(py, "grad_fn")))?);
-        }
-        for (position, (result, is_spent)) in self.results.iter().zip(self.spent(&histories)?).enumerate() {
-            if is_spent {
-                histories[position] = py.None().into_bound(py);
-            }
-            if histories[position].is_none() {
-                tangents.push(None);
-                continue;
-            }
-            let ty = {
-                let mut tape = session.tape();
-                let graph = &tape.draft().graph;
-                graph.ty(graph.results[position]).clone()
-            };
-            let (seed, _, value) = session.placeholder(py, ty)?;
-            roots.push(result);
-            seeds.push(seed);
-            tangents.push(Some(value));
-        }
-        let leaves: Vec<Option<TensorId>> = session.tape().draft().inputs.iter().map(|input| input.leaf).collect();
-        let ends: Vec<Obj<'py>> = leaves.iter().flatten().map(|&leaf| self.object(leaf)).collect();
-        if roots.is_empty() {
-            return Ok(());
-        }
-        if ends.is_empty() || !ends.iter().map(requires_grad).collect::<PyResult<Vec<_>>>()?.iter().all(|wants| *wants)
-        {
-            return unsupported("a tensor that starts or stops requiring grad inside the graph");
-        }
-
-        let objects: Vec<_> = leaves.iter().map(|leaf| leaf.map(|leaf| self.object(leaf))).collect();
-        let sources = Histories::of(&histories)?.sources(&objects);
-
-        let first_node = session.tape().draft().graph.nodes.len();
-        let args =
-            (PyTuple::new(py, roots)?, PyTuple::new(py, seeds)?, false, false, PyTuple::new(py, ends)?, true, false);
-        session.tape().in_backward = true;
-        let found = {
-            let _plain = session.torch.with_grad(false);
-            let _here = session.torch.switch(py, "_is_multithreading_enabled", "_set_multithreading_enabled", false)?;
-            Session::record(self.this, || session.torch.engine.bind(py).call_method1("run_backward", args))
-        };
-        session.tape().in_backward = false;
-        let found = found.map_err(|failure| match failure {
-            Failure::Fault(_) => failure,
-            // Eager would raise only once the backward is asked for.
-            _ => Failure::Unsupported(format!("the backward cannot be recorded: {failure}")),
-        })?;
-
-        let mut found = found.extract::<Vec<Obj<'py>>>()?.into_iter();
-        let mut tape = session.tape();
-        let mut gradients = Vec::new();
-        for leaf in leaves {
-            let gradient = leaf.and_then(|_| found.next()).filter(|gradient| !gradient.is_none());
-            let Some(gradient) = gradient else {
-                gradients.push(None);
-                continue;
-            };
-            let Some(tensor) = tape.find(&gradient) else { return unsupported("a gradient that is a constant") };
-            let (mut value, ty) = (tape.read_tensor(tensor), Operand::of(&tape, tensor).ty);
-            if !layout::is_dense(&session.symbols, &ty) {
-                let ty = layout::like(&session.symbols, &ty);
-                value = tape.emit_one(pure("aten.clone.default"), vec![Arg::Tensor(value), Arg::None], ty);
-            }
-            gradients.push(Some(value));
-        }
-        tape.flush_assertions();
-        tape.draft().graph.backward = Some(Backward { first_node, tangents, gradients, sources });
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! The interpreter calls torch's real functions through a [`Recorder`]. torch parses the arguments, expands
 //! composites, applies autocast and records autograd; what reaches the dispatcher is typed here and appended to a
-//! pure graph. Running the autograd engine on the same stand-ins then gives the backward.
+//! pure graph. Calling autograd's nodes on the same stand-ins then gives the backward.
 
 mod arguments;
 mod builtins;
@@ -10,6 +10,7 @@ mod custom;
 mod dispatch;
 mod finish;
 mod gpu;
+mod history;
 mod infer;
 mod layout;
 mod lines;
@@ -17,7 +18,6 @@ mod mutation;
 mod nested;
 mod numbers;
 mod operator;
-mod reach;
 mod recorder;
 mod renumber;
 mod roles;
@@ -35,7 +35,7 @@ use stoker_ir::graph::Graph;
 use stoker_ir::{Bindings, Cond, Real, Size, TensorType};
 
 pub use numbers::Scope;
-pub use recorder::Recorder;
+pub use recorder::{Applied, Recorder};
 
 type Obj<'py> = Bound<'py, PyAny>;
 
@@ -137,6 +137,4 @@ pub struct Segment {
     pub outputs: Vec<TensorId>,
     /// Tensors from outside the graph that must then get these sizes and strides, by `as_strided_`.
     pub restrided: Vec<(TensorId, TensorType)>,
-    /// Outputs whose history a backward in the graph has used up. They must require grad, but refuse to give any.
-    pub spent: Vec<TensorId>,
 }

@@ -10,21 +10,16 @@ use crate::Recorder;
 pub struct Lines {
     current: Option<Location>,
     has_seen_users_code: bool,
+    /// The number of the autograd node whose formula is being recorded.
+    pub running: Option<u64>,
     /// Each line, with the number of the first autograd node that it could have made.
     by_sequence: Vec<(u64, Location)>,
 }
 
 impl Lines {
     /// In the backward, that is the line whose autograd node is running.
-    pub fn now(&self, in_backward: bool) -> Option<Location> {
-        if !in_backward || self.current.is_none() {
-            return self.current.clone();
-        }
-        let running = |py: Python<'_>| {
-            let node = py.import(intern!(py, "torch._C"))?.call_method0(intern!(py, "_current_autograd_node"))?;
-            node.call_method0(intern!(py, "_sequence_nr"))?.extract::<u64>()
-        };
-        let number = Python::attach(running).ok()?;
+    pub fn now(&self) -> Option<Location> {
+        let Some(number) = self.running else { return self.current.clone() };
         let earlier = self.by_sequence.partition_point(|(first, _)| *first <= number);
         self.by_sequence[..earlier].last().map(|(_, line)| line.clone())
     }

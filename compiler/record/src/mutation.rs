@@ -26,8 +26,7 @@ pub fn compute(
     let mutated = operator.mutated(args);
     let targets = operands(mutated.iter().map(|&position| &args[position]));
     targets.iter().try_for_each(|target| check_overlap(session, operator, target, args))?;
-    let unseen: Vec<_> =
-        targets.iter().filter_map(|target| unseen::start(session, py, operator, target, args)).collect();
+    let unseen: Vec<_> = targets.iter().filter_map(|target| unseen::start(session, py, operator, target)).collect();
     let twin = if targets.is_empty() { None } else { operator.functional_twin(py)? };
     let results = match twin {
         Some(twin) => through_twin(session, py, operator, twin, args, &targets).map(|()| Vec::new())?,

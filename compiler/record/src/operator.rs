@@ -176,6 +176,11 @@ impl Operator {
         matches!(self.kind, Kind::View(_) | Kind::UnsafeView(_) | Kind::Restride(_))
     }
 
+    /// Whether it leaves its result in its first argument.
+    pub fn is_in_place(&self) -> bool {
+        self.returns == [Returned::Argument(0)]
+    }
+
     pub fn position(&self, name: &str) -> Option<usize> {
         self.parameters.iter().position(|parameter| parameter.name == name)
     }

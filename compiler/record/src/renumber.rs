@@ -1,7 +1,8 @@
 //! The last step for each graph: drops unused inputs, and writes every size in its simplest form.
 
 use rustc_hash::FxHashSet;
-use stoker_ir::graph::{Arg, Backward, Base, Graph, Node, Op, Output, UnseenWrite, Value, View, Write};
+use stoker_ir::graph::{Arg, Base, Graph, Node, Op, Output, UnseenWrite, Value, View, Write};
+use stoker_ir::history::{Backward, Callee, Edge, Kind, Slot};
 use stoker_ir::{Compare, Cond, Sym};
 
 use crate::Segment;
@@ -24,6 +25,15 @@ pub fn drop_unused_inputs(segment: &mut Segment) {
         let (Write::Direct { input, .. } | Write::Tracked { input, .. }) = write;
         positions.push(input);
     }
+    for part in graph.backward.iter_mut().flat_map(|backward| &mut backward.parts) {
+        used.extend(part.saved_by_eager());
+        used.extend(part.formulas().iter().flat_map(|formula| formula.gradients.iter().flatten()));
+        positions.extend(
+            part.edges.iter_mut().filter_map(|edge| if let Edge::Input(input) = edge { Some(input) } else { None }),
+        );
+        let watched = part.members.iter_mut().flat_map(|member| &mut member.watches);
+        positions.extend(watched.filter_map(|base| if let Base::Input(input) = base { Some(input) } else { None }));
+    }
     used.extend(positions.iter().map(|position| graph.inputs[**position]));
     let kept: Vec<usize> = (0..graph.inputs.len()).filter(|&position| used.contains(&graph.inputs[position])).collect();
     for position in positions {
@@ -31,10 +41,6 @@ pub fn drop_unused_inputs(segment: &mut Segment) {
     }
     graph.inputs = kept.iter().map(|&position| graph.inputs[position]).collect();
     segment.inputs = kept.iter().map(|&position| segment.inputs[position]).collect();
-    if let Some(backward) = &mut graph.backward {
-        backward.gradients = kept.iter().map(|&position| backward.gradients[position]).collect();
-        backward.sources = kept.iter().filter_map(|&position| backward.sources.get(position).cloned()).collect();
-    }
 }
 
 /// Copies graphs in the order in which they run.
@@ -55,10 +61,10 @@ impl Renumberer {
     pub fn copy(&mut self, old: &Graph) -> Graph {
         let mut copy = Copy { state: self, old, new: Graph::default(), values: vec![None; old.types.len()] };
         copy.new.inputs = old.inputs.iter().map(|&input| copy.define(input)).collect();
-        let (forward, backward) = old.nodes.split_at(old.backward.as_ref().map_or(old.nodes.len(), |b| b.first_node));
+
         let mut untracked = old.untracked.iter().filter(|_| old.backward.is_some()).peekable();
         let mut starts = vec![0];
-        for (position, node) in forward.iter().enumerate() {
+        for (position, node) in old.forward_nodes().iter().enumerate() {
             copy.node(node);
             starts.push(copy.new.nodes.len());
             while let Some((_, value)) = untracked.next_if(|(user, _)| *user == position) {
@@ -69,8 +75,10 @@ impl Renumberer {
                 copy.new.unseen_writes.push(UnseenWrite { node: copy.new.nodes.len() - 1, before, after });
             }
         }
-        copy.new.recompute = old.recompute.iter().map(|&(start, end)| (starts[start], starts[end])).collect();
-        (copy.new.has_hidden_write, copy.new.inference) = (old.has_hidden_write, old.inference.clone());
+        let moved = |range: &std::ops::Range<usize>| starts[range.start]..starts[range.end];
+        copy.new.recompute = old.recompute.iter().map(moved).collect();
+        copy.new.inner_backwards = old.inner_backwards.iter().map(moved).collect();
+        copy.new.inference = old.inference.clone();
         copy.new.results = old.results.iter().map(|&result| copy.operand(result)).collect();
         copy.new.outputs = old.outputs.clone();
         for output in &mut copy.new.outputs {
@@ -86,14 +94,8 @@ impl Renumberer {
             };
             copy.new.writes.push(write);
         }
-        if let Some(Backward { tangents, gradients, sources, .. }) = &old.backward {
-            let (first_node, known) = (copy.new.nodes.len(), copy.state.known.clone());
-            let tangents = tangents.iter().map(|tangent| tangent.map(|value| copy.define(value))).collect();
-            backward.iter().for_each(|node| copy.node(node));
-            let gradients = gradients.iter().map(|gradient| gradient.map(|value| copy.operand(value))).collect();
-            copy.new.backward = Some(Backward { first_node, tangents, gradients, sources: sources.clone() });
-            // Later graphs run before this backward, if it ever does.
-            copy.state.known = known;
+        if let Some(recorded) = &old.backward {
+            copy.new.backward = Some(copy.backward(recorded.clone()));
         }
         copy.new
     }
@@ -107,6 +109,41 @@ impl Copy<'_> {
             self.new.lines.push(self.old.lines.get(old.index()).cloned().flatten());
         }
         new
+    }
+
+    fn backward(&mut self, mut backward: Backward) -> Backward {
+        let (old, known) = (self.old, self.state.known.clone());
+        let mut next = std::mem::replace(&mut backward.first_node, self.new.nodes.len());
+        for part in backward.parts.iter_mut().rev() {
+            let Kind::Computed { formulas, .. } = &mut part.kind else { continue };
+            for formula in formulas {
+                formula.tangents.iter_mut().flatten().for_each(|tangent| *tangent = self.define(*tangent));
+                let start = self.new.nodes.len();
+                old.nodes[next..formula.nodes.end].iter().for_each(|node| self.node(node));
+                formula.gradients.iter_mut().flatten().for_each(|gradient| *gradient = self.operand(*gradient));
+                next = std::mem::replace(&mut formula.nodes, start..self.new.nodes.len()).end;
+                // No other formula, and no later graph, can count on this one having run.
+                self.state.known = known.clone();
+            }
+        }
+        old.nodes[next..].iter().for_each(|node| self.node(node));
+        for part in &mut backward.parts {
+            part.outlets.iter_mut().for_each(|outlet| outlet.ty.replace(&known));
+            for member in &mut part.members {
+                for arg in member.args.iter_mut().chain(&mut member.returns) {
+                    *arg = arg.replaced(&known).map_tensors(&mut |slot| self.slot(slot));
+                }
+                if let Callee::InPlace { within: Some(within), .. } = &mut member.callee {
+                    within.base = self.slot(&within.base);
+                    within.offset.replace(&known);
+                }
+            }
+        }
+        backward
+    }
+
+    fn slot(&mut self, old: &Slot) -> Slot {
+        Slot { ty: old.ty.replaced(&self.state.known), source: old.source, saved: old.saved.map(|it| self.operand(it)) }
     }
 
     /// A value from before an assertion is reshaped to the sizes that the assertion gave it.

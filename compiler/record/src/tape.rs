@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::graph::{Arg, Aten, Effect, Graph, Node, Op, Value, View};
 use stoker_ir::{DType, Size, TensorType};
 
+use crate::history::origins::Origins;
 use crate::numbers::Symbols;
 use crate::{Failure, Obj, TensorId, unsupported};
 
@@ -76,8 +77,7 @@ pub struct Draft {
     pub objects: Vec<Py<PyAny>>,
     /// The traced code has run a backward in it.
     pub is_differentiated: bool,
-    /// The storages behind the graph's `unseen_writes`.
-    pub written_unseen: FxHashSet<StorageId>,
+    pub origins: Origins,
 }
 
 pub struct Tape {
@@ -90,6 +90,12 @@ pub struct Tape {
     /// The segment that new nodes join.
     pub segment: usize,
     pub in_backward: bool,
+    /// The first stand-in that the segment's backward made.
+    first_of_backward: TensorId,
+    /// While this is set, it gathers the operands of each operator.
+    pub operands_seen: Option<Vec<TensorId>>,
+    /// How many operators on lists of tensors are being expanded.
+    pub open_lists: usize,
     /// Whether the current call was made in inference mode.
     pub in_inference: bool,
     /// Whether the current call has done something that must not be done twice.
@@ -99,6 +105,9 @@ pub struct Tape {
     /// Families with several of the caller's tensors in them. No guard keeps other tensors apart from these.
     pub overlapping: FxHashSet<StorageId>,
     pub written: FxHashSet<StorageId>,
+    pub writes_to_inputs: u64,
+    /// The earliest storage that has been written since this was last taken.
+    pub earliest_written: Option<StorageId>,
     /// Tensors with hooks that may be views. After a write, eager's gradients go round such a hook.
     pub hooked_views: Vec<TensorId>,
     /// The storage offset of each of the caller's tensors, and whether the plan depends on it.
@@ -131,12 +140,17 @@ impl Tape {
             drafts: vec![Draft::default()],
             segment: 0,
             in_backward: false,
+            first_of_backward: TensorId(0),
+            operands_seen: None,
+            open_lists: 0,
             in_inference: false,
             call_has_effects: false,
             first_temporary: 0,
             overlapping: FxHashSet::default(),
             hooked_views: Vec::new(),
             written: FxHashSet::default(),
+            writes_to_inputs: 0,
+            earliest_written: None,
             offsets: BTreeMap::new(),
             is_isolated: false,
             is_predicting: false,
@@ -161,9 +175,33 @@ impl Tape {
 
     /// The input of this segment that a stand-in is.
     pub fn input(&self, tensor: TensorId) -> Option<&Input> {
-        let storage = self.storage(self.storage_of(tensor));
-        let position = storage.input.filter(|_| storage.segment == self.segment)?;
+        let position = self.position_of_input(tensor)?;
         Some(&self.drafts[self.segment].inputs[position]).filter(|input| input.stand_in == tensor)
+    }
+
+    /// The position of the input in whose memory a stand-in of this segment lies.
+    pub fn position_of_input(&self, tensor: TensorId) -> Option<usize> {
+        self.storage(self.storage_of(tensor)).input.filter(|_| self.is_current(tensor))
+    }
+
+    /// What the next stand-in will be called.
+    pub fn next_tensor(&self) -> TensorId {
+        TensorId::new(self.stand_ins.len())
+    }
+
+    pub fn next_storage(&self) -> StorageId {
+        StorageId::new(self.storages.len())
+    }
+
+    /// Gives the position of its first node.
+    pub fn start_backward(&mut self) -> usize {
+        self.flush_assertions();
+        (self.in_backward, self.first_of_backward) = (true, self.next_tensor());
+        self.draft().graph.nodes.len()
+    }
+
+    pub fn is_from_forward(&self, tensor: TensorId) -> bool {
+        tensor < self.first_of_backward
     }
 
     pub fn is_current(&self, tensor: TensorId) -> bool {
@@ -197,7 +235,7 @@ impl Tape {
     }
 
     pub fn add_stand_in(&mut self, object: &Obj<'_>, window: WindowId) -> TensorId {
-        let tensor = TensorId::new(self.stand_ins.len());
+        let tensor = self.next_tensor();
         self.by_address.insert(object.as_ptr() as usize, tensor);
         self.stand_ins.push((object.clone().unbind(), window));
         self.storage_mut(self.window(window).storage).owner.get_or_insert(tensor);
@@ -210,7 +248,7 @@ impl Tape {
 
     /// New memory that holds this value.
     pub fn add_storage(&mut self, value: Value) -> WindowId {
-        let (storage, whole) = (StorageId::new(self.storages.len()), WindowId::new(self.windows.len()));
+        let (storage, whole) = (self.next_storage(), WindowId::new(self.windows.len()));
         let ty = self.draft().graph.ty(value).clone();
         self.windows.push(Window { storage, parent: None, ty, offset: Size::ZERO, cached: None });
         let (segment, family) = (self.segment, storage);
@@ -251,7 +289,7 @@ impl Tape {
     pub fn emit(&mut self, op: Op, args: Vec<Arg<Value>>, types: Vec<Option<TensorType>>) -> Vec<Option<Value>> {
         self.flush_assertions();
         self.call_has_effects |= matches!(&op, Op::Aten(Aten { effect: Effect::Random | Effect::Opaque, .. }));
-        let line = self.lines.now(self.in_backward);
+        let line = self.lines.now();
         let graph = &mut self.draft().graph;
         let results: Vec<Option<Value>> = types.into_iter().map(|ty| ty.map(|ty| graph.add_value(ty))).collect();
         if line.is_some() {
@@ -339,6 +377,8 @@ impl Tape {
 
     pub fn note_change(&mut self, storage: StorageId) {
         self.call_has_effects |= storage.index() < self.first_temporary;
+        self.writes_to_inputs += u64::from(self.storage(storage).input.is_some());
+        self.earliest_written = Some(self.earliest_written.map_or(storage, |earliest| earliest.min(storage)));
     }
 
     pub fn mark_checkpoint(&mut self, opens: bool) {
@@ -350,10 +390,15 @@ impl Tape {
         self.checkpoint.0 = self.checkpoint.0.saturating_add_signed(if opens { 1 } else { -1 });
     }
 
+    /// The outermost checkpoint that is open, by number.
+    pub fn open_checkpoint(&self) -> Option<usize> {
+        (self.checkpoint.0 > 0).then(|| self.drafts[self.segment].graph.recompute.len())
+    }
+
     fn close_checkpoint(&mut self) {
         let ((depth, start), graph) = (self.checkpoint, &mut self.draft().graph);
         if depth > 0 {
-            graph.recompute.push((start, graph.nodes.len()));
+            graph.recompute.push(start..graph.nodes.len());
         }
     }
 

@@ -2,10 +2,10 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use stoker_ir::graph::{Arg, UnseenWrite, Value};
+use stoker_ir::graph::{UnseenWrite, Value};
 use stoker_torch::TensorRef;
 
-use crate::arguments::{Operand, operands};
+use crate::arguments::Operand;
 use crate::operator::Operator;
 use crate::session::Session;
 use crate::tape::{StorageId, WindowId};
@@ -16,28 +16,16 @@ pub struct Pending {
     before: Value,
 }
 
-pub fn start(
-    session: &Session,
-    py: Python<'_>,
-    operator: &Operator,
-    target: &Operand,
-    args: &[Arg<Operand>],
-) -> Option<Pending> {
-    let mut tape = session.tape();
+pub fn start(session: &Session, py: Python<'_>, operator: &Operator, target: &Operand) -> Option<Pending> {
+    let tape = session.tape();
     let storage = tape.storage(tape.storage_of(target.id));
     let (owner, before) = (tape.object(py, storage.owner.unwrap_or(target.id)), storage.value);
     if tape.in_backward || !TensorRef::of(&owner).is_some_and(TensorRef::requires_grad) {
         return None;
     }
-    let is_tracked = |operand: &Operand| session.is_tracked(&tape.object(py, operand.id));
-    // Autograd has no formula for these, and lets them pass.
-    if !operator.base.starts_with("logical_") {
-        if is_tracked(target) {
-            return None;
-        }
-        // A detached alias gets a history of its own, so the same memory then has two.
-        let forks_history = operands(args).into_iter().any(is_tracked);
-        tape.draft().graph.has_hidden_write |= forks_history;
+    // Autograd has no formula for the logical operators, and lets them pass.
+    if !operator.base.starts_with("logical_") && session.is_tracked(&tape.object(py, target.id)) {
+        return None;
     }
     Some(Pending { window: tape.window_of(target.id), before })
 }
@@ -51,7 +39,6 @@ impl Pending {
             tape.forget_value(self.window);
             let draft = tape.draft();
             draft.graph.unseen_writes.push(UnseenWrite { node: draft.graph.nodes.len() - 1, before, after });
-            draft.written_unseen.insert(storage);
         }
     }
 }
@@ -67,15 +54,4 @@ pub fn counted_writes(session: &Session, py: Python<'_>, storage: StorageId) -> 
         Some(tensor) => tensor.getattr(intern!(py, "_version"))?.extract(),
         None => Ok(writes),
     }
-}
-
-/// An uncounted write may have changed what an earlier operator saved, without the error that a counted one gets.
-pub fn note_hidden_writes(session: &Session, py: Python<'_>) -> PyResult<()> {
-    let written = std::mem::take(&mut session.tape().draft().written_unseen);
-    for storage in written {
-        let counted = counted_writes(session, py, storage)?;
-        let mut tape = session.tape();
-        tape.draft().graph.has_hidden_write |= counted < tape.storage(storage).version;
-    }
-    Ok(())
 }

@@ -11,7 +11,7 @@ use crate::frames::Unwound;
 use crate::known::Known;
 use crate::natives::callbacks;
 use crate::script::Draft;
-use crate::tensors::chain::{self, Chain};
+use crate::tensors::functions::Joining;
 use crate::tensors::overrides::Enabled;
 use crate::tracer::{Args, Checkpoint, Halt, Tracer};
 use crate::{Fault, Obj, Request};
@@ -29,27 +29,22 @@ struct Cut {
 enum Outcome {
     Captured(Box<Capture>),
     Again(Cut),
+    /// Start afresh, with fewer Functions joined.
+    Unjoined,
 }
 
 /// Traces a call. Breaks and the user's exceptions are no faults: they come as [`Capture::stop`].
 pub fn trace(py: Python<'_>, request: &Request) -> Result<Capture, Fault> {
     let known = Known::new(py)?;
-    let chain = Chain::new(Some(chain::bucket_bytes(&known)));
-    let traced = until_captured(request, &known, &chain);
-    // Not every place can take a cut, and one whole graph is worth more than an overlap.
-    if chain.was_cut.get() && !traced.as_ref().is_ok_and(|capture| capture.stop.is_none()) {
-        return until_captured(request, &known, &Chain::new(None));
-    }
-    traced
-}
-
-fn until_captured(request: &Request, known: &Known<'_>, chain: &Chain) -> Result<Capture, Fault> {
-    let mut cut = None;
-    for run in 1..=RUN_LIMIT {
-        chain.restart();
-        match attempt(request, known, chain, cut.as_ref(), run == RUN_LIMIT)? {
+    let joining = Joining::default();
+    joining.is_off.set(!request.joins_functions);
+    let (mut cut, mut run) = (None, 0);
+    while run < RUN_LIMIT {
+        run += 1;
+        match attempt(request, &known, &joining, cut.as_ref(), run == RUN_LIMIT)? {
             Outcome::Captured(capture) => return Ok(*capture),
             Outcome::Again(earlier) => cut = Some(earlier),
+            Outcome::Unjoined => (cut, run) = (None, 0),
         }
     }
     Err(Fault("the last run of a trace asked for another".to_owned()))
@@ -58,18 +53,19 @@ fn until_captured(request: &Request, known: &Known<'_>, chain: &Chain) -> Result
 fn attempt(
     request: &Request,
     known: &Known<'_>,
-    chain: &Chain,
+    joining: &Joining,
     cut: Option<&Cut>,
     last: bool,
 ) -> Result<Outcome, Fault> {
     let py = known.builtins.py();
     let enabled = Enabled::of(py, &request.state)?;
     let recorder = Recorder::start(py, &request.state)?;
-    let tracer = Tracer::new(request, known, &recorder, chain, cut.map(|cut| cut.at));
+    let tracer = Tracer::new(request, known, &recorder, joining, cut.map(|cut| cut.at));
     let ending = callbacks::serving(&tracer, || tracer.run_entry(enabled, cut.is_some_and(|cut| cut.rest_eagerly)));
     let stack = tracer.stack();
     let (draft, stop) = match (ending, tracer.halt.take()) {
         (_, Some(Halt::Fault(detail))) => return Err(Fault(detail)),
+        (_, Some(Halt::Unjoined)) => return Ok(Outcome::Unjoined),
         (Ok(ending), None) => {
             let resumes = matches!(ending, Ending::Resume { .. });
             (Some(tracer.draft(ending)), cut.filter(|_| resumes).map(|cut| cut.stop.clone()))
@@ -90,7 +86,12 @@ fn attempt(
     };
     let (guards, history) = tracer.take_reads();
     drop(tracer);
-    assemble(py, request, recorder.finish(py), guards, history, draft, stop).map(Box::new).map(Outcome::Captured)
+    let recording = recorder.finish(py);
+    // As where the caller gets a Function's output that is also its input.
+    if recording.is_err() && joining.has_joined.get() && !joining.is_off.replace(true) {
+        return Ok(Outcome::Unjoined);
+    }
+    assemble(py, request, recording, guards, history, draft, stop).map(Box::new).map(Outcome::Captured)
 }
 
 fn assemble<'py>(

@@ -42,6 +42,8 @@ pub struct Request {
     pub state: stoker_torch::State,
     /// `Some(true)` makes sizes symbols at once, `Some(false)` never, and `None` once they have changed.
     pub dynamic: Option<bool>,
+    /// Whether an `autograd.Function`'s backward may join its graph. An FX module would not know of it.
+    pub joins_functions: bool,
     /// What the site's earlier plans saw.
     pub history: History,
     /// Whether the graphs are to say which source line made each value.

@@ -20,7 +20,7 @@ use crate::outside::containers::Shadow;
 use crate::outside::journal::Journal;
 use crate::outside::reads::Reads;
 use crate::script::Builder;
-use crate::tensors::chain::Chain;
+use crate::tensors::functions::Joining;
 use crate::tensors::gradients::Gradients;
 use crate::tensors::overrides::Overrides;
 use crate::{Obj, Request};
@@ -49,6 +49,8 @@ pub enum Halt {
     },
     /// This run has reached the checkpoint at which it was told to stop.
     Arrived,
+    /// The backward of a Function cannot join its graph after all, so the trace must start again.
+    Unjoined,
     Fault(String),
 }
 
@@ -130,7 +132,9 @@ pub struct Tracer<'a, 'py> {
     pub request: &'a Request,
     pub known: &'a Known<'py>,
     pub recorder: &'a Recorder,
-    pub chain: &'a Chain,
+    pub joining: &'a Joining,
+    /// Set while the backward of a Function is traced for joining: whether the innermost frame is the user's.
+    pub in_joined_backward: Cell<Option<bool>>,
     pub reads: RefCell<Reads<'py>>,
     pub shadows: RefCell<FxHashMap<usize, Shadow<'py>>>,
     pub journal: RefCell<Journal<'py>>,
@@ -169,7 +173,7 @@ impl<'a, 'py> Tracer<'a, 'py> {
         request: &'a Request,
         known: &'a Known<'py>,
         recorder: &'a Recorder,
-        chain: &'a Chain,
+        joining: &'a Joining,
         stop_at: Option<Checkpoint>,
     ) -> Self {
         let py = known.builtins.py();
@@ -178,7 +182,8 @@ impl<'a, 'py> Tracer<'a, 'py> {
             request,
             known,
             recorder,
-            chain,
+            joining,
+            in_joined_backward: Cell::new(None),
             reads: RefCell::new(Reads::new(request.inputs.iter().map(|input| input.bind(py).clone()).collect())),
             shadows: RefCell::default(),
             journal: RefCell::default(),

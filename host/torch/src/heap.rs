@@ -15,8 +15,10 @@ pub(crate) const SMALLEST: usize = 32 << 10;
 const ALIGNMENT: usize = 64;
 /// Keeps blocks of a round size from all starting in the same cache sets.
 const STAGGER: usize = 5 * ALIGNMENT;
-/// Idle memory past this share of the machine's goes back to the kernel.
+/// Idle memory past this share of what the process may use goes back to the kernel.
 const IDLE_SHARE: usize = 8;
+/// Each time the heap has taken this many new bytes, malloc is asked for the pages that eager calls have left it.
+const TRIM_EVERY: usize = 64 << 20;
 
 /// Which parts of an address range are in use.
 #[derive(Default)]
@@ -26,6 +28,8 @@ struct Ranges {
     used: BTreeMap<usize, usize>,
     /// Roughly the free bytes that still have pages.
     idle: usize,
+    /// Roughly the bytes that have needed new pages since malloc was last trimmed.
+    grown: usize,
 }
 
 impl Ranges {
@@ -47,6 +51,7 @@ impl Ranges {
             self.insert_free(start + length, found - length);
         }
         self.used.insert(start, length);
+        self.grown += length.saturating_sub(self.idle);
         self.idle = self.idle.saturating_sub(length);
         Some(start)
     }
@@ -68,6 +73,7 @@ impl Ranges {
 pub(crate) struct Heap {
     addresses: Range<usize>,
     page: usize,
+    most_idle: usize,
     ranges: Mutex<Ranges>,
 }
 
@@ -112,7 +118,13 @@ impl Heap {
             libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork));
             let mut ranges = Ranges::default();
             ranges.insert_free(start as usize, length);
-            Some(Heap { addresses: start as usize..start as usize + length, page, ranges: Mutex::new(ranges) })
+            let most_idle = crate::limits::memory_of_cgroup().map_or(length, |limit| limit.min(length)) / IDLE_SHARE;
+            Some(Heap {
+                addresses: start as usize..start as usize + length,
+                page,
+                most_idle,
+                ranges: Mutex::new(ranges),
+            })
         }
     }
 
@@ -126,13 +138,21 @@ impl Heap {
 
     pub fn allocate(&self, bytes: usize) -> Option<NonNull<u8>> {
         let length = bytes.checked_next_multiple_of(ALIGNMENT)?.checked_add(STAGGER)?;
-        NonNull::new(self.lock().take(length)? as *mut u8)
+        let mut ranges = self.lock();
+        let start = ranges.take(length)?;
+        if ranges.grown >= TRIM_EVERY {
+            ranges.grown = 0;
+            drop(ranges);
+            // SAFETY: it only hands free pages back to the kernel.
+            unsafe { libc::malloc_trim(0) };
+        }
+        NonNull::new(start as *mut u8)
     }
 
     pub fn free(&self, data: *mut u8) {
         let mut ranges = self.lock();
         ranges.give_back(data as usize);
-        if ranges.idle > self.addresses.len() / IDLE_SHARE {
+        if ranges.idle > self.most_idle {
             self.release(&mut ranges);
         }
     }

@@ -7,7 +7,9 @@
 
 mod blas;
 mod heap;
+mod history;
 mod layout;
+mod limits;
 mod random;
 mod recycle;
 mod state;
@@ -21,6 +23,7 @@ mod twister;
 
 pub use blas::{Blas, Gemm};
 pub use heap::Block;
+pub use history::History;
 pub use random::Bernoulli;
 pub use recycle::{Recycling, release_memory};
 pub use state::State;

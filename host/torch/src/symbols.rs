@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use pyo3::ffi::PyObject;
 
 use crate::UnknownTorch;
+use crate::history::RawEdge;
 
 /// A pointer to an `at::Tensor`, which is itself one pointer to a `TensorImpl`.
 pub(crate) type Handle = *mut *mut u8;
@@ -76,6 +77,8 @@ symbols! {
     wrap = "_Z16THPVariable_WrapRKN2at10TensorBaseE": fn(Handle) -> *mut PyObject;
     requires_grad = "_ZNK3c1010TensorImpl13requires_gradEv": fn(*mut u8) -> bool;
     bump_version = "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE": fn(Handle);
+    gradient_edge = "_ZN5torch8autograd4impl13gradient_edgeERKN2at6TensorE": fn(Handle) -> RawEdge;
+    set_gradient_edge = "_ZN5torch8autograd4impl17set_gradient_edgeERKN2at6TensorENS0_4EdgeE": fn(Handle, *mut RawEdge);
     threads = "_ZN2at15get_num_threadsEv": fn() -> i32;
     context = "_ZN2at13globalContextEv": fn() -> *const c_void;
     default_dtype = "_ZN3c1031get_default_dtype_as_scalartypeEv": fn() -> u8;

@@ -43,6 +43,10 @@ impl<'a> TensorRef<'a> {
         is_tensor.then(|| TensorRef { torch, handle: handle_of(object), owner: PhantomData })
     }
 
+    pub(crate) fn handle(self) -> Handle {
+        self.handle
+    }
+
     #[inline]
     fn field<T>(self, offset: usize) -> &'a T {
         // SAFETY: the owner keeps the tensor alive, and `layout::cross_check` has proved the offsets.

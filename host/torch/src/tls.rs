@@ -5,11 +5,12 @@ use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 
+use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::symbols::{Loaded, Symbols};
 use crate::torch::{CPU, CUDA};
-use crate::{Torch, UnknownTorch};
+use crate::{Obj, Torch, UnknownTorch};
 
 const LOCAL_KEYS: &CStr = c"_ZN3c104impl26raw_local_dispatch_key_setE";
 
@@ -26,6 +27,8 @@ pub(crate) struct Keys {
     pub autocast_cpu: u64,
     pub autocast_cuda: u64,
     pub python: u64,
+    /// Those that a dispatch mode switches on.
+    pub modes: u64,
     /// Named tensors, in the releases that have them. A backward switches them off, and no plan takes one.
     pub named: u64,
     /// Those of a tensor that stands for another: subclasses, and the wrappers of `vmap` and `grad`.
@@ -50,6 +53,7 @@ impl Keys {
         Ok(Keys {
             autograd: dense_autograd | bits(&["AutogradOther", "AutogradNestedTensor"])?,
             python: bits(&["Python"])?,
+            modes: bits(&["Python", "PythonTLSSnapshot"])?,
             named: bits(&["Named"]).unwrap_or(0),
             wrapper: bits(&["Python", "Batched", "FuncTorchBatched", "FuncTorchGradWrapper", "Functionalize"])?,
             plain: backends | dense_autograd | view_tracking | autocast_cpu | autocast_cuda,
@@ -204,6 +208,17 @@ impl Torch {
     /// Until the result is dropped, grad mode is on, and inference mode, autocast and every mode are off.
     pub fn pristine(&self) -> Entered {
         self.tls.pristine()
+    }
+
+    /// Runs `work` with `mode` as the innermost dispatch mode, even where outer ones are being bypassed.
+    pub fn under_mode<T>(&self, mode: &Obj<'_>, work: impl FnOnce() -> T) -> PyResult<T> {
+        let py = mode.py();
+        let native = self.module(py).getattr(intern!(py, "_C"))?;
+        let _heard = self.tls.change(|now| Switches { included: now.included | self.keys.modes, ..now });
+        native.call_method1(intern!(py, "_push_on_torch_dispatch_stack"), (mode,))?;
+        let outcome = work();
+        native.call_method1(intern!(py, "_pop_torch_dispatch_stack"), (py.None(),))?;
+        Ok(outcome)
     }
 
     /// Until the result is dropped, new tensors are inference tensors, or are not.

@@ -23,7 +23,7 @@ from stoker._models.operators import apply_attrgetter, apply_itemgetter, apply_m
 from stoker._models.optimizers import step_count, unfused, unstacked
 from stoker._models.patterns import match_class, match_keys
 from stoker._models.sequences import search
-from stoker._models.tensors import call_region, dispatch, run_forward, switched_attention
+from stoker._models.tensors import call_region, dispatch, run_backward_of, run_forward, switched_attention
 from stoker._models.text import format_part
 
 # Importing a module registers its models.

@@ -27,6 +27,28 @@ def run_forward(function: Any, base: Any, context_class: Any, needs_input_grad: 
     return result, tuple(state.pop("to_save", ())), tuple(state.pop("non_differentiable", ())), state
 
 
+def run_backward_of(
+    function: Any, base: Any, context_class: Any, needs: Any, attributes: Any, inputs: Any, saved: Any, arrived: Any
+) -> Any:
+    """An autograd.Function's backward: the gradients of those inputs that are tensors, as the others are `None`."""
+    context = context_class()
+    given = {**attributes, "needs_input_grad": needs, "saved_tensors": saved}
+    vars(context).update(given)
+    if function.vjp is not base.vjp or getattr(function, "boxed_grads_call", False):
+        refuse("an autograd.Function has an unusual backward")
+    found = function.backward(context, *arrived)
+    found = found if type(found) is tuple else (found,)
+    is_unchanged = len(vars(context)) == len(given) and all(vars(context)[name] is given[name] for name in given)
+    is_spare = [position >= len(inputs) or inputs[position] is None for position in range(len(found))]
+    if (
+        not is_unchanged
+        or len(found) < len(inputs)
+        or any(it is not None for it, spare in zip(found, is_spare) if spare)
+    ):
+        refuse("the backward of an autograd.Function changes its context, or gives gradients that do not fit")
+    return [gradient for gradient, spare in zip(found, is_spare) if not spare]
+
+
 def switched_attention(
     torch: Any,
     function: Any,

@@ -76,9 +76,11 @@ def programs_of(graphs: list[list[list[dict[str, Any]]]]) -> list[Program]:
         lines, after = sorted(map(Line._make, fields["lines"])), sorted(fields["after"])
         return Step(**{**fields, "kernel": kernel, "lines": lines, "after": after})
 
-    titles = ("forward", "backward", "backward from scalar results alone")
+    def title(position: int, count: int) -> str:
+        return "forward" if position == 0 else "backward" if count == 2 else f"backward {position} of {count - 1}"
+
     return [
-        Program(f"Graph {number}, {titles[min(position, 2)]}", list(map(step, steps)))
+        Program(f"Graph {number}, {title(position, len(programs))}", list(map(step, steps)))
         for number, programs in enumerate(graphs, 1)
         for position, steps in enumerate(programs)
     ]

@@ -4,21 +4,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use pyo3::exceptions::PyException;
-use pyo3::intern;
 use pyo3::prelude::*;
 use stoker_ir::graph::{Base, Effect, Graph, Op, Output, Write};
 use stoker_ir::program::Lowered;
 use stoker_ir::{Bindings, Device};
 use stoker_torch::{Obj, Torch};
 
+use crate::autograd::{self, LinkedPart};
 use crate::failure::Failure;
 use crate::frame::Inputs;
 use crate::frozen::Frozen;
 use crate::generators::Snapshot;
-use crate::gradients::Gradients;
 use crate::interpret::Interpreter;
-use crate::node::{self, Node};
-use crate::replay::Originals;
 use crate::schedule::{Kernels, Schedule};
 use crate::verify::Verifier;
 use crate::views::{Layout, detach, tensor};
@@ -28,7 +25,9 @@ pub struct Executable {
     pub(crate) torch: &'static Torch,
     pub(crate) graph: Graph,
     pub(crate) forward: Schedule,
-    pub(crate) gradients: Option<Gradients>,
+    pub(crate) lowered: Arc<Lowered>,
+    code: Vec<KernelCode>,
+    pub(crate) parts: Vec<LinkedPart>,
     frozen: Option<Frozen>,
     /// The devices whose generators the forward may draw from.
     random_devices: Vec<Device>,
@@ -42,21 +41,17 @@ pub struct Executable {
     pub(crate) fx: pyo3::sync::PyOnceLock<crate::fx::Module>,
 }
 
-pub(crate) fn forward_nodes(graph: &Graph) -> &[stoker_ir::graph::Node] {
-    &graph.nodes[..graph.backward.as_ref().map_or(graph.nodes.len(), |backward| backward.first_node)]
-}
-
-pub(crate) fn written_input(write: &Write) -> usize {
-    let (Write::Direct { input, .. } | Write::Tracked { input, .. }) = write;
-    *input
-}
-
 impl Executable {
     /// `code` goes by [`Lowered::kernels`].
-    pub fn link(py: Python<'_>, graph: &Graph, lowered: &Lowered, code: Vec<KernelCode>) -> PyResult<Arc<Executable>> {
+    pub fn link(
+        py: Python<'_>,
+        graph: &Graph,
+        lowered: &Arc<Lowered>,
+        code: Vec<KernelCode>,
+    ) -> PyResult<Arc<Executable>> {
         let kernels = Kernels { kernels: &lowered.kernels, code: &code };
         let with_effect = |effect| {
-            forward_nodes(graph).iter().filter(move |node| matches!(&node.op, Op::Aten(op) if op.effect == effect))
+            graph.forward_nodes().iter().filter(move |node| matches!(&node.op, Op::Aten(op) if op.effect == effect))
         };
         let mut random_devices = Vec::new();
         for value in with_effect(Effect::Random).flat_map(|node| node.results.iter().flatten()) {
@@ -71,7 +66,9 @@ impl Executable {
             graph: graph.clone(),
             forward,
             frozen: frozen.transpose()?,
-            gradients: Gradients::link(py, graph, lowered, kernels)?,
+            parts: autograd::link(py, graph, lowered, kernels)?,
+            lowered: lowered.clone(),
+            code,
             random_devices,
             has_effects: with_effect(Effect::Opaque).next().is_some(),
             verifier: OnceLock::new(),
@@ -96,10 +93,20 @@ impl Executable {
     fn turn_on_cuda_graphs(&self) {
         self.wants_cuda_graphs.store(false, Ordering::Relaxed);
         self.forward.graphs.iter().for_each(|graphs| graphs.turn_on(self.graph.results.len()));
-        self.gradients.iter().for_each(Gradients::turn_on_cuda_graphs);
+        self.schedules().skip(1).flat_map(|schedule| &schedule.graphs).for_each(|graphs| graphs.turn_on(usize::MAX));
     }
 
-    /// Returns the graph's outputs, with the autograd node attached and the writes done.
+    /// By [`Lowered::programs`].
+    pub(crate) fn schedules(&self) -> impl Iterator<Item = &Schedule> {
+        let backwards = self.parts.iter().flat_map(|part| &part.programs.whole);
+        [&self.forward].into_iter().chain(backwards.map(|program| &program.schedule))
+    }
+
+    pub(crate) fn kernels(&self) -> Kernels<'_> {
+        Kernels { kernels: &self.lowered.kernels, code: &self.code }
+    }
+
+    /// Returns the graph's outputs, with their history attached and the writes done.
     ///
     /// The inputs must have the graph's types under `bindings`, which gains the symbols that the graph binds.
     /// `committed` says whether the call has done something that cannot be undone, and is kept up to date.
@@ -121,8 +128,6 @@ impl Executable {
             None if self.wants_cuda_graphs.load(Ordering::Relaxed) => self.turn_on_cuda_graphs(),
             _ => {}
         }
-        let originals =
-            self.gradients.as_ref().map(|gradients| Originals::keep(self, gradients, inputs)).transpose()?;
         let mut results = match self.run_forward(py, inputs, objects, bindings, committed) {
             Ok(results) => results,
             Err(failure) if *committed => return Err(self.explain(py, failure, inputs, objects, bindings, &random)),
@@ -141,18 +146,14 @@ impl Executable {
                 results[position] = self.in_mode(&results[position], inference)?;
             }
         }
-        if let Some(originals) = originals {
-            let node = Node::new(self.clone(), bindings.clone(), objects, random, originals);
-            node::attach(py, node, inputs, &mut results)?;
+        let mut outputs = vec![None; self.graph.outputs.len()];
+        if let Some(backward) = &self.graph.backward {
+            let views = autograd::attach(py, self, backward, (inputs, objects, &results), bindings)?;
+            backward.views.iter().zip(views).for_each(|((output, _), view)| outputs[*output] = Some(view));
         }
-        for write in &self.graph.writes {
-            if let Write::Tracked { input, result } = write {
-                let _tracked = self.torch.pristine();
-                inputs[*input].call_method1(intern!(py, "copy_"), (&results[*result],))?;
-            }
-        }
-        let outputs = self.graph.outputs.iter().map(|output| self.output(output, inputs, &results, bindings));
-        Ok(outputs.collect::<PyResult<_>>()?)
+        let or_made =
+            |(view, output): (Option<_>, _)| view.map_or_else(|| self.output(output, inputs, &results, bindings), Ok);
+        Ok(outputs.into_iter().zip(&self.graph.outputs).map(or_made).collect::<PyResult<_>>()?)
     }
 
     #[inline]
@@ -173,7 +174,7 @@ impl Executable {
         committed: &mut bool,
     ) -> Result<Vec<Obj<'py>>, Failure> {
         for write in &self.graph.writes {
-            tensor(&inputs[written_input(write)])?.data_ptr_mut().ok_or(Failure::OutOfMemory)?;
+            tensor(&inputs[write.input()])?.data_ptr_mut().ok_or(Failure::OutOfMemory)?;
         }
         let outputs = match &self.frozen {
             None => self.forward.run(py, Inputs::Borrowed(inputs), objects, bindings, committed)?,
@@ -202,7 +203,9 @@ impl Executable {
             // Inputs are written only after the last check, so ATen meets the same bad value and words it as eager.
             Failure::Check(_) if !self.has_effects => {
                 let _below = self.torch.below_autograd();
-                let rerun = random.restore(py).and_then(|()| Interpreter::new(py, self, objects, bindings).run(inputs));
+                let rerun = random
+                    .restore(py)
+                    .and_then(|()| Interpreter::new(py, self.torch, &self.graph, objects, bindings).run(inputs));
                 RunError::Raise(rerun.err().unwrap_or_else(|| failure.into_exception()))
             }
             _ => RunError::Raise(failure.into_exception()),
@@ -233,11 +236,11 @@ impl Executable {
         };
         match output {
             Output::Is(base) => Ok(existing(base).clone()),
-            Output::Alias { base, ty, offset, tracked, claims_grad } => {
+            Output::Alias { base, ty, offset, claims_grad, .. } => {
                 let _mode = self.torch.with_grad(!claims_grad);
                 let (base, layout, offset) =
                     (existing(base), Layout::of(ty, &bindings.ints), offset.eval(&bindings.ints));
-                if !tracked && !claims_grad && tensor(base)?.requires_grad() {
+                if !claims_grad && tensor(base)?.requires_grad() {
                     layout.view_of(&detach(base)?, offset)
                 } else {
                     layout.view_of(base, offset)

@@ -2,6 +2,9 @@
 
 use pyo3::exceptions::{PyIndexError, PyRuntimeError};
 use pyo3::prelude::*;
+use stoker_ir::Device;
+
+pyo3::import_exception!(torch, OutOfMemoryError);
 
 #[derive(Debug)]
 pub enum RunError {
@@ -25,6 +28,7 @@ pub(crate) enum Failure {
     Check(String),
     Assert,
     OutOfMemory,
+    OutOfGpuMemory,
     Python(PyErr),
     Fault(String),
 }
@@ -40,6 +44,17 @@ const RAISE_INDEX_ERROR: [&str; 8] =
     ["index", "index_put", "index_select", "index_fill", "index_copy", "embedding", "nll_loss_forward", "take"];
 
 impl Failure {
+    pub fn no_room_on(device: Device) -> Failure {
+        if matches!(device, Device::Cuda(_)) { Failure::OutOfGpuMemory } else { Failure::OutOfMemory }
+    }
+
+    pub fn is_out_of_memory(&self, py: Python<'_>) -> bool {
+        match self {
+            Failure::Python(error) => error.is_instance_of::<OutOfMemoryError>(py),
+            other => matches!(other, Failure::OutOfMemory | Failure::OutOfGpuMemory),
+        }
+    }
+
     /// For a failure that eager cannot be left to repeat.
     pub fn into_exception(self) -> PyErr {
         match self {
@@ -54,7 +69,11 @@ impl Failure {
                 }
             }
             Failure::Assert => PyRuntimeError::new_err("a check on a size or number that depends on data failed"),
-            Failure::OutOfMemory => PyRuntimeError::new_err("out of memory: can't allocate memory for a compiled step"),
+            // Batch-size finders know these errors by their classes and their first words.
+            Failure::OutOfMemory => {
+                PyRuntimeError::new_err("DefaultCPUAllocator: can't allocate memory for a compiled step")
+            }
+            Failure::OutOfGpuMemory => OutOfMemoryError::new_err("CUDA out of memory. A compiled step needs more."),
             Failure::Python(error) => error,
             Failure::Fault(reason) => PyRuntimeError::new_err(format!("stoker failed, and this is its bug: {reason}")),
         }

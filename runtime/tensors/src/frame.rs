@@ -59,7 +59,7 @@ impl Memory<'_> {
 
     pub fn empty_like(&self, window: &Window) -> Result<Tensor, Failure> {
         Tensor::empty(self.torch, window.dtype, window.device, self.sizes(window), self.strides(window))
-            .ok_or(Failure::OutOfMemory)
+            .ok_or(Failure::no_room_on(window.device))
     }
 
     pub fn hold(&mut self, buffer: usize, tensor: Tensor) {

@@ -1,4 +1,4 @@
-//! Runs a recorded graph node by node on ATen, in a way that autograd can follow.
+//! Runs a graph's forward node by node on ATen, with no schedule.
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -9,35 +9,10 @@ use stoker_ir::types::contiguous_strides;
 use stoker_ir::{Bindings, Device, TensorType};
 use stoker_torch::{Obj, Tensor, Torch};
 
-use crate::Executable;
 use crate::aten::{Argument, Operator};
-use crate::executable::forward_nodes;
 use crate::failure::Failure;
 use crate::schedule::{aligned_copy, malformed};
-use crate::views::{Layout, copy_into, detach};
-
-/// An operator in a form that has a derivative.
-struct Differentiable {
-    operator: Operator,
-    /// It stands in for the graph's operator by writing a copy of the first argument.
-    in_place: bool,
-}
-
-/// The pure operators that torch derives from in-place ones, such as `copy` and `zero`, have no derivative.
-pub(crate) fn in_place_twin(py: Python<'_>, torch: &Torch, name: &str) -> PyResult<Option<String>> {
-    let generated = torch.module(py).getattr("Tag")?.getattr("generated")?;
-    let derived = name == "aten.copy.default" || torch.operator(py, name)?.getattr("tags")?.contains(generated)?;
-    let twin = name.rsplit_once('.').filter(|_| derived).map(|(base, overload)| format!("{base}_.{overload}"));
-    Ok(twin.filter(|twin| torch.operator(py, twin).is_ok()))
-}
-
-impl Differentiable {
-    fn find(py: Python<'_>, torch: &Torch, name: &str) -> PyResult<Differentiable> {
-        let twin = in_place_twin(py, torch, name)?;
-        let operator = Operator::find(py, torch, twin.as_deref().unwrap_or(name))?;
-        Ok(Differentiable { operator, in_place: twin.is_some() })
-    }
-}
+use crate::views::{Layout, copy_into};
 
 pub(crate) struct Interpreter<'a, 'py> {
     py: Python<'py>,
@@ -46,30 +21,19 @@ pub(crate) struct Interpreter<'a, 'py> {
     objects: &'a [Obj<'py>],
     bindings: &'a mut Bindings,
     values: Vec<Option<Obj<'py>>>,
-    operators: FxHashMap<&'a str, Differentiable>,
-    /// The operands of the current node through which eager let no gradient flow.
-    untracked: Vec<Value>,
+    operators: FxHashMap<&'a str, Operator>,
 }
 
 impl<'a, 'py> Interpreter<'a, 'py> {
     pub fn new(
         py: Python<'py>,
-        executable: &'a Executable,
+        torch: &'static Torch,
+        graph: &'a Graph,
         objects: &'a [Obj<'py>],
         bindings: &'a mut Bindings,
     ) -> Self {
-        let Executable { torch, graph, .. } = executable;
         let values = vec![None; graph.types.len()];
-        Interpreter {
-            py,
-            torch,
-            graph,
-            objects,
-            bindings,
-            values,
-            operators: FxHashMap::default(),
-            untracked: Vec::new(),
-        }
+        Interpreter { py, torch, graph, objects, bindings, values, operators: FxHashMap::default() }
     }
 
     /// Returns the graph's results, and writes to no input.
@@ -78,33 +42,8 @@ impl<'a, 'py> Interpreter<'a, 'py> {
         for (value, input) in graph.inputs.iter().zip(inputs) {
             self.values[value.index()] = Some(input.clone());
         }
-        let mut untracked = graph.untracked.iter().peekable();
-        for (position, node) in forward_nodes(graph).iter().enumerate() {
-            self.untracked =
-                std::iter::from_fn(|| untracked.next_if(|(at, _)| *at <= position)).map(|(_, value)| *value).collect();
-            self.evaluate(node)?;
-            self.untracked.clear();
-            for write in graph.unseen_writes_at(position) {
-                let heir = self.layout(graph.ty(write.after)).copy_of(&self.value(write.before)?)?;
-                copy_into(&detach(&heir)?, &detach(&self.value(write.after)?)?)?;
-                self.values[write.after.index()] = Some(heir);
-            }
-        }
+        graph.forward_nodes().iter().try_for_each(|node| self.evaluate(node))?;
         graph.results.iter().map(|result| self.value(*result)).collect()
-    }
-
-    /// Runs the recorded backward too, and returns each input's gradient. `tangents` goes by the results.
-    pub fn gradients(&mut self, inputs: &[Obj<'py>], tangents: &[Option<Obj<'py>>]) -> PyResult<Vec<Option<Obj<'py>>>> {
-        let (graph, results) = (self.graph, self.run(inputs)?);
-        let backward = graph.backward.as_ref().ok_or_else(|| malformed("a graph has no backward"))?;
-        for ((value, tangent), result) in backward.tangents.iter().zip(tangents).zip(results) {
-            let Some(value) = value else { continue };
-            let zeros = || self.torch.module(self.py).call_method1("zeros_like", (result,));
-            let tangent = tangent.clone().map_or_else(zeros, Ok)?;
-            self.values[value.index()] = Some(self.layout(graph.ty(*value)).copy_of(&tangent)?);
-        }
-        graph.nodes[backward.first_node..].iter().try_for_each(|node| self.evaluate(node))?;
-        backward.gradients.iter().map(|value| value.map(|value| self.value(value)).transpose()).collect()
     }
 
     fn evaluate(&mut self, node: &'a Node) -> PyResult<()> {
@@ -117,9 +56,7 @@ impl<'a, 'py> Interpreter<'a, 'py> {
     }
 
     fn value(&self, value: Value) -> PyResult<Obj<'py>> {
-        let found =
-            self.values[value.index()].as_ref().ok_or_else(|| malformed("a value is used before it is made"))?;
-        if self.untracked.contains(&value) { detach(found) } else { Ok(found.clone()) }
+        self.values[value.index()].clone().ok_or_else(|| malformed("a value is used before it is made"))
     }
 
     fn layout(&self, ty: &TensorType) -> Layout {
@@ -182,10 +119,9 @@ impl<'a, 'py> Interpreter<'a, 'py> {
     fn aten(&mut self, op: &'a Aten, node: &Node) -> Result<Vec<Obj<'py>>, Failure> {
         let py = self.py;
         if !self.operators.contains_key(op.name.as_str()) {
-            self.operators.insert(&op.name, Differentiable::find(py, self.torch, &op.name)?);
+            self.operators.insert(&op.name, Operator::find(py, self.torch, &op.name)?);
         }
-        let Differentiable { operator, in_place } = &self.operators[op.name.as_str()];
-        let mutated = if *in_place { &[0] } else { op.mutated.as_slice() };
+        let (operator, mutated) = (&self.operators[op.name.as_str()], &op.mutated);
         let mut args = Vec::new();
         for (position, arg) in node.args.iter().enumerate() {
             let mut tensor = |value: &Value| {

@@ -7,6 +7,7 @@
 
 mod aten;
 mod attention;
+mod autograd;
 mod code;
 mod convolution;
 mod cuda;
@@ -16,26 +17,22 @@ mod frame;
 mod frozen;
 mod fx;
 mod generators;
-mod gradients;
-mod inner_results;
 mod interpret;
 mod launch;
 mod layer;
 mod masks;
 mod matmul;
-mod node;
 mod numbers;
 mod parameters;
-mod replay;
 mod schedule;
 mod tune;
 mod verify;
 mod views;
 mod watch;
 
+pub use autograd::preload;
 pub use code::{KernelCode, Library, LoadError};
 pub use executable::Executable;
 pub use failure::RunError;
-pub use node::preload;
 pub use tune::tune;
 pub use watch::Times;

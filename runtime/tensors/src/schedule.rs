@@ -1,6 +1,7 @@
 //! A program made ready to run: sizes in one table, operators looked up, allocations and frees written out.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -59,6 +60,8 @@ pub(crate) struct Kernels<'a> {
 
 pub(crate) struct Schedule {
     pub torch: &'static Torch,
+    /// What its steps' times are filed under. One that is pruned has that of the whole.
+    pub identity: usize,
     pub numbers: Numbers,
     /// For each buffer that is an input, its position.
     pub input_of: Vec<Option<usize>>,
@@ -279,8 +282,10 @@ impl Schedule {
                 call.find_stale_numbers(&numbers);
             }
         }
+        static LINKED: AtomicUsize = AtomicUsize::new(0);
         Ok(Schedule {
             torch,
+            identity: LINKED.fetch_add(1, Ordering::Relaxed),
             numbers,
             input_of,
             inputs,

@@ -20,7 +20,7 @@ type Shape = ([usize; 4], [[usize; 3]; 3]);
 
 /// `threads` is how many will share each product. `keep_going` is asked between timings.
 pub fn tune(lowered: &mut Lowered, threads: usize, keep_going: &dyn Fn() -> bool) {
-    let backwards = lowered.backward.iter_mut().flat_map(|backward| &mut backward.variants).map(|it| &mut it.program);
+    let backwards = lowered.parts.iter_mut().flat_map(|part| &mut part.programs);
     let (mut winners, mut cold) = (FxHashMap::default(), Vec::new());
     // Packed weights beat every method that starts from unpacked ones.
     let forward = Some(&mut lowered.forward).filter(|program| program.constant_inputs.is_empty());

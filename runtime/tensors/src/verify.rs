@@ -5,13 +5,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
-use stoker_ir::graph::{Graph, Op};
-use stoker_ir::program::Saved;
+use stoker_ir::graph::{Effect, Graph, Op, Write};
 use stoker_ir::{Bindings, DType, Device};
 use stoker_torch::{Obj, Torch};
 
-use crate::executable::written_input;
-use crate::failure::Failure;
+use crate::failure::{Failure, OutOfMemoryError};
 use crate::generators::Snapshot;
 use crate::views::{Layout, tensor};
 use crate::{Executable, RunError};
@@ -25,7 +23,8 @@ pub(crate) struct Verifier {
 struct Trial<'py> {
     results: Vec<Option<Obj<'py>>>,
     written: Vec<Option<Obj<'py>>>,
-    gradients: Vec<Option<Obj<'py>>>,
+    /// By formula, through all the parts.
+    gradients: Vec<Vec<Option<Obj<'py>>>>,
 }
 
 impl Verifier {
@@ -48,7 +47,7 @@ impl Verifier {
     ) -> Result<(), RunError> {
         match self.compare(py, executable, inputs, objects, bindings, random) {
             // A check holds more than the step does, and must not end a run that would have fitted.
-            Err(RunError::Raise(error)) if is_out_of_memory(py, &error) => Ok(()),
+            Err(RunError::Raise(error)) if error.is_instance_of::<OutOfMemoryError>(py) => Ok(()),
             outcome => outcome,
         }
     }
@@ -73,10 +72,8 @@ impl Verifier {
         let differs = |what: String| Err(RunError::Fault(format!("the compiled graph differs from ATen: {what}")));
         let (found, wanted) = match (attempt(executable)?, attempt(&self.reference)?) {
             (Ok(found), Ok(wanted)) => (found, wanted),
-            (Err(_), Err(_)) | (Err(Failure::OutOfMemory), _) | (_, Err(Failure::OutOfMemory)) => return Ok(()),
-            (Err(Failure::Python(error)), _) | (_, Err(Failure::Python(error))) if is_out_of_memory(py, &error) => {
-                return Ok(());
-            }
+            (Err(_), Err(_)) => return Ok(()),
+            (Err(failure), _) | (_, Err(failure)) if failure.is_out_of_memory(py) => return Ok(()),
             (Err(failure), Ok(_)) => return differs(format!("only it failed: {}", failure.into_exception())),
             (Ok(_), Err(failure)) => return differs(format!("only ATen failed: {}", failure.into_exception())),
         };
@@ -90,14 +87,13 @@ impl Verifier {
                 }
             }
         }
-        first_mismatch(&found.gradients, &wanted.gradients, noise)?
-            .map_or(Ok(()), |input| differs(format!("in the gradient of input {input}")))
+        for (formula, (found, wanted)) in found.gradients.iter().zip(&wanted.gradients).enumerate() {
+            if let Some(edge) = first_mismatch(found, wanted, noise)? {
+                return differs(format!("in gradient {edge} of backward {formula}"));
+            }
+        }
+        Ok(())
     }
-}
-
-fn is_out_of_memory(py: Python<'_>, error: &PyErr) -> bool {
-    let class = py.import("torch").and_then(|torch| torch.getattr("OutOfMemoryError"));
-    class.is_ok_and(|class| error.is_instance(py, &class))
 }
 
 /// The least tolerance for any float that a graph makes. On a GPU, float32 results often come from narrower
@@ -116,11 +112,6 @@ fn noise(py: Python<'_>, graph: &Graph) -> PyResult<f64> {
     Ok(if is_narrow { tolerance(Some(DType::BF16)) } else { 0.0 })
 }
 
-/// As [`noise`], for a replay. A gradient is no more exact than the narrowest float that it passes through.
-pub(crate) fn replay_noise(py: Python<'_>, graph: &Graph) -> PyResult<f64> {
-    Ok(graph.types.iter().map(|ty| tolerance(Some(ty.dtype))).fold(noise(py, graph)?, f64::max))
-}
-
 /// Runs on copies of the inputs that the graph writes, with the same made-up tangents each time.
 fn trial<'py>(
     py: Python<'py>,
@@ -130,31 +121,31 @@ fn trial<'py>(
     mut bindings: Bindings,
 ) -> Result<Trial<'py>, Failure> {
     let (graph, mut inputs) = (&executable.graph, inputs.to_vec());
-    for input in graph.writes.iter().map(written_input) {
+    for input in graph.writes.iter().map(Write::input) {
         inputs[input] = Layout::of(graph.ty(graph.inputs[input]), &bindings.ints).copy_of(&inputs[input])?;
     }
     let outputs = executable.run_forward(py, &inputs, objects, &mut bindings, &mut false)?;
     let mut trial = Trial {
         results: outputs[..graph.results.len()].iter().cloned().map(Some).collect(),
-        written: graph.writes.iter().map(|write| Some(inputs[written_input(write)].clone())).collect(),
+        written: graph.writes.iter().map(|write| Some(inputs[write.input()].clone())).collect(),
         gradients: Vec::new(),
     };
-    let Some(gradients) = executable.gradients.as_ref().filter(|gradients| !gradients.has_effects()) else {
+    if graph.nodes.iter().any(|node| matches!(&node.op, Op::Aten(op) if op.effect == Effect::Opaque)) {
         return Ok(trial);
-    };
-    let saved = gradients.saved().iter().map(|saved| match *saved {
-        Saved::Input(position) => Some(inputs[position].clone()),
-        Saved::Output(position) => Some(outputs[position].clone()),
-    });
+    }
     let module = executable.torch.module(py);
     let options =
         [("generator", module.call_method0("Generator")?.call_method1("manual_seed", (0,))?)].into_py_dict(py)?;
-    let mut tangents = vec![None; graph.results.len()];
-    for &result in &gradients.results {
-        tangents[result] = Some(module.call_method("rand", (tensor(&outputs[result])?.sizes(),), Some(&options))?);
+    for of in (0..executable.parts.len()).map(|position| executable.part(position)) {
+        for (formula, program) in of.part.formulas().iter().zip(&of.linked.programs.whole) {
+            let random = |value| {
+                module.call_method("rand", (Layout::of(graph.ty(value), &bindings.ints).sizes,), Some(&options))
+            };
+            let tangents = formula.tangents.iter().map(|tangent| tangent.map(random).transpose());
+            let (saved, tangents) = (of.saved_among(&inputs, &outputs), tangents.collect::<PyResult<Vec<_>>>()?);
+            trial.gradients.push(of.run(py, program, saved, &tangents, objects, &mut bindings)?);
+        }
     }
-    let variant = gradients.variant(py, &tangents.iter().map(Option::is_some).collect::<Vec<_>>(), &[])?;
-    trial.gradients = gradients.run(py, &variant, saved.collect(), &tangents, objects, &mut bindings)?;
     Ok(trial)
 }
 
@@ -171,11 +162,7 @@ fn tolerance(dtype: Option<DType>) -> f64 {
 /// The first position at which the tensors differ. An absent one counts as zero.
 ///
 /// Errors are measured against the largest of all the values, since a gradient that cancels to zero is only noise.
-pub(crate) fn first_mismatch(
-    found: &[Option<Obj<'_>>],
-    wanted: &[Option<Obj<'_>>],
-    noise: f64,
-) -> PyResult<Option<usize>> {
+fn first_mismatch(found: &[Option<Obj<'_>>], wanted: &[Option<Obj<'_>>], noise: f64) -> PyResult<Option<usize>> {
     /// Sums of values near one that cancel leave about this much, in units of the tolerance.
     const SMALLEST_SCALE: f64 = 1e-2;
     let Some(any) = found.iter().chain(wanted).flatten().next() else { return Ok(None) };

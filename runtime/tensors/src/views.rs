@@ -86,6 +86,12 @@ impl Layout {
         if self.describes(tensor(&source)?) { Ok(source) } else { self.copy_of(&source) }
     }
 
+    /// As [`Layout::conform`], but for dims of size 1 too. On some of their strides, ATen's batch norm goes wrong.
+    pub fn conform_exactly<'py>(&self, source: Obj<'py>) -> PyResult<Obj<'py>> {
+        let conformed = self.conform(source)?;
+        if tensor(&conformed)?.strides() == self.strides { Ok(conformed) } else { self.view_of(&conformed, 0) }
+    }
+
     /// A view with this layout on the base's storage. `offset` counts our elements from the base's first.
     pub fn view_of<'py>(&self, base: &Obj<'py>, offset: i64) -> PyResult<Obj<'py>> {
         let (py, found) = (base.py(), tensor(base)?);

@@ -1,6 +1,7 @@
 //! Runs a schedule one step at a time, for torch's profiler and for `explain`. Otherwise none of this runs.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use pyo3::intern;
@@ -36,9 +37,13 @@ pub(crate) fn label(labels: &mut Vec<Label>, step: &Step, position: usize, stret
     }
 }
 
-/// The time spent in each step, by the address of its schedule and its position in the program.
 #[derive(Default)]
-pub struct Times(FxHashMap<(usize, usize), Duration>);
+pub struct Times {
+    /// The time spent in each step, by the identity of its schedule and its position in the program.
+    steps: FxHashMap<(usize, usize), Duration>,
+    /// Why backwards ran on eager's nodes and not on their programs.
+    pub replays: BTreeSet<&'static str>,
+}
 
 thread_local!(static TIMES: RefCell<Option<Times>> = const { RefCell::new(None) });
 
@@ -55,18 +60,14 @@ impl Times {
         (work(), TIMES.take().unwrap_or_default())
     }
 
-    /// `program` is 0 for the forward, and then counts the backwards. `None` if the step did not run.
+    /// `program` goes by [`stoker_ir::program::Lowered::programs`]. `None` if the step did not run.
     pub fn of(&self, executable: &Executable, program: usize, step: usize) -> Option<Duration> {
-        let schedule = match program.checked_sub(1) {
-            None => address(&executable.forward),
-            Some(backward) => address(&executable.gradients.as_ref()?.built(backward)?.schedule),
-        };
-        self.0.get(&(schedule, step)).copied()
+        self.steps.get(&(executable.schedules().nth(program)?.identity, step)).copied()
     }
 }
 
-fn address(schedule: &Schedule) -> usize {
-    std::ptr::from_ref(schedule) as usize
+pub(crate) fn note_replay(reason: &'static str) {
+    TIMES.with_borrow_mut(|times| times.iter_mut().for_each(|times| _ = times.replays.insert(reason)));
 }
 
 fn is_profiling(py: Python<'_>) -> PyResult<bool> {
@@ -114,7 +115,7 @@ fn timed<T>(schedule: &Schedule, label: Option<&Label>, work: impl FnOnce() -> T
     let (outcome, spent) = (work(), start.elapsed());
     TIMES.with_borrow_mut(|times| {
         if let Some((times, label)) = times.as_mut().zip(label) {
-            *times.0.entry((address(schedule), label.step)).or_default() += spent;
+            *times.steps.entry((schedule.identity, label.step)).or_default() += spent;
         }
     });
     outcome

@@ -3,11 +3,12 @@
 //! - every value is defined once, before its uses, and has a stride for each size;
 //! - the forward reads no tangent and nothing that the backward makes;
 //! - views, updates and constants have the operands and the ranks that they need;
-//! - outputs, writes and gradients refer to inputs and results that exist.
+//! - outputs, writes and edges refer to inputs, results and earlier parts that exist.
 //!
 //! Sizes that only a guard makes equal cannot be compared here, so two sizes clash only if both are constants.
 
 use crate::graph::{Base, Graph, Node, Op, Output, Value, View, Write};
+use crate::history::{Edge, Part};
 use crate::{Size, TensorType};
 
 fn require(holds: bool, complaint: impl FnOnce() -> String) -> Result<(), String> {
@@ -57,14 +58,28 @@ impl Graph {
             self.nodes.split_at_checked(first_node).ok_or("the backward starts too late")?;
         forward.iter().try_for_each(|node| self.verify_node(node, &mut defined))?;
         self.verify_endings(&defined)?;
-        let in_forward = |(start, end): &(usize, usize)| start <= end && *end <= first_node;
+        let in_forward = |range: &std::ops::Range<usize>| range.start <= range.end && range.end <= first_node;
         require(self.recompute.iter().all(in_forward), || "a checkpoint is not inside the forward".into())?;
         let Some(backward) = &self.backward else { return Ok(()) };
-        require(backward.tangents.len() == self.results.len(), || "each result needs a tangent's place".into())?;
-        require(backward.gradients.len() == self.inputs.len(), || "each input needs a gradient's place".into())?;
-        backward.tangents.iter().flatten().try_for_each(|tangent| defined.define(*tangent))?;
+        let mut tangents = backward.formulas().flat_map(|formula| &formula.tangents).flatten();
+        tangents.try_for_each(|tangent| defined.define(*tangent))?;
         backward_nodes.iter().try_for_each(|node| self.verify_node(node, &mut defined))?;
-        backward.gradients.iter().flatten().try_for_each(|gradient| defined.read(*gradient))
+        backward.gradients().try_for_each(|gradient| defined.read(gradient))?;
+        let mut parts = backward.parts.iter().enumerate();
+        parts.try_for_each(|(position, part)| self.verify_part(part, &backward.parts[..position]))
+    }
+
+    fn verify_part(&self, part: &Part, earlier: &[Part]) -> Result<(), String> {
+        let exists = |edge: &Edge| match *edge {
+            Edge::Input(position) => position < self.inputs.len(),
+            Edge::Part { part, outlet } => earlier.get(part).is_some_and(|part| outlet < part.outlets.len()),
+        };
+        require(part.edges.iter().all(exists), || format!("an edge of part {} leads nowhere", earlier.len()))?;
+        let fits = part.formulas().iter().all(|formula| {
+            (formula.tangents.len(), formula.gradients.len()) == (part.outlets.len(), part.edges.len())
+                && formula.nodes.end <= self.nodes.len()
+        });
+        require(fits, || format!("a formula does not fit part {}", earlier.len()))
     }
 
     fn verify_node(&self, node: &Node, defined: &mut Definitions) -> Result<(), String> {

@@ -159,24 +159,10 @@ impl<'b> Emitter<'_, 'b> {
         [&self.heads, &sizes[sizes.len() - 2..]].concat()
     }
 
-    /// The caller's memory is saved as it is only if a backward node reads it, so a clone in between has it copied.
-    fn safe_to_save(&mut self, value: Value) -> Value {
-        let is_traced = value.index() < self.survey.graph.types.len();
-        if self.found.backward.is_none() || !is_traced || !self.survey.may_change(value) {
-            return value;
-        }
-        self.writer.push(
-            Op::Aten(pure("aten.clone.default")),
-            vec![Arg::Tensor(value), Arg::None],
-            self.writer.ty(value),
-        )
-    }
-
     fn without_copies(&mut self, chain: &Ancestry<'_>) -> Value {
         let views = chain.nodes.iter().rev().filter(|node| matches!(node.op, Op::View(_)));
         let typed: Vec<_> = views.filter_map(|view| Some((view.op.clone(), self.writer.ty(result(view)?)))).collect();
-        let root = self.safe_to_save(chain.root);
-        typed.into_iter().fold(root, |source, (op, ty)| self.writer.push(op, vec![Arg::Tensor(source)], ty))
+        typed.into_iter().fold(chain.root, |source, (op, ty)| self.writer.push(op, vec![Arg::Tensor(source)], ty))
     }
 
     fn operand(&mut self, Oriented { mut value, transposed }: Oriented, is_shared: bool) -> Value {
@@ -203,7 +189,6 @@ impl<'b> Emitter<'_, 'b> {
     }
 
     fn mask(&mut self, (mask, from): Placed<'b>, scores: Place<'b>) -> Option<Value> {
-        let mask = self.safe_to_save(mask);
         let mask = self.moved((mask, from), scores)?;
         Some(self.writer.expand(mask, &scores.sizes()))
     }

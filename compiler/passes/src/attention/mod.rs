@@ -99,25 +99,25 @@ impl Found<'_> {
     }
 }
 
-/// Dropout's masks must be bools already.
-pub fn recognise(mut graph: Graph, hints: &Bindings, options: &Options) -> Graph {
+/// Gives the nodes that it has taken out. Dropout's masks must be bools already.
+pub fn recognise(graph: &mut Graph, hints: &Bindings, options: &Options) -> Vec<Node> {
     let has_softmax = |node: &Node| flash::is_forward(node) || spelt::softmax_of(node).is_some();
+    let mut retired = Vec::new();
     if !options.kernels || !graph.nodes.iter().any(has_softmax) {
-        return graph;
+        return retired;
     }
-    let Edits { types, mut added, removed } = edits(&Survey::of(&graph, options), &Facts::of(&graph, hints));
+    let Edits { types, mut added, removed } = edits(&Survey::of(graph, options), &Facts::of(graph, hints));
     if added.is_empty() {
-        return graph;
+        return retired;
     }
     graph.types = types;
-    splice(&mut graph, |position, node| {
-        added.remove(&position).into_iter().flatten().chain((!removed[position]).then_some(node)).collect()
-    });
+    splice(graph, &mut retired, |position| (added.remove(&position).unwrap_or_default(), !removed[position]));
     // What is saved for the backward goes by what its nodes read, needed or not.
-    let is_live = survey::live(&graph);
-    splice(&mut graph, |position, node| is_live[position].then_some(node).into_iter().collect());
+    let (is_live, mut dead) = (survey::live(graph), Vec::new());
+    splice(graph, &mut dead, |position| (Vec::new(), is_live[position]));
     debug_assert_eq!(graph.verify(), Ok(()));
-    graph
+    dead.extend(retired);
+    dead
 }
 
 struct Edits {
@@ -150,13 +150,14 @@ fn edits(survey: &Survey<'_>, facts: &Facts) -> Edits {
     Edits { types, added, removed }
 }
 
-/// Replaces each node by any number of others.
-fn splice(graph: &mut Graph, mut replace: impl FnMut(usize, Node) -> Vec<Node>) {
+/// `edit` gives the nodes that go before one, and whether that stays. If not, it goes to `taken_out`.
+fn splice(graph: &mut Graph, taken_out: &mut Vec<Node>, mut edit: impl FnMut(usize) -> (Vec<Node>, bool)) {
     let mut moved_to = vec![0];
     for (position, node) in std::mem::take(&mut graph.nodes).into_iter().enumerate() {
-        graph.nodes.extend(replace(position, node));
+        let (before, stays) = edit(position);
+        graph.nodes.extend(before);
+        if stays { &mut graph.nodes } else { &mut *taken_out }.push(node);
         moved_to.push(graph.nodes.len());
     }
-    graph.backward.iter_mut().for_each(|backward| backward.first_node = moved_to[backward.first_node]);
-    graph.recompute.iter_mut().for_each(|(start, end)| (*start, *end) = (moved_to[*start], moved_to[*end]));
+    graph.move_ranges(&moved_to);
 }

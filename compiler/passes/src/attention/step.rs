@@ -39,10 +39,13 @@ pub(super) fn node(attention: &Attention<Value>) -> Node {
     Node { op: Op::Aten(pure(NAME)), args, results }
 }
 
+pub fn is_step(node: &Node) -> bool {
+    matches!(&node.op, Op::Aten(aten) if aten.name == NAME)
+}
+
 fn parse(node: &Node) -> Option<Attention<Value>> {
-    let is_ours = matches!(&node.op, Op::Aten(aten) if aten.name == NAME);
     let ([query, key, value, Arg::Real(scale), bias, shown, causal, Arg::Int(softmax), kept, divisor], rest) =
-        node.args.split_first_chunk().filter(|_| is_ours)?
+        node.args.split_first_chunk().filter(|_| is_step(node))?
     else {
         return None;
     };

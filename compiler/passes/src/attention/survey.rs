@@ -1,6 +1,6 @@
 //! Who makes and who reads each value of a graph, and the small patterns that attention is built from.
 
-use stoker_ir::graph::{Arg, Effect, Graph, Node, Op, Value, View, Write};
+use stoker_ir::graph::{Arg, Graph, Node, Op, Value, View, Write};
 use stoker_ir::scalar::{RealBinary, RealUnary};
 use stoker_ir::{Bindings, DType, Real, Size, TensorType};
 
@@ -29,8 +29,6 @@ pub struct Survey<'g> {
     pub users: Vec<Vec<usize>>,
     pub leaves_graph: Vec<bool>,
     makers: Vec<Option<usize>>,
-    /// An input or a result that eager's backward does not read, so that the caller may change it before then.
-    may_change: Vec<bool>,
 }
 
 /// As `mm` or `add.Tensor`.
@@ -63,9 +61,9 @@ fn leaving(graph: &Graph) -> Vec<bool> {
         Write::Direct { value, .. } => Some(value),
         Write::Tracked { .. } => None,
     });
-    let gradients = graph.backward.iter().flat_map(|backward| backward.gradients.iter().flatten());
+    let gradients = graph.backward.iter().flat_map(|backward| backward.gradients());
     let mut leaves = vec![false; graph.types.len()];
-    graph.results.iter().chain(written).chain(gradients).for_each(|value| leaves[value.index()] = true);
+    graph.results.iter().chain(written).copied().chain(gradients).for_each(|value| leaves[value.index()] = true);
     leaves
 }
 
@@ -73,11 +71,7 @@ fn leaving(graph: &Graph) -> Vec<bool> {
 pub fn live(graph: &Graph) -> Vec<bool> {
     let (mut needed, mut is_live) = (leaving(graph), vec![false; graph.nodes.len()]);
     for (node, is_live) in graph.nodes.iter().zip(&mut is_live).rev() {
-        *is_live = match &node.op {
-            Op::Aten(aten) => aten.effect != Effect::Pure || !aten.binds.is_empty(),
-            Op::Assert(_) => true,
-            Op::View(_) | Op::Update(_) | Op::Constant(_) => false,
-        } || node.results.iter().flatten().any(|value| needed[value.index()]);
+        *is_live = node.has_effect(true) || node.results.iter().flatten().any(|value| needed[value.index()]);
         if *is_live {
             node.operands().into_iter().for_each(|value| needed[value.index()] = true);
         }
@@ -91,22 +85,16 @@ impl<'g> Survey<'g> {
         let mut survey = Survey {
             graph,
             options,
-            first_backward: graph.backward.as_ref().map_or(graph.nodes.len(), |backward| backward.first_node),
+            first_backward: graph.forward_nodes().len(),
             is_live: live(graph),
             users: vec![Vec::new(); count],
             leaves_graph: leaving(graph),
             makers: vec![None; count],
-            may_change: vec![false; count],
         };
-        graph.inputs.iter().chain(&graph.results).for_each(|value| survey.may_change[value.index()] = true);
         for (position, node) in graph.nodes.iter().enumerate() {
             node.results.iter().flatten().for_each(|value| survey.makers[value.index()] = Some(position));
             for value in node.operands() {
                 survey.users[value.index()].extend(survey.is_live[position].then_some(position));
-                if position >= survey.first_backward {
-                    let base = survey.base(value);
-                    survey.may_change[base.index()] = false;
-                }
             }
         }
         survey
@@ -134,17 +122,6 @@ impl<'g> Survey<'g> {
 
     pub fn maker(&self, value: Value) -> Option<&'g Node> {
         Some(&self.graph.nodes[self.position_of_maker(value)?])
-    }
-
-    fn base(&self, mut value: Value) -> Value {
-        while let Some(view) = self.maker(value).filter(|node| matches!(node.op, Op::View(_))) {
-            value = view.operands()[0];
-        }
-        value
-    }
-
-    pub fn may_change(&self, value: Value) -> bool {
-        self.may_change[self.base(value).index()]
     }
 
     pub fn width(&self, matrix: Oriented) -> Size {

@@ -18,9 +18,7 @@ const SMALL_BYTES: i64 = 256 << 10;
 
 /// As [`lower`], with these inputs taken to be constant. A graph with a backward is training them, so it is not frozen.
 pub fn lower_frozen(graph: &Graph, weights: &[usize], hints: &Bindings, options: &Options) -> Result<Lowered, Error> {
-    let is_written = |position: &usize| {
-        graph.writes.iter().any(|(Write::Direct { input, .. } | Write::Tracked { input, .. })| input == position)
-    };
+    let is_written = |position: &usize| graph.writes.iter().any(|write| write.input() == *position);
     let is_fixed = |position: &usize| !is_written(position) && is_static(graph.ty(graph.inputs[*position]));
     let inputs: Vec<usize> = weights.iter().copied().filter(is_fixed).collect();
     if inputs.is_empty() || graph.backward.is_some() || !options.kernels {

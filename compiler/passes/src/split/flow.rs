@@ -16,6 +16,12 @@ impl Network {
         Network { edges_from: vec![Vec::new(); vertices], heads: Vec::new(), spare: Vec::new() }
     }
 
+    /// Gives the first of them.
+    pub fn add_vertices(&mut self, count: usize) -> usize {
+        self.edges_from.resize(self.edges_from.len() + count, Vec::new());
+        self.edges_from.len() - count
+    }
+
     pub fn connect(&mut self, from: usize, to: usize, capacity: i64) {
         for (tail, head, spare) in [(from, to, capacity), (to, from, 0)] {
             self.edges_from[tail].push(self.heads.len());

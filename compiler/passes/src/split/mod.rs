@@ -1,26 +1,41 @@
-//! Splits a joint graph into its forward and its backward.
+//! Splits a joint graph into its forward, and a backward for each part of its history.
+//!
+//! `usage` surveys the forward once. Then for each part, `saving` chooses what is saved and what is computed again,
+//! `restoring` adds what second derivatives need, and `local` copies the nodes out into graphs of their own.
 
-mod absent;
 mod flow;
-mod layouts;
+pub mod layouts;
+mod local;
+mod restoring;
 pub mod rewrite;
 mod saving;
+pub mod usage;
 
-use stoker_ir::graph::{Backward, Effect, Graph, Node, Op, Value};
+use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::graph::{Graph, Node, Op, Value};
+use stoker_ir::history::{Backward, Formula, Part};
 use stoker_ir::program::Saved;
-use stoker_ir::{DType, Device, TensorType};
 
-pub use absent::prune;
-
+pub use self::local::Local;
+use self::restoring::Restorer;
+use self::saving::{Choice, Holding};
+use self::usage::Usage;
 use crate::Options;
 use crate::facts::Facts;
 
 pub struct Halves {
     /// Its results are the joint graph's, then what else is saved.
     pub forward: Graph,
+    pub parts: Vec<PartHalf>,
+}
+
+/// As [`stoker_ir::program::LoweredPart`], with graphs for its programs.
+#[derive(Default)]
+pub struct PartHalf {
     pub saved: Vec<Saved>,
-    /// Its inputs are the saved values, then a tangent for each result.
-    pub backward: Graph,
+    pub formulas: Vec<Local>,
+    pub restore: Graph,
+    pub lent: Vec<usize>,
 }
 
 /// Drops the nodes that have no effect and lead to nothing in `wanted`.
@@ -29,16 +44,7 @@ pub fn live_nodes(nodes: &[Node], wanted: impl IntoIterator<Item = Value>, value
     wanted.into_iter().for_each(|value| live[value.index()] = true);
     let mut kept = Vec::new();
     for node in nodes.iter().rev() {
-        let has_effect = match &node.op {
-            Op::Aten(aten) => match aten.effect {
-                Effect::Pure => !aten.binds.is_empty(),
-                Effect::Checks => checks || !aten.binds.is_empty(),
-                Effect::Random | Effect::Opaque => true,
-            },
-            Op::Assert(_) => true,
-            Op::View(_) | Op::Update(_) | Op::Constant(_) => false,
-        };
-        if has_effect || node.results.iter().flatten().any(|value| live[value.index()]) {
+        if node.has_effect(checks) || node.results.iter().flatten().any(|value| live[value.index()]) {
             node.operands().into_iter().for_each(|value| live[value.index()] = true);
             kept.push(node.clone());
         }
@@ -47,60 +53,105 @@ pub fn live_nodes(nodes: &[Node], wanted: impl IntoIterator<Item = Value>, value
     kept
 }
 
-pub fn split(graph: &Graph, backward: &Backward, facts: &Facts, options: &Options) -> Halves {
-    let (forward_nodes, backward_nodes) = graph.nodes.split_at(backward.first_node);
-    let gradients = || backward.gradients.iter().flatten().copied();
-    let choice = saving::choose(graph, backward, facts, options);
-
-    let mut results = graph.results.clone();
-    let mut save = |(value, place): &(Value, Option<Saved>)| {
-        place.unwrap_or_else(|| {
-            results.push(*value);
-            Saved::Output(results.len() - 1)
-        })
-    };
-    let saved = choice.saved.iter().map(&mut save).collect();
+/// `retired` are nodes of the traced graph that earlier passes have replaced.
+pub fn split(graph: &Graph, backward: &Backward, retired: &[Node], facts: &Facts, options: &Options) -> Halves {
+    let usage = Usage::of(graph, facts, options);
     let forward = Graph {
         types: graph.types.clone(),
         inputs: graph.inputs.clone(),
-        nodes: forward_nodes.to_vec(),
-        results,
+        nodes: graph.forward_nodes().to_vec(),
+        results: graph.results.clone(),
         writes: graph.writes.clone(),
         ..Graph::default()
     };
-
-    let mut alone = Graph { types: graph.types.clone(), ..Graph::default() };
-    let unused = alone.add_value(TensorType::contiguous(DType::Bool, Device::Cpu, Vec::new()));
-    alone.inputs = choice.saved.iter().map(|(value, _)| *value).collect();
-    for tangent in &backward.tangents {
-        let input = tangent.unwrap_or_else(|| alone.add_value(alone.ty(unused).clone()));
-        alone.inputs.push(input);
-    }
-    let nodes = interleave(graph, &choice.recomputed, backward_nodes, gradients().collect());
-    alone.nodes = live_nodes(&nodes, gradients(), alone.types.len(), false);
-    alone.backward = Some(Backward { first_node: 0, ..backward.clone() });
-    let halves = Halves { forward, saved, backward: alone };
-    layouts::save_images_as_computed(halves, graph.results.len(), facts, options)
+    let mut splitter = Splitter {
+        is_image: layouts::images(&usage, options),
+        restorer: Restorer::new(&usage, retired),
+        usage: &usage,
+        forward,
+        outputs: FxHashMap::default(),
+    };
+    let parts = backward.parts.iter().map(|part| splitter.part(part)).collect();
+    Halves { forward: splitter.forward, parts }
 }
 
-/// The backward's nodes, with each recomputed one just before its first use.
-fn interleave(graph: &Graph, recomputed: &[usize], backward: &[Node], gradients: Vec<Value>) -> Vec<Node> {
-    let mut waiting = vec![None; graph.types.len()];
-    for position in recomputed {
-        graph.nodes[*position].results.iter().flatten().for_each(|value| waiting[value.index()] = Some(*position));
+struct Splitter<'g> {
+    usage: &'g Usage<'g>,
+    restorer: Restorer<'g>,
+    is_image: Vec<bool>,
+    forward: Graph,
+    /// The values that have an output of their own so far, with its position.
+    outputs: FxHashMap<Value, usize>,
+}
+
+impl<'g> Splitter<'g> {
+    fn part(&mut self, part: &Part) -> PartHalf {
+        if part.formulas().is_empty() {
+            return PartHalf::default();
+        }
+        let usage = self.usage;
+        let own: Vec<Vec<usize>> = part.formulas().iter().map(|formula| usage.nodes_of(formula)).collect();
+        let holding = Holding::of(part, usage);
+        let Choice { mut saved, recomputed } = saving::choose(usage, part, &own, &holding, &self.outputs);
+        let with_recomputed = |(formula, own): (&Formula, &Vec<usize>)| interleave(usage, formula, own, &recomputed);
+        let formulas: Vec<Vec<&Node>> = part.formulas().iter().zip(&own).map(with_recomputed).collect();
+        let wanted = part.saved_by_eager();
+        let restoring = self.restorer.nodes_for(&wanted, &mut saved, &holding, &self.outputs);
+
+        let forward_nodes = recomputed.iter().map(|node| &usage.graph.nodes[*node]).chain(restoring.iter().copied());
+        let computed_from: FxHashSet<Value> = forward_nodes
+            .filter(|node| !matches!(node.op, Op::View(_)))
+            .flat_map(Node::operands)
+            .map(|value| usage.root(value, |value| saved.contains_key(&value)))
+            .collect();
+        let is_lent = |(value, held): (&Value, &Option<Saved>)| held.is_some() && computed_from.contains(value);
+        let lent = saved.iter().enumerate().filter(|(_, entry)| is_lent(*entry)).map(|(position, _)| position);
+        let places: Vec<Saved> =
+            saved.iter().map(|(value, held)| held.unwrap_or_else(|| self.output(*value))).collect();
+
+        let stored_type = |place: &Saved| match *place {
+            Saved::Input(position) => self.forward.ty(self.forward.inputs[position]),
+            Saved::Output(position) => self.forward.ty(self.forward.results[position]),
+        };
+        let inputs: Vec<_> = saved.keys().copied().zip(places.iter().map(stored_type)).collect();
+        let local = |(formula, nodes): (&Formula, &Vec<&Node>)| {
+            Local::new(usage.graph, &inputs, &formula.tangents, nodes, &formula.gradients)
+        };
+        let wanted: Vec<Option<Value>> = wanted.into_iter().map(Some).collect();
+        PartHalf {
+            formulas: part.formulas().iter().zip(&formulas).map(local).collect(),
+            restore: Local::new(usage.graph, &inputs, &[], &restoring, &wanted).into_graph(),
+            lent: lent.collect(),
+            saved: places,
+        }
     }
-    let mut nodes = Vec::new();
-    for user in backward.iter().map(Some).chain([None]) {
-        let mut wanted = user.map_or_else(|| gradients.clone(), Node::operands);
-        let mut needed = Vec::new();
+
+    /// The output of the forward that holds this value for the backward.
+    fn output(&mut self, value: Value) -> Saved {
+        let forward = &mut self.forward;
+        Saved::Output(*self.outputs.entry(value).or_insert_with(|| {
+            let stored = if self.is_image[value.index()] { layouts::as_computed(forward, value) } else { value };
+            forward.results.push(stored);
+            forward.results.len() - 1
+        }))
+    }
+}
+
+/// A formula's own nodes, with each recomputed one just before its first use.
+fn interleave<'g>(usage: &Usage<'g>, formula: &Formula, own: &[usize], recomputed: &FxHashSet<usize>) -> Vec<&'g Node> {
+    let (all, mut placed, mut nodes) = (&usage.graph.nodes, FxHashSet::default(), Vec::new());
+    for user in own.iter().map(Some).chain([None]) {
+        let gradients = || formula.gradients.iter().flatten().copied().collect();
+        let (mut wanted, mut needed) = (user.map_or_else(gradients, |user| all[*user].operands()), Vec::new());
         while let Some(value) = wanted.pop() {
-            let Some(position) = waiting[value.index()] else { continue };
-            graph.nodes[position].results.iter().flatten().for_each(|value| waiting[value.index()] = None);
-            wanted.extend(graph.nodes[position].operands());
-            needed.push(position);
+            if let Some(maker) = usage[value].maker.filter(|maker| recomputed.contains(maker) && placed.insert(*maker))
+            {
+                wanted.extend(all[maker].operands());
+                needed.push(maker);
+            }
         }
         needed.sort_unstable();
-        nodes.extend(needed.into_iter().map(|position| &graph.nodes[position]).chain(user).cloned());
+        nodes.extend(needed.iter().chain(user).map(|position| &all[*position]));
     }
     nodes
 }

@@ -44,13 +44,12 @@ pub fn for_saving(graph: &Graph, options: &Options) -> Graph {
         }
         moved_to.push(rewriter.graph.nodes.len());
     }
-    rewriter.graph.backward.iter_mut().for_each(|backward| backward.first_node = moved_to[backward.first_node]);
-    rewriter.graph.recompute = graph.recompute.iter().map(|(start, end)| (moved_to[*start], moved_to[*end])).collect();
+    rewriter.graph.move_ranges(&moved_to);
     rewriter.graph
 }
 
-/// On a backward that has been pruned.
-pub fn for_accumulating(graph: Graph, options: &Options) -> Graph {
+/// On a backward alone.
+pub fn for_accumulating(graph: &Graph, options: &Options) -> Graph {
     let (mut makers, mut uses) = (vec![None; graph.types.len()], vec![0; graph.types.len()]);
     for node in &graph.nodes {
         node.results.iter().flatten().for_each(|value| makers[value.index()] = Some(node));

@@ -1,161 +1,233 @@
-//! Chooses what the forward saves and what the backward computes again, as a minimum cut.
+//! Chooses what the forward saves for one part and what its backward computes again, as a minimum cut.
 //!
-//! Costs are in bytes moved. An input or a result is saved as it is only if eager's backward reads it too:
-//! the caller may change any other before the backward runs.
+//! Costs are in bytes moved. For `(x + 1).exp() * w`, the gradient of `w` reads the exponential. Cutting there costs
+//! a write and a read of it. Cutting at `x` would be nearly free, but only if eager's nodes saved `x` too, since the
+//! caller may change any other tensor before the backward runs.
 
-use stoker_ir::graph::{Backward, Effect, Graph, Node, Op, Value, Write};
+use std::collections::BTreeMap;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::graph::{Base, Graph, Value, Write};
+use stoker_ir::history::Part;
 use stoker_ir::program::Saved;
 
 use super::flow::{Network, UNCUTTABLE};
-use crate::Options;
-use crate::decompose::{Class, classify};
-use crate::facts::Facts;
+use super::rewrite::name;
+use super::usage::{Usage, can_repeat};
+use crate::decompose::Class;
 
 /// About this many vector instructions on an element take as long as moving one byte of it.
 const INSTRUCTIONS_PER_BYTE: i64 = 16;
 /// What it costs just to keep one more tensor for the backward.
 const BYTES_PER_TENSOR: i64 = 2048;
-/// Keeps sums of costs far from [`UNCUTTABLE`].
-const LARGEST: i64 = 1 << 36;
+/// A copy of up to this many bytes costs little beside its launch. The weights of norms are this small.
+const SMALL_BYTES: i64 = 64 << 10;
+
+/// Each value with the input or result that holds it, or `None` if it needs an output of its own.
+pub type SavedValues = BTreeMap<Value, Option<Saved>>;
 
 pub struct Choice {
-    /// Each value with the input or result that holds it, or `None` if it needs an output of its own.
-    pub saved: Vec<(Value, Option<Saved>)>,
+    pub saved: SavedValues,
     /// Positions of forward nodes.
-    pub recomputed: Vec<usize>,
+    pub recomputed: FxHashSet<usize>,
 }
 
-/// What is known about a value. Uses of a view count for its base.
-#[derive(Clone, Default)]
-struct Usage {
-    base: Option<Value>,
-    in_forward: bool,
-    /// How many library calls lie on the longest path to it. Values of unequal depth are rarely in one kernel.
-    depth: u32,
-    user_depth: Option<u32>,
-    stored_by_forward: bool,
-    stored_by_backward: bool,
-    read_by_backward: bool,
-    held_by: Option<Saved>,
-    /// The user's `checkpoint` under which it was made, by number, and whether anything outside that uses it.
-    checkpoint: Option<usize>,
-    leaves_checkpoint: bool,
+struct Held {
+    place: Saved,
+    /// Whether other values may be computed again from it.
+    lends: bool,
 }
 
-pub fn choose(graph: &Graph, backward: &Backward, facts: &Facts, options: &Options) -> Choice {
-    let classes: Vec<Class> = graph.nodes.iter().map(|node| classify(graph, node, facts, options)).collect();
-    let usage = survey(graph, backward, &classes);
-    let count = graph.types.len();
-    // A vertex for each value as computed and as available, and one for each node.
-    let (computed, available) = (|value: Value| value.index(), |value: Value| count + value.index());
-    let (source, sink, first_node) = (2 * count, 2 * count + 1, 2 * count + 2);
-    let mut network = Network::new(first_node + backward.first_node);
-    let elements = |value: Value| facts.hint_product(&graph.ty(value).sizes).clamp(0, LARGEST);
-    let bytes = |value: Value| elements(value) * graph.ty(value).dtype.bytes() as i64;
+/// The inputs and results that a part may save as they are.
+pub struct Holding(FxHashMap<Value, Held>);
 
-    for (value, usage) in (0..count).map(Value::new).zip(&usage).filter(|(_, usage)| usage.in_forward) {
-        let cost = match usage {
-            Usage { base: Some(_), .. } => UNCUTTABLE,
-            Usage { held_by: Some(_), .. } => 1,
-            Usage { stored_by_forward: true, .. } => bytes(value) + BYTES_PER_TENSOR,
-            _ => 2 * bytes(value) + BYTES_PER_TENSOR,
-        };
-        network.connect(computed(value), available(value), cost);
+/// What an input or a result holds once the forward has run, and where the backward can find that.
+fn contents(graph: &Graph, base: Base) -> (Value, Saved) {
+    let input = match base {
+        Base::Result(result) => return (graph.results[result], Saved::Output(result)),
+        Base::Input(input) => input,
+    };
+    match graph.writes.iter().find(|write| write.input() == input) {
+        None => (graph.inputs[input], Saved::Input(input)),
+        Some(Write::Direct { value, .. }) => (*value, Saved::Input(input)),
+        Some(Write::Tracked { result, .. }) => contents(graph, Base::Result(*result)),
     }
-    graph.inputs.iter().for_each(|input| network.connect(source, computed(*input), UNCUTTABLE));
-    for (position, node) in graph.nodes[..backward.first_node].iter().enumerate() {
-        let vertex = first_node + position;
-        let recomputing = |value: &Value| match classes[position] {
+}
+
+impl Holding {
+    pub fn of(part: &Part, usage: &Usage<'_>) -> Holding {
+        let (graph, mut held) = (usage.graph, FxHashMap::default());
+        // A write in a later call may not be counted, as that to a batch norm's statistics is not.
+        let is_rewritten = |value: Value, place| matches!(place, Saved::Input(input) if graph.inputs[input] != value);
+        for (position, member) in part.members.iter().enumerate() {
+            // A backward for chosen inputs may skip this member, and then eager lets the tensor have changed.
+            let always_runs = position + 1 == part.members.len() || part.edges.len() == 1;
+            for (value, place) in member.watches.iter().map(|base| contents(graph, *base)) {
+                let lends = (always_runs || usage.bytes(value) > SMALL_BYTES) && !is_rewritten(value, place);
+                held.entry(value).or_insert(Held { place, lends }).lends |= lends;
+            }
+        }
+        // Eager runs a checkpoint again, so it reads all that the checkpoint did.
+        let is_under_checkpoint = |value: &Value| usage[usage.base(*value)].checkpoint.is_some();
+        if part.saved_by_eager().iter().any(is_under_checkpoint) {
+            let all = (0..graph.inputs.len()).map(Base::Input).chain((0..graph.results.len()).map(Base::Result));
+            for (value, place) in all.map(|base| contents(graph, base)) {
+                if usage[usage.base(value)].is_read_under_checkpoint && !is_rewritten(value, place) {
+                    held.entry(value).or_insert(Held { place, lends: true }).lends = true;
+                }
+            }
+        }
+        Holding(held)
+    }
+
+    pub fn place(&self, value: Value) -> Option<Saved> {
+        self.0.get(&value).map(|held| held.place)
+    }
+
+    fn lent_from(&self, value: Value) -> Option<Saved> {
+        self.0.get(&value).filter(|held| held.lends).map(|held| held.place)
+    }
+}
+
+/// The forward values that a part's backward reads.
+#[derive(Default)]
+struct Reads {
+    all: Vec<Value>,
+    /// The bases of those that must be in memory.
+    stored: FxHashSet<Value>,
+    /// The bases of those that are tested for equality, as the gradient of `amax` does to find its elements. Computed
+    /// again by other code, or from what a saved-tensor hook has rounded, they might match nothing.
+    compared: FxHashSet<Value>,
+}
+
+impl Reads {
+    fn of(usage: &Usage<'_>, part: &Part, own: &[Vec<usize>]) -> Reads {
+        let mut reads = Reads::default();
+        let gradients = part.formulas().iter().flat_map(|formula| formula.gradients.iter().flatten());
+        reads.all.extend(gradients.filter(|value| usage[**value].in_forward));
+        for &position in own.iter().flat_map(|nodes| nodes.iter().rev()) {
+            let node = &usage.graph.nodes[position];
+            let is_compared = name(node) == "aten.eq.Tensor"
+                || node.results.iter().flatten().any(|result| reads.compared.contains(result));
+            for operand in node.operands() {
+                reads.all.extend(usage[operand].in_forward.then_some(operand));
+                reads.stored.extend((usage.classes[position] == Class::Library).then(|| usage.base(operand)));
+                reads.compared.extend(is_compared.then(|| usage.base(operand)));
+            }
+        }
+        reads
+    }
+}
+
+/// A flow network with a vertex for each node, and for each value as computed and as available.
+struct Cut<'a> {
+    usage: &'a Usage<'a>,
+    reads: &'a Reads,
+    network: Network,
+    nodes: FxHashMap<usize, usize>,
+    /// The vertex for a value as computed. The next is that for it as available.
+    values: BTreeMap<Value, usize>,
+    unexplored: Vec<Value>,
+}
+
+const SOURCE: usize = 0;
+const SINK: usize = 1;
+
+impl Cut<'_> {
+    fn available(&mut self, value: Value) -> usize {
+        let computed = self.values.entry(value).or_insert_with(|| {
+            self.unexplored.push(value);
+            self.network.add_vertices(2)
+        });
+        *computed + 1
+    }
+
+    fn cost_of_saving(&self, value: Value) -> i64 {
+        match &self.usage[value] {
+            own if own.viewed.is_some() => UNCUTTABLE,
+            own if own.is_stored => self.usage.bytes(value) + BYTES_PER_TENSOR,
+            _ => 2 * self.usage.bytes(value) + BYTES_PER_TENSOR,
+        }
+    }
+
+    fn cost_of_recomputing(&self, position: usize) -> i64 {
+        let (usage, node) = (self.usage, &self.usage.graph.nodes[position]);
+        let cost = |value: &Value| match usage.classes[position] {
             Class::View => 0,
             // What leaves one checkpoint is where the next starts from.
-            _ if usage[value.index()].checkpoint.is_some() => {
-                if can_repeat(node) && !usage[value.index()].leaves_checkpoint { 0 } else { UNCUTTABLE }
+            _ if usage[*value].checkpoint.is_some() => {
+                if can_repeat(node) && !usage[*value].leaves_checkpoint {
+                    0
+                } else {
+                    UNCUTTABLE
+                }
             }
             Class::Elementwise(cost) => {
-                let storing = if usage[value.index()].stored_by_backward { bytes(*value) * 3 / 2 } else { 0 };
-                elements(*value) * cost.min(1 << 12) / INSTRUCTIONS_PER_BYTE + storing
+                let storing = if self.reads.stored.contains(value) { usage.bytes(*value) * 3 / 2 } else { 0 };
+                usage.elements(*value) * cost.min(1 << 12) / INSTRUCTIONS_PER_BYTE + storing
             }
             Class::Fused | Class::Library => UNCUTTABLE,
         };
-        let cost = node.results.iter().flatten().map(recomputing).max().unwrap_or(0);
-        network.connect(source, vertex, cost);
+        node.results.iter().flatten().map(cost).max().unwrap_or(0)
+    }
+
+    fn node(&mut self, position: usize) -> usize {
+        if let Some(vertex) = self.nodes.get(&position) {
+            return *vertex;
+        }
+        let (vertex, cost) = (self.network.add_vertices(1), self.cost_of_recomputing(position));
+        self.nodes.insert(position, vertex);
+        self.network.connect(SOURCE, vertex, cost);
         if cost < UNCUTTABLE {
-            node.operands().into_iter().for_each(|value| network.connect(available(value), vertex, UNCUTTABLE));
-        }
-        node.results.iter().flatten().for_each(|value| network.connect(vertex, computed(*value), UNCUTTABLE));
-    }
-    let read = graph.nodes[backward.first_node..].iter().flat_map(|node| node.operands());
-    for value in read.chain(backward.gradients.iter().flatten().copied()) {
-        if usage[value.index()].in_forward {
-            network.connect(available(value), sink, UNCUTTABLE);
-        }
-    }
-
-    let in_backward = network.sink_side(source, sink);
-    let recomputed: Vec<usize> = (0..backward.first_node).filter(|node| in_backward[first_node + node]).collect();
-    let mut made_again = vec![false; count];
-    let results = recomputed.iter().flat_map(|node| graph.nodes[*node].results.iter().flatten());
-    results.for_each(|value| made_again[value.index()] = true);
-    let is_saved = |value: &Value| in_backward[available(*value)] && !made_again[value.index()];
-    let saved = (0..count).map(Value::new).filter(is_saved).map(|value| (value, usage[value.index()].held_by));
-    Choice { saved: saved.collect(), recomputed }
-}
-
-fn can_repeat(node: &Node) -> bool {
-    let Op::Aten(aten) = &node.op else { return true };
-    matches!(aten.effect, Effect::Pure | Effect::Checks) && aten.binds.is_empty()
-}
-
-fn survey(graph: &Graph, backward: &Backward, classes: &[Class]) -> Vec<Usage> {
-    let mut usage = vec![Usage::default(); graph.types.len()];
-    let base = |usage: &[Usage], value: Value| usage[value.index()].base.unwrap_or(value);
-    graph.inputs.iter().for_each(|input| usage[input.index()].in_forward = true);
-    let mut checkpoints = vec![None; graph.nodes.len()];
-    for (number, (start, end)) in graph.recompute.iter().enumerate() {
-        checkpoints[*start..*end].fill(Some(number));
-    }
-    for (position, (node, class)) in graph.nodes.iter().zip(classes).enumerate() {
-        let (in_forward, checkpoint) = (position < backward.first_node, checkpoints[position]);
-        let operands: Vec<Value> = node.operands().into_iter().map(|value| base(&usage, value)).collect();
-        let is_library = *class == Class::Library;
-        let depth = operands.iter().map(|value| usage[value.index()].depth).max().unwrap_or(0) + u32::from(is_library);
-        let viewed = operands.first().copied().filter(|_| matches!(node.op, Op::View(_)));
-        for operand in &operands {
-            let operand = &mut usage[operand.index()];
-            if !in_forward {
-                operand.read_by_backward = true;
-                operand.stored_by_backward |= is_library;
-            } else if viewed.is_none() {
-                // Eager's backward runs a checkpoint's nodes again, so it reads their operands.
-                operand.read_by_backward |= checkpoint.is_some();
-                operand.leaves_checkpoint |= operand.checkpoint != checkpoint;
-                operand.stored_by_forward |= is_library || *operand.user_depth.get_or_insert(depth) != depth;
+            for operand in self.usage.graph.nodes[position].operands() {
+                let available = self.available(operand);
+                self.network.connect(available, vertex, UNCUTTABLE);
             }
         }
-        for result in node.results.iter().flatten() {
-            usage[result.index()] = Usage {
-                base: viewed,
-                in_forward,
-                depth,
-                checkpoint,
-                stored_by_forward: is_library,
-                ..Usage::default()
-            };
-        }
+        vertex
     }
 
-    let results = graph.results.iter().enumerate().map(|(position, value)| (*value, Saved::Output(position)));
-    let inputs = graph.inputs.iter().enumerate().map(|(position, value)| (*value, Saved::Input(position)));
-    for (value, place) in results.chain(inputs) {
-        usage[value.index()].held_by = usage[value.index()].read_by_backward.then_some(place);
-        // That memory is the caller's, so saving it otherwise takes a copy.
-        let memory = base(&usage, value);
-        usage[memory.index()].stored_by_forward = false;
-        usage[memory.index()].leaves_checkpoint = true;
+    fn explore(&mut self, is_free: impl Fn(Value) -> bool) {
+        while let Some(value) = self.unexplored.pop() {
+            let (computed, is_free) = (self.values[&value], is_free(value));
+            self.network.connect(computed, computed + 1, if is_free { 1 } else { self.cost_of_saving(value) });
+            let maker = self.usage[value].maker.filter(|_| !is_free && !self.reads.compared.contains(&value));
+            let from = maker.map_or(SOURCE, |maker| self.node(maker));
+            self.network.connect(from, computed, UNCUTTABLE);
+        }
     }
-    for write in &graph.writes {
-        let (Write::Direct { input, .. } | Write::Tracked { input, .. }) = write;
-        usage[graph.inputs[*input].index()].held_by = None;
+}
+
+/// `own` has the nodes of each formula. `outputs` has the values that are saved for other parts anyway.
+pub fn choose(
+    usage: &Usage<'_>,
+    part: &Part,
+    own: &[Vec<usize>],
+    holding: &Holding,
+    outputs: &FxHashMap<Value, usize>,
+) -> Choice {
+    let reads = &Reads::of(usage, part, own);
+    let (network, nodes, values) = (Network::new(2), FxHashMap::default(), BTreeMap::new());
+    let mut cut = Cut { usage, reads, network, nodes, values, unexplored: Vec::new() };
+    let is_held = |value: Value| holding.place(value).is_some();
+    for &value in reads.all.iter().filter(|value| !is_held(usage.root(**value, is_held))) {
+        let available = cut.available(value);
+        cut.network.connect(available, SINK, UNCUTTABLE);
     }
-    usage
+    cut.explore(|value| holding.lent_from(value).is_some() || outputs.contains_key(&value));
+    let in_backward = cut.network.sink_side(SOURCE, SINK);
+
+    let mut choice = Choice { saved: BTreeMap::new(), recomputed: FxHashSet::default() };
+    let mut waiting = reads.all.clone();
+    while let Some(value) = waiting.pop() {
+        let (computed, available) =
+            cut.values.get(&value).map_or((false, false), |at| (in_backward[*at], in_backward[at + 1]));
+        match usage[value].maker {
+            _ if available && !computed => _ = choice.saved.insert(value, holding.lent_from(value)),
+            _ if !available && is_held(value) => _ = choice.saved.insert(value, holding.place(value)),
+            Some(maker) if choice.recomputed.insert(maker) => waiting.extend(usage.graph.nodes[maker].operands()),
+            _ => {}
+        }
+    }
+    choice
 }

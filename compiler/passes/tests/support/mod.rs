@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use stoker_ir::graph::{Arg, Aten, Backward, Effect, Graph, Node, Op, Value, View, Write};
+use stoker_ir::graph::{Arg, Aten, Base, Effect, Graph, Node, Op, Value, View, Write};
+use stoker_ir::history::{Backward, Callee, Edge, Formula, Kind, Member, Outlet, Part, Slot};
 use stoker_ir::{DType, Device, Size, Sym, TensorType};
 
 /// Splits at the commas that are outside brackets.
@@ -72,6 +73,7 @@ fn op(text: &str) -> Op {
 struct Reader {
     graph: Graph,
     values: HashMap<String, Value>,
+    formula: Option<Formula>,
 }
 
 impl Reader {
@@ -99,6 +101,44 @@ impl Reader {
         known.unwrap_or_else(|| if text == "None" { Arg::None } else { panic!("{text} is not an argument") })
     }
 
+    /// One part, whose one member has saved all that the backward reads. `gradients` goes by input.
+    fn add_history(&mut self, gradients: &[Option<Value>]) {
+        let (graph, mut formula) = (&mut self.graph, self.formula.take().expect("tangents come first"));
+        let first_node = formula.nodes.start;
+        (formula.nodes.end, formula.gradients) = (graph.nodes.len(), gradients.to_vec());
+        let (forward, backward) = graph.nodes.split_at(first_node);
+        let maker = |value: Value| forward.iter().find(|node| node.results.contains(&Some(value)));
+        let viewed =
+            |value: &Value| maker(*value).filter(|node| matches!(node.op, Op::View(_))).map(|it| it.operands()[0]);
+        let is_forward = |value: &Value| graph.inputs.contains(value) || maker(*value).is_some();
+        let read: Vec<Value> = backward.iter().flat_map(Node::operands).filter(is_forward).collect();
+        let is_read =
+            |wanted: Value| read.iter().any(|value| std::iter::successors(Some(*value), viewed).any(|it| it == wanted));
+        let inputs = (0..graph.inputs.len()).filter(|at| is_read(graph.inputs[*at])).map(Base::Input);
+        let results = (0..graph.results.len()).filter(|at| is_read(graph.results[*at])).map(Base::Result);
+        let slot =
+            |value: &Value| Arg::Tensor(Slot { ty: graph.ty(*value).clone(), source: None, saved: Some(*value) });
+        let member = Member {
+            callee: Callee::Function(0),
+            args: read.iter().map(slot).collect(),
+            returns: Vec::new(),
+            holds: true,
+            watches: inputs.chain(results).collect(),
+        };
+        let outlet = |result: usize| Outlet {
+            returned: result,
+            ty: graph.ty(graph.results[result]).clone(),
+            result: Some(result),
+        };
+        let part = Part {
+            members: vec![member],
+            outlets: (0..graph.results.len()).map(outlet).collect(),
+            edges: (0..graph.inputs.len()).map(Edge::Input).collect(),
+            kind: Kind::Computed { formulas: vec![formula], fills: true },
+        };
+        graph.backward = Some(Backward { first_node, parts: vec![part], views: Vec::new() });
+    }
+
     fn line(&mut self, line: &str) {
         match line.split_once(' ').unwrap_or((line, "")) {
             ("input", rest) => {
@@ -116,10 +156,10 @@ impl Reader {
             }
             ("tangents", rest) => {
                 let (first_node, tangents) = (self.graph.nodes.len(), self.declare(rest));
-                self.graph.backward =
-                    Some(Backward { first_node, tangents, gradients: Vec::new(), sources: Vec::new() });
+                let formula = Formula { tangents, nodes: first_node..first_node, gradients: Vec::new() };
+                self.formula = Some(formula);
             }
-            ("gradients", rest) => self.graph.backward.as_mut().expect("tangents").gradients = self.named(rest),
+            ("gradients", rest) => self.add_history(&self.named(rest)),
             _ => {
                 let (results, call) = line.split_once(" = ").expect("a node");
                 let (name, args) = call.trim_end_matches(')').split_once('(').expect("arguments");

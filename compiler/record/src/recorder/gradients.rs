@@ -7,10 +7,9 @@ use pyo3::types::{PyBool, PyTuple};
 use super::Recorder;
 use crate::arguments::Operand;
 use crate::nested::Swaps;
-use crate::reach::Histories;
 use crate::segments::Tracking;
 use crate::session::Session;
-use crate::{Failure, Obj, unsupported};
+use crate::{Failure, Obj, history, unsupported};
 
 impl Recorder {
     /// The interpreter's name for a stand-in, which for an input of this segment may be an earlier one.
@@ -28,12 +27,6 @@ impl Recorder {
         tape.drafts[segment].inputs.iter().all(|input| input.stand_in != id).then_some(segment)
     }
 
-    /// Whether two tensors of one segment lie in the same memory.
-    pub fn are_aliases(&self, a: &Obj<'_>, b: &Obj<'_>) -> bool {
-        let tape = self.session.get().tape();
-        tape.find(a).zip(tape.find(b)).is_some_and(|(a, b)| tape.storage_of(a) == tape.storage_of(b))
-    }
-
     pub fn segment(&self) -> usize {
         self.session.get().tape().segment
     }
@@ -48,7 +41,7 @@ impl Recorder {
             let history = Session::record(this, || tensor.getattr(intern!(py, "grad_fn")))?;
             if history.is_none() { leaves.push(tensor) } else { histories.push(history) }
         }
-        leaves.extend(Histories::of(&histories)?.leaves().cloned());
+        leaves.extend(history::leaves(histories)?);
         let tape = this.get().tape();
         let reached: rustc_hash::FxHashSet<_> = leaves.iter().filter_map(|leaf| tape.find(leaf)).collect();
         let inputs = tape.drafts[tape.segment].inputs.iter();
@@ -68,7 +61,12 @@ impl Recorder {
         let _here = session.torch.switch(py, "_is_multithreading_enabled", "_set_multithreading_enabled", false)?;
         session.tape().draft().is_differentiated = true;
         session.tape().start_call();
+        let first_node = session.tape().draft().graph.nodes.len();
         let found = Session::record(this, || session.torch.engine.bind(py).call_method1("run_backward", args))?;
+        let mut tape = session.tape();
+        let graph = &mut tape.draft().graph;
+        graph.inner_backwards.push(first_node..graph.nodes.len());
+        drop(tape);
         let found = found.extract::<Vec<Obj<'py>>>()?;
         Ok(PyTuple::new(py, found.iter().map(|gradient| self.handle_of(gradient)))?.into_any())
     }

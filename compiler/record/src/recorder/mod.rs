@@ -1,6 +1,7 @@
 //! The interpreter's side of the recorder.
 
 mod calls;
+mod functions;
 mod gradients;
 mod transforms;
 
@@ -20,6 +21,8 @@ use crate::segments::{Handles, Tracking, add_input};
 use crate::session::Session;
 use crate::torch::Context;
 use crate::{Failure, Obj, Recording, Symbolic, TensorId, finish, layout, unsupported};
+
+pub use functions::Applied;
 
 pub struct Recorder {
     pub(crate) session: Py<Session>,
@@ -163,6 +166,11 @@ impl Recorder {
         self.session.get().tape().mark_checkpoint(opens);
     }
 
+    /// Counts the writes to the caller's tensors.
+    pub fn writes_to_inputs(&self) -> u64 {
+        self.session.get().tape().writes_to_inputs
+    }
+
     pub fn in_checkpoint(&self) -> bool {
         self.session.get().tape().checkpoint.0 > 0
     }
@@ -191,7 +199,7 @@ impl Recorder {
         add_input(this, ty, if requires_grad { Tracking::WithHistory } else { Tracking::Untracked }, None, family)
     }
 
-    /// Runs autograd on the stand-ins for each segment's backward.
+    /// Closes each segment, and records its backward.
     pub fn finish(self, py: Python<'_>) -> Result<Recording, Failure> {
         let (this, handles) = (self.session.bind(py), self.handles.take());
         let session = this.get();

@@ -121,7 +121,11 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn run_to_end(&self, mut frame: Frame<'py>) -> PyResult<Obj<'py>> {
-        match self.run(&mut frame, None) {
+        let outer = self.in_joined_backward.get();
+        self.in_joined_backward.set(outer.map(|is_users| if frame.model { is_users } else { !frame.code.library }));
+        let exit = self.run(&mut frame, None);
+        self.in_joined_backward.set(outer);
+        match exit {
             Ok(Exit::Return(value)) => Ok(value),
             Ok(Exit::Generator) => self.make_generator(frame),
             Ok(Exit::Yield(_)) => Err(self.fault("a plain function yielded")),

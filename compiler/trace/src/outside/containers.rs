@@ -87,6 +87,9 @@ impl<'py> Tracer<'_, 'py> {
         let Some(path) = self.outside(container).filter(|_| self.is_container(container)) else {
             return Ok(container.clone());
         };
+        if self.in_joined_backward.get() == Some(true) {
+            self.refuse_state(&Access::Items(path), container)?;
+        }
         self.note_whole_read(container);
         if let Some(copy) = self.with_shadow(container, path, |shadow| shadow.copy.clone()) {
             return Ok(copy);
@@ -263,6 +266,8 @@ impl<'py> Tracer<'_, 'py> {
     pub fn dict_write(&self, dict: &Obj<'py>, key: &Obj<'py>, value: Option<&Obj<'py>>) -> PyResult<()> {
         let (key, place) = self.dict_place(dict, key)?;
         if let Some((path, literal @ Literal::Str(_))) = place {
+            let is_plain_store = !self.was_seen_filled(&Access::Key(path, literal.clone()));
+            self.journal.borrow_mut().plain_stores += u64::from(is_plain_store);
             self.change_shadow(dict, path, |shadow| {
                 shadow.latest.insert(literal, value.cloned());
                 shadow.writes.push((key, value.cloned()));

@@ -43,6 +43,8 @@ pub struct Journal<'py> {
     pub keys: FxHashMap<isize, Vec<Obj<'py>>>,
     /// Counts writes of every kind, to tell whether some stretch of code made any.
     pub writes: u64,
+    /// Counts those among them that fill a place without having seen what it held, so that making one twice is harmless.
+    pub plain_stores: u64,
     /// Counts the reads that may have seen such a write.
     pub reads_of_writes: u64,
     pub int_keys: IntKeys<'py>,

@@ -62,7 +62,11 @@ impl<'py> Reads<'py> {
         let at = |path: &Path| self.place(*path);
         let step = match access {
             Access::Input(_) | Access::Module(_) | Access::Import(_) => FxBuildHasher.hash_one(access),
-            Access::TypeOf(path) | Access::InstanceDict(path) | Access::Items(path) | Access::Proxied(path) => at(path),
+            Access::TypeOf(path)
+            | Access::InstanceDict(path)
+            | Access::Items(path)
+            | Access::Proxied(path)
+            | Access::AccumulatorHooks(path) => at(path),
             Access::ClassAttr(path, name)
             | Access::Field(path, name)
             | Access::Filled(path, name)
@@ -94,6 +98,12 @@ impl<'py> Tracer<'_, 'py> {
         path
     }
 
+    /// Whether this place has been read, and held something other than `None`.
+    pub fn was_seen_filled(&self, access: &Access) -> bool {
+        let path = self.reads.borrow().by_access.get(access).copied();
+        path.and_then(|path| self.found(path)).is_some_and(|found| !found.is_none())
+    }
+
     /// The real object at a path.
     pub fn found(&self, path: Path) -> Option<Obj<'py>> {
         self.reads.borrow().found[path.index()].clone()
@@ -113,6 +123,10 @@ impl<'py> Tracer<'_, 'py> {
             self.check(path, Check::Missing);
             return Ok(None);
         };
+        if self.in_joined_backward.get() == Some(true) {
+            let access = self.reads.borrow().guards.paths[path.index()].clone();
+            self.refuse_state(&access, &object)?;
+        }
         self.import(path, object).map(Some)
     }
 

@@ -84,12 +84,6 @@ impl<'py> Builder<'py> {
         self.emit(Make::Call { callee, args, keywords: Vec::new() });
     }
 
-    fn spend(&mut self, id: TensorId) {
-        let callee = self.emit(Make::Global { module: "stoker._gradients".to_owned(), name: "spend".to_owned() });
-        let var = self.tensor(id);
-        self.current.push(Action::Let(var, Make::Call { callee, args: vec![var], keywords: Vec::new() }));
-    }
-
     fn tensor(&mut self, id: TensorId) -> Var {
         if let Some((path, _)) = self.inputs.get(&id) {
             return self.emit(Make::Found(*path));
@@ -127,6 +121,10 @@ impl<'py> Draft<'py> {
             {
                 let mut objects = Vec::new();
                 for object in &segment.objects {
+                    if let Ok(built) = object.bind(py).cast_exact::<Placeholder>() {
+                        objects.push(built.get().0);
+                        continue;
+                    }
                     let lost =
                         || (breaks::OPAQUE_VALUE, "an operator takes an object that was made while tracing".to_owned());
                     objects.push(builder.emit(Make::Found(*origins.get(&address(object.bind(py))).ok_or_else(lost)?)));
@@ -142,9 +140,6 @@ impl<'py> Draft<'py> {
                     actions.push(Action::Commit);
                 }
                 graphs.push(segment.graph);
-            }
-            for &id in &segment.spent {
-                builder.spend(id);
             }
             for (id, ty) in &segment.restrided {
                 builder.restride(*id, ty);
@@ -269,6 +264,16 @@ impl<'py> Tracer<'_, 'py> {
             self.builder.borrow_mut().current.push(Action::Require(holds));
             Ok(())
         })
+    }
+
+    /// For a value that holds only constants and the program's own objects.
+    pub fn build_before_graphs(&self, value: &Obj<'py>) -> PyResult<Var> {
+        self.in_prelude(|| self.build(value))
+    }
+
+    /// Moves whenever the script gains an action that is more than a lookup.
+    pub fn script_length(&self) -> usize {
+        self.builder.borrow().vars as usize - self.builder.borrow().lookups.len()
     }
 
     fn in_prelude<T>(&self, emit: impl FnOnce() -> PyResult<T>) -> PyResult<T> {

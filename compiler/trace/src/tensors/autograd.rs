@@ -1,12 +1,11 @@
-//! Autograd code of the user's own. It may read state late, so it runs for real at backward time.
+//! Tensor hooks and checkpoints.
 //!
-//! The graph is cut where such code attaches, and the script attaches it to the real tensors in between.
+//! A hook may read state late, so it runs for real. The graph is cut, and the script attaches it in between.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::PyTuple;
 use stoker_ir::script::Var;
 
-use crate::known::is_kind;
 use crate::natives::NativeCall;
 use crate::outside::journal::Callee;
 use crate::tracer::{Args, Tracer};
@@ -42,7 +41,6 @@ impl<'py> Tracer<'_, 'py> {
         if !self.requires_grad(tensor)? {
             return Err(self.raises("RuntimeError: the tensor does not require grad"));
         }
-        self.break_if_used(tensor)?;
         self.gradients.borrow_mut().hooked.push(tensor.clone());
         self.call_between_graphs(
             Callee::Global("stoker._replay", function),
@@ -71,59 +69,22 @@ impl<'py> Tracer<'_, 'py> {
         let code = self.code(&checkpoint.getattr("__code__")?)?;
         args.keywords.retain(|(name, _)| !code.decoded.slots[..code.positional + code.keyword_only].contains(name));
         let function = args.positional.remove(0);
+        let updates = || {
+            let journal = self.journal.borrow();
+            journal.writes - journal.plain_stores + self.recorder.writes_to_inputs()
+        };
+        let before = updates();
         self.recorder.checkpoint(true);
         let result = self.call(&function, args);
         self.recorder.checkpoint(false);
+        if result.is_ok() && updates() != before && self.grad_enabled()? {
+            let detail = "a checkpoint updates a buffer or other state, which eager does again in the backward";
+            return Err(self.unsupported(breaks::SIDE_EFFECT, detail));
+        }
         result
     }
 
-    /// `Function.apply`. Its forward is part of the graph, with autograd off.
-    fn apply_function(&self, class: &Obj<'py>, inputs: &[Obj<'py>]) -> PyResult<Obj<'py>> {
-        if let Some(other) = inputs.iter().find(|input| is_kind(input, &self.known.tensor) && !self.is_tensor(input)) {
-            return Err(self.opaque(other));
-        }
-        let is_differentiated =
-            || self.gradients.borrow().levels > 0 || inputs.iter().any(|input| self.recorder.is_tracked_inside(input));
-        if self.recorder.in_transform()
-            && (is_differentiated() || !self.truth(&self.get_attr(class, "generate_vmap_rule")?)?)
-        {
-            return Err(
-                self.unsupported(breaks::TENSOR_OPERATION, "an autograd.Function inside a torch.func transform")
-            );
-        }
-        let wanted = inputs.iter().map(|input| self.requires_grad(input)).collect::<PyResult<Vec<_>>>()?;
-        let tracked = wanted.contains(&true) && self.grad_enabled()?;
-        let context = self.get_attr(&self.import_module("stoker._replay")?, "Context")?;
-        let base = self.get_attr(&self.import_module("torch.autograd")?, "Function")?;
-        let needs_input_grad = self.tuple(&wanted.iter().map(|&wanted| self.boolean(wanted)).collect::<Vec<_>>())?;
-        let ran = self.without_grad(|| {
-            self.call_model("run_forward", &[class, &base, &context, &needs_input_grad, &self.tuple(inputs)?])
-        })?;
-        let (result, saved, inert, attributes): (Obj<'py>, Obj<'py>, Bound<'py, PyTuple>, Bound<'py, PyDict>) =
-            ran.extract()?;
-        let mut outputs =
-            result.cast_exact::<PyTuple>().map_or_else(|_| vec![result.clone()], |outputs| outputs.iter().collect());
-        if tracked {
-            let tensor_or_none = |value: &Obj<'py>| if self.is_tensor(value) { value.clone() } else { self.none() };
-            let tensors_only = |values: &[Obj<'py>]| self.tuple(&values.iter().map(tensor_or_none).collect::<Vec<_>>());
-            let arguments = Args::of(&[class, &tensors_only(inputs)?, &tensors_only(&outputs)?, &saved, &inert]);
-            let attached =
-                self.call_between_graphs(Callee::Global("stoker._replay", "attach_backward"), &arguments, false)?;
-            for (position, output) in outputs.iter_mut().enumerate().filter(|(_, output)| self.is_tensor(output)) {
-                let differentiable = self.is_inexact(output)? && !inert.iter().any(|marked| marked.is(&*output));
-                *output = self.adopt(output, differentiable, self.part_of(attached, position + 1))?;
-            }
-            let real_context = self.placeholder(self.part_of(attached, 0))?;
-            self.replay(Callee::Global("stoker._replay", "fill_context"), Args::of(&[&real_context, &attributes]));
-        } else if outputs.iter().any(|output| self.requires_grad(output).unwrap_or(true)) {
-            return Err(
-                self.unsupported(breaks::TENSOR_OPERATION, "an autograd.Function returns its input with autograd off")
-            );
-        }
-        if result.is_exact_instance_of::<PyTuple>() { self.tuple(&outputs) } else { Ok(outputs.remove(0)) }
-    }
-
-    fn without_grad<T>(&self, run: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+    pub(super) fn without_grad<T>(&self, run: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
         let was_enabled = self.boolean(self.grad_enabled()?);
         self.thread_state("_set_grad_enabled", &[self.boolean(false)])?;
         let effects = self.journal.borrow().effects.len();

@@ -5,7 +5,6 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use stoker_ir::guard::Access;
-use stoker_torch::{TensorRef, Torch};
 
 use crate::natives::NativeCall;
 use crate::outside::journal::Callee;
@@ -16,7 +15,6 @@ use crate::{Obj, breaks};
 pub struct Gradients<'py> {
     /// The tensors to which the traced code has attached a hook or `retain_grad`.
     pub hooked: Vec<Obj<'py>>,
-    pub uses: super::uses::Uses,
     /// Where the latest outermost `torch.func` transform began.
     transform_began: Checkpoint,
     /// How many transforms that differentiate are open.
@@ -118,13 +116,9 @@ impl<'py> Tracer<'_, 'py> {
             for name in ["_backward_hooks", "_post_accumulate_grad_hooks", "retains_grad"] {
                 found |= self.truth(&self.read_existing(Access::Field(path, name.to_owned()))?)?;
             }
-            if let Some(real) =
-                self.found(path).filter(|real| TensorRef::of(real).is_some_and(TensorRef::requires_grad))
-            {
-                let _as_in_eager = Torch::get(self.py)?.pristine();
-                let ask = || self.py.import("stoker._gradients")?.call_method1("accumulator_may_have_hooks", (&real,));
-                found = found || real.getattr("is_leaf")?.is_truthy()? && ask()?.is_truthy()?;
-            }
+            found = found
+                || self.tensor_field(tensor, "is_leaf")?.is_truthy()?
+                    && self.truth(&self.read_existing(Access::AccumulatorHooks(path))?)?;
         }
         Ok(found)
     }

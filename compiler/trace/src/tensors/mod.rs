@@ -3,14 +3,14 @@
 mod attention;
 mod autograd;
 mod call_outs;
-pub mod chain;
 mod control;
 mod definitions;
+pub mod functions;
 pub mod gradients;
+mod module_hooks;
 pub mod overrides;
 mod process;
 mod treatments;
-mod uses;
 mod wrappers;
 
 use pyo3::prelude::*;
@@ -53,7 +53,6 @@ impl<'py> Tracer<'_, 'py> {
                     |(name, value): &mut (String, Obj<'py>)| name == "requires_grad" && value.is(self.boolean(true));
                 makes_leaf = args.keywords.extract_if(.., wanted).count() > 0;
             }
-            self.cut_if_bucket_is_full(&args)?;
             self.tensor_calls.set(self.tensor_calls.get() + 1);
             if self.tensor_calls.get() > TENSOR_CALL_LIMIT {
                 return Err(self.over_limit(format!("more than {TENSOR_CALL_LIMIT} tensor operations")));
@@ -67,7 +66,6 @@ impl<'py> Tracer<'_, 'py> {
         };
         if matches!(role, Role::Operator) {
             self.after_operator(callee, &args)?;
-            self.note_uses(&args, &result);
         }
         if makes_leaf && !(self.is_tensor(&result) && self.change_tracking(&result, true)?) {
             return Err(self.unsupported(breaks::TENSOR_OPERATION, "making this tensor require grad"));

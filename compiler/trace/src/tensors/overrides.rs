@@ -54,6 +54,10 @@ impl<'py> Tracer<'_, 'py> {
         Ok(())
     }
 
+    pub fn has_modes(&self) -> bool {
+        !self.overrides.borrow().modes.is_empty()
+    }
+
     /// Queues what brings the real stack of modes up to date.
     pub fn replay_modes(&self) {
         let overrides = self.overrides.borrow();

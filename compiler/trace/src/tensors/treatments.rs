@@ -23,6 +23,7 @@ impl<'py> Tracer<'_, 'py> {
         }
         match (treatment, args.positional.as_slice()) {
             ("collective", _) => self.call_collective(function, &args),
+            ("module_hook", [helper, given]) => self.hook_module(function, helper, given),
             ("unbroken", _) => self.inline(function, args, false),
             ("functorch", _) => {
                 let name = function.getattr("__name__")?.to_string();

@@ -12,7 +12,7 @@ const SAFE: &str = "
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
     _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
     _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
-    _fused_rms_norm _fused_rms_norm_backward native_dropout embedding_dense_backward
+    _fused_rms_norm _fused_rms_norm_backward native_dropout alias_copy embedding_dense_backward
     max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
     copy_ cat cumsum empty_strided rand rand_like randn randn_like uniform_ normal_";
 

@@ -29,7 +29,7 @@ impl Constant {
         let source =
             unsafe { Tensor::borrowing(torch, self.bytes.as_ptr().cast_mut(), DType::U8, Device::Cpu, &sizes, &[1]) };
         let target = Tensor::empty(torch, DType::U8, self.device, &sizes, &[1]);
-        let (source, target) = source.zip(target).ok_or(Failure::OutOfMemory)?;
+        let (source, target) = source.zip(target).ok_or(Failure::OutOfGpuMemory)?;
         // This copy returns only when it is done, so any stream may read the result.
         copy_into(&target.to_python(py)?, &source.to_python(py)?)?;
         Ok(self.uploaded.get_or_init(|| target).get().data_ptr())

@@ -94,8 +94,7 @@ impl Graphs {
         };
         let (current, stream) = super::enter(schedule.torch, self.program.device)?;
         // A hook may read a saved tensor on another stream, after it has let go of it.
-        let has_hooks =
-            || PyResult::Ok(!crate::node::autograd(py)?.saved_tensor_hooks.call1(py, (false,))?.is_none(py));
+        let has_hooks = || crate::autograd::has_saved_tensor_hooks(py);
         if current.is_capturing(stream)? || (visible < schedule.outputs.len() && has_hooks()?) {
             return Ok(None);
         }

@@ -43,7 +43,7 @@ impl Launch {
         let grid = geometry.grid(numbers[self.parameters.points], numbers[self.parameters.scratch_bytes] as usize);
         let device = Device::Cuda(function.device());
         let workspace = (grid.workspace_bytes > 0).then(|| {
-            Tensor::empty(torch, DType::U8, device, &[grid.workspace_bytes as i64], &[1]).ok_or(Failure::OutOfMemory)
+            Tensor::empty(torch, DType::U8, device, &[grid.workspace_bytes as i64], &[1]).ok_or(Failure::OutOfGpuMemory)
         });
         let workspace = workspace.transpose()?;
 

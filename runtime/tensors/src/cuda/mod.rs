@@ -21,7 +21,7 @@ impl From<stoker_cuda::Error> for Failure {
     fn from(error: stoker_cuda::Error) -> Failure {
         let stoker_cuda::Error::Call { code, .. } = &error else { return Failure::Fault(error.to_string()) };
         match code.as_str() {
-            "CUDA_ERROR_OUT_OF_MEMORY" => Failure::OutOfMemory,
+            "CUDA_ERROR_OUT_OF_MEMORY" => Failure::OutOfGpuMemory,
             // Some earlier kernel has failed, and every call from now on says so.
             "CUDA_ERROR_ASSERT" => {
                 Failure::Python(pyo3::exceptions::PyRuntimeError::new_err("CUDA error: device-side assert triggered"))

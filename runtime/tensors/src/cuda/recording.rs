@@ -45,12 +45,12 @@ enum Output {
 /// All from its first element to its last, as one dim. Unlike the tensor itself, that can always be written.
 fn flat<'py>(py: Python<'py>, torch: &'static Torch, tensor: TensorRef<'_>) -> Result<Obj<'py>, Failure> {
     let length = tensor.byte_span().len() / tensor.dtype().map_or(1, DType::bytes);
-    Ok(tensor.window(torch, &[length as i64], &[1], 0).ok_or(Failure::OutOfMemory)?.to_python(py)?)
+    Ok(tensor.window(torch, &[length as i64], &[1], 0).ok_or(Failure::OutOfGpuMemory)?.to_python(py)?)
 }
 
 fn empty_like(torch: &'static Torch, model: TensorRef<'_>) -> Result<Tensor, Failure> {
-    let (dtype, device) = model.dtype().zip(model.device()).ok_or(Failure::OutOfMemory)?;
-    Tensor::empty(torch, dtype, device, model.sizes(), model.strides()).ok_or(Failure::OutOfMemory)
+    let (dtype, device) = model.dtype().zip(model.device()).ok_or(Failure::OutOfGpuMemory)?;
+    Tensor::empty(torch, dtype, device, model.sizes(), model.strides()).ok_or(Failure::OutOfGpuMemory)
 }
 
 /// Copies that are queued together.
@@ -124,7 +124,7 @@ impl Recording {
                 let offset = found.storage_offset() - input.storage_offset();
                 return Ok(Some(Output::InInput { position, sizes, strides, offset }));
             }
-            let own = found.window(torch, found.sizes(), found.strides(), 0).ok_or(Failure::OutOfMemory)?;
+            let own = found.window(torch, found.sizes(), found.strides(), 0).ok_or(Failure::OutOfGpuMemory)?;
             Ok(Some(if number < visible_outputs { Output::Copied(own) } else { Output::Lent(own, 0) }))
         };
         let mut outputs = made.into_iter().enumerate().map(output).collect::<Result<Vec<_>, Failure>>()?;
@@ -173,7 +173,7 @@ impl Recording {
                         outputs.push(Some(given[*position].clone()));
                         continue;
                     }
-                    Some(input.window(torch, sizes, strides, *offset).ok_or(Failure::OutOfMemory)?)
+                    Some(input.window(torch, sizes, strides, *offset).ok_or(Failure::OutOfGpuMemory)?)
                 }
                 Some(Output::Copied(own)) => {
                     let copy = empty_like(torch, own.get())?;
@@ -182,7 +182,7 @@ impl Recording {
                 }
                 Some(Output::Lent(own, _)) => {
                     let own = own.get();
-                    Some(own.window(torch, own.sizes(), own.strides(), 0).ok_or(Failure::OutOfMemory)?)
+                    Some(own.window(torch, own.sizes(), own.strides(), 0).ok_or(Failure::OutOfGpuMemory)?)
                 }
             };
             outputs.push(made.map(|made| made.to_python(py)).transpose()?);

@@ -16,7 +16,7 @@ use stoker_ir::graph::{Arg, Base, Effect, Graph, Node, Op, Output, Value, Write}
 use stoker_torch::{Obj, Torch};
 
 use self::numbers::Symbol;
-use crate::executable::{forward_nodes, undo, written_input};
+use crate::executable::undo;
 use crate::failure::Failure;
 use crate::schedule::malformed;
 use crate::{Executable, RunError};
@@ -74,7 +74,7 @@ impl Executable {
 /// Whether a failure may stand for an exception of the user's, which only eager can raise.
 fn has_checks(graph: &Graph) -> bool {
     let checks = |op: &Op| matches!(op, Op::Assert(_)) || matches!(op, Op::Aten(op) if op.effect == Effect::Checks);
-    forward_nodes(graph).iter().any(|node| checks(&node.op))
+    graph.forward_nodes().iter().any(|node| checks(&node.op))
 }
 
 struct Builder<'a, 'py> {
@@ -129,13 +129,13 @@ impl<'a, 'py> Builder<'a, 'py> {
         (self.inputs, self.objects) = (named(&self, "arg", graph.inputs.len())?, named(&self, "object", objects)?);
         self.values.extend(graph.inputs.iter().copied().zip(self.inputs.clone()));
         // The backward, and the other writes, may need what an input held before.
-        for value in graph.writes.iter().map(|write| graph.inputs[written_input(write)]) {
+        for value in graph.writes.iter().map(|write| graph.inputs[write.input()]) {
             let copy = self.copy_of(value)?;
             self.values.insert(value, copy);
         }
 
         let mut untracked = graph.untracked.iter().peekable();
-        for (position, node) in forward_nodes(graph).iter().enumerate() {
+        for (position, node) in graph.forward_nodes().iter().enumerate() {
             self.untracked =
                 std::iter::from_fn(|| untracked.next_if(|(at, _)| *at <= position)).map(|(_, value)| *value).collect();
             let made = self.node(node)?;
@@ -206,7 +206,7 @@ impl<'a, 'py> Builder<'a, 'py> {
     fn result(&mut self, position: usize) -> PyResult<Obj<'py>> {
         let value = self.graph.results[position];
         let own = if self.taken.insert(self.owner(value)) { self.value(value)? } else { self.copy_of(value)? };
-        let is_inert = self.graph.backward.as_ref().is_some_and(|backward| backward.tangents[position].is_none());
+        let is_inert = self.graph.backward.as_ref().is_some_and(|backward| !backward.has_history(position));
         if is_inert { self.detach(&own) } else { Ok(own) }
     }
 

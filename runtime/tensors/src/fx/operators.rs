@@ -8,7 +8,6 @@ use stoker_torch::Obj;
 use super::Builder;
 use super::numbers::Symbol;
 use crate::aten::Argument;
-use crate::interpret::in_place_twin;
 use crate::schedule::malformed;
 
 enum Return {
@@ -106,4 +105,12 @@ impl<'py> Builder<'_, 'py> {
             }
         }
     }
+}
+
+/// The pure operators that torch derives from in-place ones, such as `copy` and `zero`, have no derivative.
+fn in_place_twin(py: Python<'_>, torch: &stoker_torch::Torch, name: &str) -> PyResult<Option<String>> {
+    let generated = torch.module(py).getattr("Tag")?.getattr("generated")?;
+    let derived = name == "aten.copy.default" || torch.operator(py, name)?.getattr("tags")?.contains(generated)?;
+    let twin = name.rsplit_once('.').filter(|_| derived).map(|(base, overload)| format!("{base}_.{overload}"));
+    Ok(twin.filter(|twin| torch.operator(py, twin).is_ok()))
 }

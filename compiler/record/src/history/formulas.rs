@@ -1,0 +1,124 @@
+//! Records a part's backward, by calling eager's own nodes on stand-ins one after the other.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use rustc_hash::FxHashMap;
+use stoker_ir::TensorType;
+use stoker_ir::graph::{Arg, Value};
+use stoker_ir::history::Formula;
+
+use super::nodes::{Node, Target};
+use super::origins::Maker;
+use crate::arguments::Operand;
+use crate::numbers::{Number, to_python};
+use crate::session::Session;
+use crate::tape::pure;
+use crate::{Failure, Obj, layout, unsupported};
+
+pub struct Writer<'a, 'py> {
+    pub this: &'a Bound<'py, Session>,
+    pub nodes: &'a mut [Node<'py>],
+    /// The layout of the first gradient that each tensor gets from a later part, which its own part then expects.
+    pub layouts: FxHashMap<Target, TensorType>,
+}
+
+impl<'py> Writer<'_, 'py> {
+    /// `members` are in order. `outlets` has the root's results that get a gradient, and `arrived` goes by those.
+    pub fn formula(
+        &mut self,
+        members: &[usize],
+        outlets: &[usize],
+        arrived: &[bool],
+        edges: &[Target],
+    ) -> Result<Formula, Failure> {
+        let (py, session, root) = (self.this.py(), self.this.get(), members[members.len() - 1]);
+        let first_node = session.tape().draft().graph.nodes.len();
+        let (mut pending, mut tangents) = (FxHashMap::default(), vec![None; outlets.len()]);
+        for (outlet, &result) in outlets.iter().enumerate().filter(|(outlet, _)| arrived[*outlet]) {
+            let target = Target::Node { node: root, result };
+            let dense = || layout::like(&session.symbols, &self.nodes[root].result(result).operand.ty);
+            let (seed, _, value) = session.placeholder(py, self.layouts.get(&target).cloned().unwrap_or_else(dense))?;
+            pending.insert(target, seed);
+            tangents[outlet] = Some(value);
+        }
+        members.iter().rev().try_for_each(|member| self.run(*member, &mut pending))?;
+        let gradients = edges.iter().map(|edge| pending.get(edge).map(|it| self.hand_over(*edge, it)).transpose());
+        let gradients = gradients.collect::<Result<_, _>>()?;
+        let mut tape = session.tape();
+        tape.flush_assertions();
+        Ok(Formula { tangents, nodes: first_node..tape.draft().graph.nodes.len(), gradients })
+    }
+
+    /// Does what autograd's engine does for one node.
+    fn run(&mut self, member: usize, pending: &mut FxHashMap<Target, Obj<'py>>) -> Result<(), Failure> {
+        let (py, session, node) = (self.this.py(), self.this.get(), &mut self.nodes[member]);
+        let count = node.object.getattr(intern!(py, "_input_metadata"))?.len()?;
+        let mut incoming = vec![None; count];
+        for &(number, result) in &node.results {
+            incoming[number] = pending.remove(&Target::Node { node: member, result });
+        }
+        let callee = match node.origin.maker {
+            Maker::Function(_) => node.object.getattr(intern!(py, "apply"))?,
+            Maker::Operator(_) if incoming.iter().all(Option::is_none) => return Ok(()),
+            Maker::Operator(_) => node.object.clone(),
+        };
+        session.tape().lines.running = Some(node.object.call_method0(intern!(py, "_sequence_nr"))?.extract()?);
+        let first_new = session.tape().next_tensor();
+        session.tape().operands_seen = node.hides_saved().then(Vec::new);
+        let given = Session::record(self.this, || callee.call1(PyTuple::new(py, incoming)?));
+        let seen = session.tape().operands_seen.take().into_iter().flatten();
+        node.saved.extend(seen.filter(|id| *id < first_new && session.tape().is_from_forward(*id)));
+        node.holds |= !node.saved.is_empty();
+        let given = given?;
+        let given = given.cast::<PyTuple>().map_or_else(|_| vec![given.clone()], |all| all.iter().collect());
+
+        let node = &self.nodes[member];
+        let operands = node.operands();
+        for (edge, gradient) in node.edges.iter().zip(given).filter(|(_, gradient)| !gradient.is_none()) {
+            let Some((target, operand)) = *edge else { continue };
+            let mut gradient = self.fitted(gradient, &operands[operand].operand.ty)?;
+            if let Some(earlier) = pending.remove(&target) {
+                gradient = Session::record(self.this, || earlier.add(gradient))?;
+            }
+            pending.insert(target, gradient);
+        }
+        Ok(())
+    }
+
+    fn operand(&self, gradient: &Obj<'py>) -> Result<Operand, Failure> {
+        let tape = self.this.get().tape();
+        tape.find(gradient)
+            .map_or_else(|| unsupported("a gradient that is a constant"), |id| Ok(Operand::of(&tape, id)))
+    }
+
+    /// A formula may leave it to the engine to sum over broadcast dims, and to convert.
+    fn fitted(&self, mut gradient: Obj<'py>, wanted: &TensorType) -> Result<Obj<'py>, Failure> {
+        let (py, session) = (self.this.py(), self.this.get());
+        let (found, wanted) = (self.operand(&gradient)?.ty, session.symbols.simplify(wanted));
+        if found.sizes != wanted.sizes {
+            let sizes = wanted.sizes.iter().map(|size| to_python(py, &session.symbols, &Number::Int(size.clone())));
+            let sizes = PyTuple::new(py, sizes.collect::<PyResult<Vec<_>>>()?)?;
+            gradient = Session::record(self.this, || gradient.call_method1(intern!(py, "sum_to_size"), (sizes,)))?;
+        }
+        if (found.dtype, found.device) != (wanted.dtype, wanted.device) {
+            let options = PyDict::new(py);
+            options.set_item(intern!(py, "dtype"), session.torch.dtype_to_python(py, wanted.dtype))?;
+            options.set_item(intern!(py, "device"), session.torch.device(py, wanted.device)?)?;
+            gradient = Session::record(self.this, || gradient.call_method(intern!(py, "to"), (), Some(&options)))?;
+        }
+        Ok(gradient)
+    }
+
+    fn hand_over(&mut self, edge: Target, gradient: &Obj<'py>) -> Result<Value, Failure> {
+        let (session, Operand { id, mut ty, .. }) = (self.this.get(), self.operand(gradient)?);
+        let mut tape = session.tape();
+        let mut value = tape.read_tensor(id);
+        if !layout::is_dense(&session.symbols, &ty) {
+            ty = layout::like(&session.symbols, &ty);
+            value = tape.emit_one(pure("aten.clone.default"), vec![Arg::Tensor(value), Arg::None], ty.clone());
+        }
+        self.layouts.entry(edge).or_insert(ty);
+        Ok(value)
+    }
+}

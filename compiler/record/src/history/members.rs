@@ -1,0 +1,67 @@
+//! Writes a node down as the call that made it, with what it saved.
+
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+use stoker_ir::graph::Base;
+use stoker_ir::history::{Callee, Member, Slot, Source, Within};
+
+use super::nodes::{Node, Target};
+use super::origins::{Maker, Use, uses};
+use crate::session::Session;
+use crate::tape::StorageId;
+use crate::{Failure, unsupported};
+
+/// `shown` has the memory that the caller can write to.
+pub fn describe(
+    this: &Bound<'_, Session>,
+    node: &Node<'_>,
+    source: impl Fn(Target) -> Source,
+    shown: &FxHashMap<StorageId, Base>,
+) -> Result<Member, Failure> {
+    let (origin, mut tape) = (&node.origin, this.get().tape());
+    let saved: Vec<_> = node.saved.iter().map(|id| tape.window_of(*id)).collect();
+    let mut watches: Vec<Base> = saved.iter().filter_map(|it| shown.get(&tape.window(*it).storage).copied()).collect();
+    watches.sort_unstable();
+    watches.dedup();
+
+    let is_in_place = matches!(origin.maker, Maker::Operator(operator) if operator.is_in_place());
+    let own = [uses(&origin.args), uses(&origin.returns)].concat();
+    // An operator that works in place saves a copy of what its target held.
+    let copy = saved.iter().find(|window| own.iter().all(|tensor| tensor.window != **window));
+    if copy.is_some() && !is_in_place {
+        return unsupported(format!("a {} that saves something other than its operands", node.object.get_type()));
+    }
+    let mut sources: FxHashMap<usize, Source> =
+        node.edges.iter().flatten().map(|(to, at)| (*at, source(*to))).collect();
+    let (target, mut position) = (usize::from(origin.base.is_some()), 0);
+    let mut slot = |tensor: &Use| {
+        let window = match position {
+            _ if position < target => None,
+            _ if position == target && is_in_place => copy.copied(),
+            _ => Some(tensor.window).filter(|window| tensor.is_literal || saved.contains(window)),
+        };
+        position += 1;
+        Slot {
+            ty: tensor.operand.ty.clone(),
+            source: sources.remove(&(position - 1)),
+            saved: window.map(|it| tape.read(it)),
+        }
+    };
+    let base = origin.base.as_ref().map(|base| (slot(base), &base.operand.offset));
+    let within = base.map(|(base, offset)| Box::new(Within { base, offset: &own[0].operand.offset - offset }));
+    let args = origin.args.iter().map(|arg| arg.map_tensors(&mut slot)).collect();
+    let returns = origin.returns.iter().map(|arg| arg.map_tensors(&mut slot)).collect();
+    let callee = match origin.maker {
+        Maker::Function(object) => Callee::Function(object),
+        Maker::Operator(operator) if operator.is_view() && !is_in_place => Callee::View(operator.name.clone()),
+        Maker::Operator(operator) if is_in_place => {
+            Callee::InPlace { name: operator.name.clone(), within, restrides: operator.is_view() }
+        }
+        Maker::Operator(operator) => {
+            let parameters = operator.parameters.iter().enumerate();
+            let mutated = parameters.filter(|(_, parameter)| parameter.written).map(|(position, _)| position);
+            Callee::Operator { name: operator.name.clone(), mutated: mutated.collect() }
+        }
+    };
+    Ok(Member { callee, args, returns, holds: node.holds, watches })
+}

@@ -1,0 +1,229 @@
+//! Turns the history that autograd gave a segment's stand-ins into the parts of a [`Backward`].
+//!
+//! `origins` notes the call behind each node while the code is traced. At the end `nodes` reads the graph,
+//! `partition` shares it out, `formulas` records each part's backward, and `members` writes down its nodes.
+
+mod formulas;
+mod members;
+mod nodes;
+pub mod origins;
+mod partition;
+
+use pyo3::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::graph::Base;
+use stoker_ir::history::{Backward, Edge, Kind, Outlet, Part, Source};
+
+use self::formulas::Writer;
+pub use self::nodes::leaves;
+use self::nodes::{Node, Nodes, Target};
+use self::origins::Maker;
+use self::partition::Sketch;
+use crate::session::Session;
+use crate::tape::StorageId;
+use crate::{Failure, Obj, TensorId, unsupported};
+
+/// With more results than this, only the formula for all of them is recorded. Any other is left to eager's node.
+const MOST_OUTLETS_FOR_PATTERNS: usize = 3;
+
+/// A tensor that the caller gets.
+pub struct Shown<'py> {
+    pub id: TensorId,
+    /// Its `grad_fn`.
+    pub history: Obj<'py>,
+}
+
+/// A view that the caller gets, by position among the outputs, with the tensor whose history it must lead to.
+pub struct ShownView<'py> {
+    pub output: usize,
+    pub view: Shown<'py>,
+    pub base: Shown<'py>,
+}
+
+/// `results` goes by the graph's. `None` if none of them, and no view, has a history.
+pub fn record<'py>(
+    this: &Bound<'py, Session>,
+    results: &[Shown<'py>],
+    views: &[ShownView<'py>],
+) -> Result<Option<Backward>, Failure> {
+    let (py, session) = (this.py(), this.get());
+    let shown = results.iter().chain(views.iter().map(|view| &view.view));
+    let histories: Vec<_> = shown.map(|shown| shown.history.clone()).filter(|history| !history.is_none()).collect();
+    if histories.is_empty() {
+        return Ok(None);
+    }
+    let nodes = Nodes::behind(this, &histories)?;
+    let target = |shown: &Shown<'py>| {
+        let tensor = session.tape().object(py, shown.id);
+        nodes.target_of(&tensor, &shown.history)
+    };
+    let mut plan = Plan { sketches: sketch(session, py, &nodes.list), results: FxHashMap::default() };
+    for (position, shown) in results.iter().enumerate() {
+        target(shown)?.into_iter().try_for_each(|target| plan.show_result(target, position))?;
+    }
+    let mut view_targets = Vec::new();
+    for ShownView { output, view, base } in views {
+        let input = session.tape().position_of_input(base.id).map(Target::Input);
+        let (view, base) = target(view)?.zip(target(base)?.or(input)).ok_or_else(untraceable_view)?;
+        plan.show_view(&nodes.list, view, base)?;
+        view_targets.push((*output, view));
+    }
+
+    let first_node = session.tape().start_backward();
+    let recorded = {
+        let _plain = session.torch.with_grad(false);
+        plan.into_parts(this, nodes.list, &memory_of(session, results), view_targets)
+    };
+    session.tape().in_backward = false;
+    let (parts, views) = recorded.map_err(|failure| match failure {
+        Failure::Fault(_) => failure,
+        // Eager would raise only once the backward is asked for.
+        _ => Failure::Unsupported(format!("the backward cannot be recorded: {failure}")),
+    })?;
+    Ok(Some(Backward { first_node, parts, views }))
+}
+
+fn untraceable_view() -> Failure {
+    Failure::Unsupported("results that share memory but not their autograd history".into())
+}
+
+/// The memory that the caller can write to.
+fn memory_of(session: &Session, results: &[Shown<'_>]) -> FxHashMap<StorageId, Base> {
+    let tape = session.tape();
+    let results = results.iter().enumerate().map(|(at, result)| (tape.storage_of(result.id), Base::Result(at)));
+    let inputs =
+        tape.drafts[tape.segment].inputs.iter().enumerate().map(|(at, input)| (input.storage, Base::Input(at)));
+    results.chain(inputs).collect()
+}
+
+fn sketch(session: &Session, py: Python<'_>, nodes: &[Node<'_>]) -> Vec<Sketch> {
+    let (tape, mut counted) = (session.tape(), FxHashSet::default());
+    let draft = &tape.drafts[tape.segment];
+    let of = |node: &Node<'_>| {
+        let (origin, mut sketch) = (&node.origin, Sketch::default());
+        for target in node.targets() {
+            match target {
+                Target::Node { node, result } => sketch.next.push((node, result)),
+                Target::Input(input) if draft.inputs[input].history.is_none(py) => {
+                    let ty = draft.graph.ty(draft.inputs[input].value);
+                    let bytes = session.symbols.hint(&ty.numel()) * ty.dtype.bytes() as i64;
+                    sketch.new_weights += if counted.insert(input) { bytes } else { 0 };
+                    sketch.has_weights = true;
+                }
+                Target::Input(_) => {}
+            }
+        }
+        (sketch.only_adapts, sketch.fills) = match origin.maker {
+            Maker::Operator(operator) => (operator.is_view() || operator.base == "_to_copy", operator.is_view()),
+            Maker::Function(_) => (false, true),
+        };
+        Sketch { checkpoint: origin.checkpoint, is_root: node.is_spent, fills: sketch.fills || node.is_spent, ..sketch }
+    };
+    nodes.iter().map(of).collect()
+}
+
+struct Plan {
+    sketches: Vec<Sketch>,
+    /// The graph's results that have a history, by position.
+    results: FxHashMap<Target, usize>,
+}
+
+impl Plan {
+    fn show(&mut self, node: usize, result: usize) {
+        self.sketches[node].is_root = true;
+        self.sketches[node].shown.push(result);
+    }
+
+    fn show_result(&mut self, target: Target, position: usize) -> Result<(), Failure> {
+        match (target, self.results.insert(target, position)) {
+            (Target::Node { node, result }, None) => self.show(node, result),
+            _ => return unsupported("two tensors that have one history"),
+        }
+        Ok(())
+    }
+
+    /// Every view on the way from the base is really taken.
+    fn show_view(&mut self, nodes: &[Node<'_>], mut view: Target, base: Target) -> Result<(), Failure> {
+        while view != base {
+            let Target::Node { node, result } = view else { return Err(untraceable_view()) };
+            view =
+                nodes[node].targets().next().filter(|_| nodes[node].origin.is_view()).ok_or_else(untraceable_view)?;
+            self.show(node, result);
+            self.sketches[node].stands_alone = true;
+        }
+        Ok(())
+    }
+
+    fn into_parts<'py>(
+        self,
+        this: &Bound<'py, Session>,
+        mut nodes: Vec<Node<'py>>,
+        memory: &FxHashMap<StorageId, Base>,
+        views: Vec<(usize, Target)>,
+    ) -> Result<(Vec<Part>, Vec<(usize, Edge)>), Failure> {
+        let (roots, outlets) = (partition::roots(&self.sketches), partition::used_results(&self.sketches));
+        let mut groups = vec![Vec::new(); nodes.len()];
+        roots.iter().enumerate().for_each(|(node, root)| groups[*root].push(node));
+        groups.retain(|members| !members.is_empty());
+        let edge = |target: Target| match target {
+            Target::Input(input) => Edge::Input(input),
+            Target::Node { node, result } => Edge::Part {
+                part: groups.partition_point(|members| members[members.len() - 1] < node),
+                outlet: outlets[node].partition_point(|own| *own < result),
+            },
+        };
+
+        let mut writer = Writer { this, nodes: &mut nodes, layouts: FxHashMap::default() };
+        let mut parts = Vec::new();
+        for members in groups.iter().rev() {
+            let root = members[members.len() - 1];
+            let (mut exits, mut numbers) = (Vec::new(), FxHashMap::default());
+            for target in members.iter().flat_map(|member| writer.nodes[*member].targets()) {
+                if !matches!(target, Target::Node { node, .. } if roots[node] == root) && !numbers.contains_key(&target)
+                {
+                    numbers.insert(target, exits.len());
+                    exits.push(target);
+                }
+            }
+            let kind = match &self.sketches[root] {
+                _ if writer.nodes[root].is_spent => Kind::Spent,
+                Sketch { stands_alone: true, .. } => Kind::View,
+                Sketch { fills, .. } => {
+                    let formula = |arrived: Vec<bool>| writer.formula(members, &outlets[root], &arrived, &exits);
+                    let formulas = patterns(outlets[root].len(), *fills).map(formula).collect::<Result<_, _>>()?;
+                    Kind::Computed { formulas, fills: *fills }
+                }
+            };
+            let source = |target: Target| match (numbers.get(&target), target) {
+                (Some(edge), _) => Source::Edge(*edge),
+                (None, Target::Node { node, result }) => {
+                    Source::Member { member: members.partition_point(|it| *it < node), result }
+                }
+                (None, Target::Input(_)) => unreachable!("an input is an exit"),
+            };
+            let described = members.iter().filter(|_| kind != Kind::Spent);
+            let described = described.map(|member| members::describe(this, &writer.nodes[*member], source, memory));
+            let outlet = |&returned: &usize| Outlet {
+                returned,
+                ty: writer.nodes[root].result(returned).operand.ty.clone(),
+                result: self.results.get(&Target::Node { node: root, result: returned }).copied(),
+            };
+            parts.push(Part {
+                members: described.collect::<Result<_, _>>()?,
+                outlets: outlets[root].iter().map(outlet).collect(),
+                edges: exits.into_iter().map(edge).collect(),
+                kind,
+            });
+        }
+        parts.reverse();
+        Ok((parts, views.into_iter().map(|(output, target)| (output, edge(target))).collect()))
+    }
+}
+
+/// Which gradients arrive in each formula of a part. In the first, all do.
+fn patterns(outlets: usize, fills: bool) -> impl Iterator<Item = Vec<bool>> {
+    let count = if fills || outlets > MOST_OUTLETS_FOR_PATTERNS { 1 } else { (1 << outlets) - 1 };
+    (0..count).map(move |absent: usize| {
+        (0..outlets).map(|at| at >= MOST_OUTLETS_FOR_PATTERNS || absent >> at & 1 == 0).collect()
+    })
+}
