@@ -77,11 +77,11 @@ def check(function: Callable[..., Any], *args: Any, tolerance: float = 1e-4, **k
     `keywords` go to `stoker.compile`; `fullgraph` defaults to True. Returns the compiled result.
     """
     compiled = stoker.compile(function, **{"fullgraph": True, "background": False, **keywords})
-    want = observe(function, *args)
     before = stoker.stats()
+    # Compiled first, so that eager has not filled any library's lazy tables.
     got = observe(compiled, *args)
-    assert_same(got, want, tolerance)
     change = stoker.stats() - before
+    assert_same(got, observe(function, *args), tolerance)
     assert (change.calls_compiled, change.calls_eager, change.failures) == (1, 0, 0), change
     return got["result"]
 

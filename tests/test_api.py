@@ -175,7 +175,7 @@ def test_the_recompile_limit_belongs_to_each_callable_and_says_what_changed(coun
         return getattr(x, name)()
 
     compiled, x = blocking(apply, recompile_limit=2), torch.rand(3)
-    with pytest.warns(stoker.StokerWarning, match="recompile_limit of 2.*name.*'tan'") as caught:
+    with pytest.warns(stoker.StokerWarning, match="recompile_limit of 2.*name was text with hash") as caught:
         for name in ("sin", "cos", "tan", "exp", "sin"):
             assert_same(compiled(x, name), apply(x, name))
     assert len(caught) == 1

@@ -60,21 +60,60 @@ def test_deterministic_algorithms_turn_the_background_off():
         torch._C._set_deterministic_algorithms(False)
 
 
-def test_a_raced_trace_that_no_call_matches_is_dropped_and_redone_with_the_caller_waiting(counted):
+def test_a_raced_trace_that_no_call_matches_is_not_stored(counted):
     def function(x, words):
         return x * len(words[0])
 
     compiled, x = stoker.compile(function, stall_ms=0), torch.randn(4)
-    compiled(x, ["raced"])
-    stoker.wait()
-    assert (counted().traces, counted().graphs) == (1, 0)
-    compiled(x, ["real"])
-    assert counted().traces == 2
-    stoker.wait()
+    for word in ("raced", "real"):
+        compiled(x, [word])
+        stoker.wait()
+    assert (counted().traces, counted().graphs) == (2, 0)
     assert engines(compiled, 1, x, ["real"]) == "c"
     assert (counted().graphs, counted().recompiles) == (1, 0)
     stoker.reset()
     assert engines(stoker.compile(function, on_miss="eager", background=False), 1, x, ["raced"]) == "e"
+
+
+def test_a_trace_that_outlasts_its_caller_sees_the_state_of_the_call(quick):
+    # The tracer really imports this module, which holds the trace until the eager call has emptied the queue.
+    quick.write("gate.py", "import __main__; __main__.called.wait(60)")
+    report = quick.run("""
+        import json, threading, torch, stoker
+        called, local = threading.Event(), threading.local()
+        local.scale = 3
+        def step(queue, weight):
+            if torch.compiler.is_compiling():
+                import gate
+            gradient, weight.grad = weight.grad, None
+            return queue.pop() * gradient * local.scale
+        compiled, weight, values = stoker.compile(step, stall_ms=0), torch.ones(2, requires_grad=True), []
+        for _ in range(3):
+            weight.grad = torch.ones(2)
+            values.append(compiled([torch.ones(2)], weight).sum().item())
+            called.set(), stoker.wait()
+        print(json.dumps({"values": values, **vars(stoker.stats())}))
+    """)
+    assert (report["values"], report["traces"], report["calls_compiled"]) == ([6] * 3, 2, 1)
+
+
+def test_a_trace_whose_sizes_are_out_of_date_is_started_again(quick):
+    quick.write("gate.py", "import __main__; __main__.called.wait(60)")
+    report = quick.run("""
+        import json, threading, torch, stoker
+        called = threading.Event()
+        def step(batch):
+            if torch.compiler.is_compiling():
+                import gate
+            return batch["x"].sin()
+        compiled = stoker.compile(step, stall_ms=0)
+        for size in (5, 6):
+            compiled({"x": torch.ones(size)})
+        called.set(), stoker.wait()
+        compiled({"x": torch.ones(7)})
+        print(json.dumps(vars(stoker.stats())))
+    """)
+    assert (report["graphs"], report["calls_compiled"], report["failures"]) == (1, 1, 0)
 
 
 def test_running_out_of_memory_before_the_swap_names_the_way_out():
@@ -218,7 +257,7 @@ def test_without_a_working_c_compiler_kernels_are_interpreted_after_one_warning(
     assert report["kernels"] >= 2 and report["stderr"].count("StokerWarning") == 1 and "odd-cc" in report["stderr"]
 
 
-def test_deep_recursion_traced_on_the_callers_thread_fits_its_stack(quick):
+def test_deep_recursion_fits_the_small_stack_of_a_callers_thread(quick):
     report = quick.run("""
         import json, sys, threading, torch, stoker
         local, results = threading.local(), []
@@ -238,7 +277,7 @@ def test_deep_recursion_traced_on_the_callers_thread_fits_its_stack(quick):
     assert (report["results"], report["failures"]) == ([102, 352, 20_002], 0)
 
 
-def test_a_signal_handler_may_wait_or_interrupt_while_its_thread_serves_a_trace(quick):
+def test_a_signal_handler_may_wait_or_interrupt_while_its_thread_waits_for_a_trace(quick):
     # The tracer really imports this module, which holds the first trace until the handler has run beside it.
     quick.write("gate.py", "import __main__; __main__.refused.wait(60)")
     report = quick.run("""
@@ -253,7 +292,6 @@ def test_a_signal_handler_may_wait_or_interrupt_while_its_thread_serves_a_trace(
         def handle(*_):
             if not stoker.wait() and not refused.is_set():
                 refused.set()
-            # The second trace is the one on this thread.
             if (stoker.stats() - before).traces == 2:
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 raise KeyboardInterrupt

@@ -23,5 +23,5 @@ mod ticket;
 pub use contain::contain;
 pub use pipeline::{Full, Pipeline, Request, Start};
 pub use stages::{Fault, Lookup, Stages};
-pub use threads::on_actor_thread;
+pub use threads::{on_actor_thread, run_apart};
 pub use ticket::{Caller, Milestone, Parked, Ticket};

@@ -45,6 +45,8 @@ keys! {
     build_jobs, "STOKER_BUILD_JOBS", |given| values::whole(given.text, 1..=256)?;
     build_timeout, "STOKER_BUILD_TIMEOUT", |given| values::duration(given.text)?;
     queue_url, "STOKER_QUEUE_URL", |given| Secret::queue_url(given.text)?;
+    queue_certificate, "STOKER_QUEUE_CERTIFICATE", |given| Some(given.path(given.text)?);
+    queue_key, "STOKER_QUEUE_KEY", |given| Some(given.path(given.text)?);
     secret, "STOKER_SECRET", |given| Secret::signing_key(given.text)?;
 }
 

@@ -40,6 +40,9 @@ pub struct Settings {
     pub build_timeout: Duration,
     /// Kept as a secret because it may hold a password.
     pub queue_url: Option<Secret>,
+    /// PEM files with which to answer a queue that asks who we are.
+    pub queue_certificate: Option<PathBuf>,
+    pub queue_key: Option<PathBuf>,
     pub secret: Option<Secret>,
     /// The file that was read.
     pub file: Option<PathBuf>,
@@ -65,6 +68,8 @@ impl Settings {
             build_jobs: cores.min(8),
             build_timeout: Duration::from_secs(120),
             queue_url: None,
+            queue_certificate: None,
+            queue_key: None,
             secret: None,
             file: None,
         }

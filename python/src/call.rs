@@ -17,7 +17,7 @@ use crate::miss::{Eager, Miss, Purpose};
 use crate::process::Process;
 use crate::report::{self, Report};
 use crate::variant::Variant;
-use crate::{Obj, counters, notices, raw, switches};
+use crate::{Obj, counters, notices, raw, switches, watchers};
 
 thread_local!(static RUNNING: RefCell<Option<Py<PyAny>>> = const { RefCell::new(None) });
 
@@ -221,6 +221,10 @@ impl<'a, 'py> Call<'a, 'py> {
         if !state.allows_plans() {
             checkpoint.record(None)?;
             return Ok(Err(Eager::Mode));
+        }
+        if let Some(tool) = watchers::active(py)? {
+            checkpoint.record(None)?;
+            return Ok(Err(Eager::Watched(tool)));
         }
         let matching =
             |variant: &Arc<Variant>| Some((variant.clone(), variant.ready()?.installed.matches(py, inputs, &state)?));

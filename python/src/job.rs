@@ -7,8 +7,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
 use stoker_actors::{Caller, Parked, Request, Start, Ticket};
+use stoker_guards::Answer;
 use stoker_ir::plan::Plan;
 use stoker_torch::State;
+use stoker_trace::Moment;
 
 use crate::Obj;
 use crate::gil::lock;
@@ -22,12 +24,21 @@ pub struct Sample {
     pub inputs: Vec<Py<PyAny>>,
     pub state: State,
     pub context: Context,
+    /// See [`stoker_trace::Request`] for these two.
+    pub answers: Mutex<Vec<Answer>>,
+    pub moment: Arc<OnceLock<Moment>>,
 }
 
 impl Sample {
     pub fn new(py: Python<'_>, inputs: &[Obj], state: &State) -> PyResult<Self> {
         let inputs = inputs.iter().map(|input| input.clone().unbind()).collect();
-        Ok(Self { inputs, state: state.clone(), context: Context::copy(py)? })
+        Ok(Self {
+            inputs,
+            state: state.clone(),
+            context: Context::copy(py)?,
+            answers: Mutex::default(),
+            moment: Arc::default(),
+        })
     }
 
     /// For a call that may go on before its trace ends. It would then close a generator by letting go of it, so the
@@ -53,9 +64,8 @@ impl Sample {
 /// What to do if the cache has no plan.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tracing {
-    Never,
-    OnTracersThread,
-    OnCallersThread,
+    Forbidden,
+    Allowed,
 }
 
 pub struct Job {
@@ -107,6 +117,15 @@ impl Job {
 
     pub fn sample(&self, _: Python<'_>) -> Arc<Sample> {
         lock(&self.sample).clone().expect("the sample is kept until the guards are known")
+    }
+
+    /// For a caller that is about to go on, while the sample may still be traced.
+    pub fn keep_moment(&self, py: Python<'_>) -> PyResult<()> {
+        let sample = lock(&self.sample).clone().filter(|_| self.tracing == Tracing::Allowed);
+        if let Some(sample) = sample {
+            let _ = sample.moment.set(Moment::take(py, &sample.inputs(py))?);
+        }
+        Ok(())
     }
 
     pub fn release_sample(&self, _: Python<'_>) {

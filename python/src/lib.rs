@@ -18,12 +18,12 @@ mod options;
 mod process;
 mod raw;
 mod report;
-mod signals;
 mod site;
 mod stages;
 mod steps;
 mod switches;
 mod variant;
+mod watchers;
 
 use std::time::Duration;
 
@@ -90,6 +90,7 @@ fn reset(py: Python<'_>) {
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let py = module.py();
+    stoker_torch::watch_forks();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("Unsupported", py.get_type::<Unsupported>())?;
     module.add("StokerWarning", py.get_type::<StokerWarning>())?;

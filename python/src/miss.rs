@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use stoker_actors::{Full, Milestone, Start, Ticket};
 use stoker_config::OnMiss;
-use stoker_process::forks;
+use stoker_guards::Answer;
+use stoker_process::{forks, room};
 use stoker_torch::State;
 
 use crate::callable::Slot;
@@ -16,10 +18,13 @@ use crate::options::{Options, Policy};
 use crate::process::Process;
 use crate::site::{Site, StoredGuards};
 use crate::variant::{Origin, Variant};
-use crate::{Obj, Unsupported, collector, gil, notices, report, signals};
+use crate::{Obj, Unsupported, collector, gil, notices, report};
 
 /// Bounds the plans that callables make at one site between them, as each new wrapper has a limit of its own.
 const SITE_LIMIT: usize = 64;
+
+/// Each further trace for one call learns one more thing that its thread has of its own.
+const MOST_TRACES_FOR_A_CALL: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -43,6 +48,12 @@ pub enum Eager {
     NoPlan(String),
     #[error("it has reached its recompile_limit of {limit}{reason}")]
     Limit { limit: usize, reason: String },
+    #[error("what it reads has changed under {0} traces. Raise stall_ms, or pass background=False")]
+    Restless(usize),
+    #[error("the process has no room for a compile: {0}")]
+    NoRoom(String),
+    #[error("{0} is on, and must see your code run")]
+    Watched(&'static str),
     #[error("stoker failed on it: {0}")]
     Fault(String),
     #[error("a dispatch mode, a functorch transform, forward-mode differentiation or jit tracing is active")]
@@ -101,43 +112,61 @@ impl Miss<'_, '_> {
         if purpose != Purpose::Call {
             (policy.swap_after, policy.stall) = (Some(0), None);
         }
-        let mut patience = Patience(policy.stall.map(|budget| (Instant::now(), budget.saturating_sub(self.stalled))));
-        let mut own: Option<Arc<Job>> = None;
+        let patience = Patience(policy.stall.map(|budget| (Instant::now(), budget.saturating_sub(self.stalled))));
+        let mut own: Vec<Arc<Job>> = Vec::new();
         let (mut prepared, mut _collections) = (false, None);
         loop {
             if let Some(variant) = self.matching_variant() {
-                return self.follow(variant, own.as_deref(), &policy, &patience, purpose);
+                return self.follow(variant, own.last().map(|job| &**job), &policy, &patience, purpose);
             }
             if !gil::may_park() || self.process.gate.is_shut() {
                 return Ok(Err(Eager::CannotWait));
             }
-            if let Some(ticket) = self.site().undecided_miss(self.py) {
+            if patience.0.is_some() && own.is_empty() {
+                self.give_up_outdated();
+            }
+            if let Some((ticket, _)) = self.site().undecided_miss(self.py) {
                 if patience.0.is_some() {
                     return Ok(Err(Eager::Compiling));
                 }
                 self.wait(&ticket, Milestone::Guarded, None)?;
                 continue;
             }
-            let tracing = match self.tracing(own.as_deref(), &policy) {
+            let tracing = match self.tracing(&own, &policy) {
                 Ok(tracing) => tracing,
                 Err(reason) => return self.refuse(reason, &policy, purpose),
             };
             // Preparing lets other threads run, and one of them may have started this compile meanwhile.
             if !std::mem::replace(&mut prepared, true) {
                 _collections = collector::postpone(self.py)?;
-                self.prepare(tracing)?;
-                continue;
+                match self.prepare(tracing)? {
+                    Ok(()) => continue,
+                    Err(reason) => return self.refuse(reason, &policy, purpose),
+                }
             }
-            if self.must_not_race() || tracing == Tracing::OnCallersThread {
-                patience = Patience(None);
-            }
-            let submit = || self.submit(tracing, &patience);
-            let submitted =
-                if tracing == Tracing::OnCallersThread { signals::deferring(self.py, submit) } else { submit() };
-            match submitted? {
-                Ok(job) => own = Some(job),
+            match self.submit(tracing, &patience, self.answers(own.last()))? {
+                Ok(job) => own.push(job),
                 Err(Full(_)) if patience.0.is_some() => return Ok(Err(Eager::QueueFull)),
                 Err(Full(oldest)) => _ = self.wait(&oldest, Milestone::Finished, None)?,
+            }
+        }
+    }
+
+    /// Cancels the long compiles that have fixed a size or number which this call has changed.
+    fn give_up_outdated(&self) {
+        let (py, site) = (self.py, self.site());
+        if site.dynamic == Some(false) {
+            return;
+        }
+        let now = stoker_trace::history_of_arguments(self.inputs);
+        let is_outdated = |planned: &_| stoker_trace::is_out_of_date(planned, &now);
+        if let Some((ticket, planned)) = site.undecided_miss(py).filter(|(_, planned)| is_outdated(planned)) {
+            site.give_up(py, &ticket, &planned, &now);
+        }
+        for variant in site.variants(py).iter().filter(|it| it.is_unproven() && !it.is_settled()) {
+            if is_outdated(&variant.history) {
+                site.give_up(py, &variant.ticket, &variant.history, &now);
+                self.discard(variant);
             }
         }
     }
@@ -157,7 +186,7 @@ impl Miss<'_, '_> {
         purpose: Purpose,
     ) -> PyResult<Resolution> {
         if !variant.is_confirmed() {
-            self.confirm(&variant, own)?;
+            self.confirm(&variant)?;
         }
         if let Some(stop) = variant.graph_break().filter(|_| self.options.fullgraph && purpose != Purpose::Explain) {
             let text = report::describe_stop(self.py, stop)?.str()?;
@@ -195,26 +224,15 @@ impl Miss<'_, '_> {
         Ok(Ok(variant))
     }
 
-    fn confirm(&self, variant: &Variant, own: Option<&Job>) -> PyResult<()> {
-        variant.confirm(self.py);
+    fn confirm(&self, variant: &Variant) -> PyResult<()> {
+        variant.confirm(self.py, self.options.is_backward);
         self.slot.traces.fetch_add(1, Ordering::Relaxed);
-        if own.is_some_and(|job| job.tracing == Tracing::OnCallersThread) {
-            self.site().state.with(self.py, |state| state.needs_callers_thread = true);
-        }
         // A plan that is not installed yet is stored when it is.
         if let Some(built) = variant.ready() {
-            let (job, _) = Job::new(self.site().clone(), None, Tracing::Never, None);
+            let (job, _) = Job::new(self.site().clone(), None, Tracing::Forbidden, None);
             let _ = self.process.pipeline(self.py)?.submit(job.request(Start::Store(built.plan.clone())));
         }
         Ok(())
-    }
-
-    /// Drops raced traces that this call does not match either, and says whether the next trace must do better.
-    fn must_not_race(&self) -> bool {
-        let mut unmatched = self.site().variants(self.py).to_vec();
-        unmatched.retain(|variant| variant.raced() && !variant.is_confirmed());
-        unmatched.iter().for_each(|variant| self.discard(variant));
-        self.site().state.with(self.py, |state| std::mem::take(&mut state.must_not_race)) || !unmatched.is_empty()
     }
 
     fn discard(&self, variant: &Arc<Variant>) {
@@ -222,8 +240,8 @@ impl Miss<'_, '_> {
         self.site().retain(self.py, |other| !Arc::ptr_eq(other, variant));
     }
 
-    /// How far the next job may go. `own` is this call's last job, which has given it no plan.
-    fn tracing(&self, own: Option<&Job>, policy: &Policy) -> Result<Tracing, Eager> {
+    /// How far the next job may go. `own` are this call's jobs so far, which have given it no plan.
+    fn tracing(&self, own: &[Arc<Job>], policy: &Policy) -> Result<Tracing, Eager> {
         let (py, site) = (self.py, self.site());
         if let Some(fault) = site.state.with(py, |state| state.fault.clone()) {
             return Err(Eager::Fault(fault));
@@ -231,18 +249,18 @@ impl Miss<'_, '_> {
         let because = || self.recompile_reason().map(|reason| format!(": {reason}")).unwrap_or_default();
         if policy.on_miss != OnMiss::Compile {
             let serves = |stored: &Arc<StoredGuards>| stored.guards.matches(py, self.inputs, self.state);
-            let worth_a_lookup = own.is_none() && site.stored(py).is_none_or(|stored| stored.values().any(serves));
-            return if worth_a_lookup { Ok(Tracing::Never) } else { Err(Eager::NoPlan(because())) };
+            let worth_a_lookup = own.is_empty() && site.stored(py).is_none_or(|stored| stored.values().any(serves));
+            return if worth_a_lookup { Ok(Tracing::Forbidden) } else { Err(Eager::NoPlan(because())) };
         }
-        if let Some(job) = own {
+        if let Some(job) = own.last() {
             let Some(fresh) = job.variant.get().filter(|variant| !variant.raced() && !variant.is_confirmed()) else {
                 return Err(Eager::Changed);
             };
             // The caller held still, so the tracer's thread saw other values: the code reads thread-local state.
-            self.discard(fresh);
-            if job.tracing == Tracing::OnTracersThread {
-                return Ok(Tracing::OnCallersThread);
+            if own.len() < MOST_TRACES_FOR_A_CALL {
+                return Ok(Tracing::Allowed);
             }
+            self.discard(fresh);
             let why_not = fresh.guards.why_not(py, &site.entry, self.inputs, self.state).unwrap_or_default();
             let fault = format!("a call does not match the guards of its own trace: {why_not}");
             notices::fault(&site.place.to_string(), &fault);
@@ -257,8 +275,21 @@ impl Miss<'_, '_> {
         if let Some((_, limit)) = usage.into_iter().find(|(used, limit)| used >= limit) {
             return Err(Eager::Limit { limit, reason: because() });
         }
-        let needs_caller = site.state.with(py, |state| state.needs_callers_thread);
-        Ok(if needs_caller { Tracing::OnCallersThread } else { Tracing::OnTracersThread })
+        let unproven = site.variants(py).iter().filter(|variant| variant.is_unproven()).count();
+        let lost = unproven + site.state.with(py, |state| state.lost_races);
+        if policy.stall.is_some() && lost >= limit.max(MOST_TRACES_FOR_A_CALL) {
+            return Err(Eager::Restless(lost));
+        }
+        Ok(Tracing::Allowed)
+    }
+
+    /// What this thread makes of the guards that no call has matched. Those of a call's own last trace are dropped.
+    fn answers(&self, own: Option<&Arc<Job>>) -> Vec<Answer> {
+        let variants = self.site().variants(self.py);
+        let unmatched = variants.iter().filter(|variant| !variant.is_confirmed());
+        let answers = unmatched.flat_map(|variant| variant.guards.answers(self.py, self.inputs)).collect();
+        own.and_then(|job| job.variant.get()).into_iter().for_each(|variant| self.discard(variant));
+        answers
     }
 
     /// There will be no plan for this call.
@@ -272,7 +303,8 @@ impl Miss<'_, '_> {
         if is_error && purpose != Purpose::Explain {
             return Err(Unsupported::new_err(format!("{place} cannot run compiled: {reason}")));
         }
-        if matches!(reason, Eager::Limit { .. }) && !self.slot.warned_of_limit.swap(true, Ordering::Relaxed) {
+        let is_lasting = matches!(reason, Eager::Limit { .. } | Eager::Restless(_) | Eager::NoRoom(_));
+        if is_lasting && !self.slot.warned_of_limit.swap(true, Ordering::Relaxed) {
             notices::warn(format!("stoker runs new kinds of call to {place} eagerly: {reason}"));
         }
         Ok(Err(reason))
@@ -291,26 +323,38 @@ impl Miss<'_, '_> {
     }
 
     /// Starts the pipeline and does its imports.
-    fn prepare(&self, tracing: Tracing) -> PyResult<()> {
+    fn prepare(&self, tracing: Tracing) -> PyResult<Result<(), Eager>> {
+        if let Some(lack) = room::lack(self.process.started_pipeline().is_some()) {
+            return Ok(Err(Eager::NoRoom(lack)));
+        }
         let _busy = self.py.detach(forks::busy);
-        self.process.pipeline(self.py)?;
-        stoker_tensors::preload(self.py)?;
-        if tracing == Tracing::Never { Ok(()) } else { stoker_trace::preload(self.py) }
+        let prepare = || {
+            self.process.pipeline(self.py)?;
+            stoker_tensors::preload(self.py)?;
+            if tracing == Tracing::Forbidden { Ok(()) } else { stoker_trace::preload(self.py) }
+        };
+        match prepare() {
+            // As when no more threads may be started.
+            Err(error) if error.is_instance_of::<PyOSError>(self.py) => Ok(Err(Eager::NoRoom(error.to_string()))),
+            prepared => prepared.map(Ok),
+        }
     }
 
     /// Starts a compile, and parks until its guards are known or patience runs out.
-    fn submit(&self, tracing: Tracing, patience: &Patience) -> PyResult<Result<Arc<Job>, Full>> {
+    fn submit(&self, tracing: Tracing, patience: &Patience, answers: Vec<Answer>) -> PyResult<Result<Arc<Job>, Full>> {
         let py = self.py;
         let pipeline = self.process.pipeline(py)?;
         let take = if patience.0.is_some() { Sample::without_generators } else { Sample::new };
-        let sample = take(py, self.inputs, self.state)?;
+        let sample = Sample { answers: answers.into(), ..take(py, self.inputs, self.state)? };
         let (job, parked) = Job::new(self.site().clone(), Some(sample), tracing, self.recompile_reason());
         let ticket = match pipeline.submit(job.request(Start::Lookup)) {
             Ok(ticket) => job.ticket.get_or_init(|| ticket),
             Err(full) => return Ok(Err(full)),
         };
-        self.site().note_miss(py, ticket.clone());
-        gil::park(py, patience.left(), |slice| parked.wait(ticket, Milestone::Guarded, slice))?;
+        self.site().note_miss(py, ticket.clone(), &stoker_trace::history_of_arguments(self.inputs));
+        if !gil::park(py, patience.left(), |slice| parked.wait(ticket, Milestone::Guarded, slice))? {
+            job.keep_moment(py)?;
+        }
         Ok(Ok(job))
     }
 

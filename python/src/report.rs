@@ -24,7 +24,7 @@ use crate::raw::Context;
 use crate::site::Site;
 use crate::steps::{self, Shown};
 use crate::variant::{self, Built, Origin, Variant};
-use crate::{Obj, signals, stages, switches};
+use crate::{Obj, devices, stages, switches};
 
 /// The plans that one call ran, and why parts of it ran without one.
 #[derive(Default)]
@@ -86,10 +86,14 @@ impl Report {
             joins_functions: site.kernels,
             history: variant.history.clone(),
             with_lines: true,
+            gpus: devices::architectures(),
+            answers: variant.guards.answers(py, inputs),
+            moment: Arc::default(),
             cancel: Arc::default(),
         };
-        let trace = || Ok(stages::trace_here(py, &request, &Context::copy(py)?).ok());
-        let located = stoker_process::pace::awaiting(|| signals::deferring(py, trace))?;
+        let context = Context::copy(py)?;
+        let trace = || Python::attach(|py| stages::trace_here(py, &request, &context).ok());
+        let located = py.detach(|| stoker_process::pace::awaiting(|| stoker_actors::run_apart(trace)))?;
         self.plans.borrow_mut().push(Used { site: site.clone(), variant: variant.clone(), located });
         Ok(())
     }

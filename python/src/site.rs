@@ -53,13 +53,14 @@ pub struct Place {
 #[derive(Default)]
 pub struct SiteState {
     /// The latest miss. Until its guards are known, nobody can tell which other calls it will serve.
-    latest_miss: Option<Ticket>,
+    /// It comes with the sizes and numbers that its trace takes as fixed.
+    latest_miss: Option<(Ticket, History)>,
     /// Plans seen in the cache, by a hash of their bytes. `None` until the first lookup.
     pub stored: Option<BTreeMap<Digest, Arc<StoredGuards>>>,
-    /// The last trace ran beside its caller and came to nothing, so the next must not.
-    pub must_not_race: bool,
-    /// The code reads state that only the calling thread has.
-    pub needs_callers_thread: bool,
+    /// What was seen by compiles that were given up as out of date, and by the calls that showed it.
+    pub given_up: History,
+    /// Traces that ran beside their callers and failed.
+    pub lost_races: usize,
     /// The tracer failed here, and would again.
     pub fault: Option<String>,
     /// The last reason that the log gave for an eager call, which it does not repeat.
@@ -120,12 +121,25 @@ impl Site {
         drop(self.variants.with(py, |current| std::mem::replace(current, variants.into())));
     }
 
-    pub fn undecided_miss(&self, py: Python<'_>) -> Option<Ticket> {
-        self.state.with(py, |state| state.latest_miss.clone()).filter(|ticket| !ticket.has_passed(Milestone::Guarded))
+    pub fn undecided_miss(&self, py: Python<'_>) -> Option<(Ticket, History)> {
+        let is_undecided = |(ticket, _): &&(Ticket, History)| !ticket.has_passed(Milestone::Guarded);
+        self.state.with(py, |state| state.latest_miss.as_ref().filter(is_undecided).cloned())
     }
 
-    pub fn note_miss(&self, py: Python<'_>, ticket: Ticket) {
-        self.state.with(py, |state| state.latest_miss = Some(ticket));
+    pub fn note_miss(&self, py: Python<'_>, ticket: Ticket, arguments: &History) {
+        let mut fixed = self.history(py);
+        stoker_trace::merge_history(&mut fixed, arguments);
+        fixed.retain(|place, _| arguments.contains_key(place));
+        self.state.with(py, |state| state.latest_miss = Some((ticket, fixed)));
+    }
+
+    /// Cancels a compile that was planned with `planned`, so that the next is for `now` as well.
+    pub fn give_up(&self, py: Python<'_>, ticket: &Ticket, planned: &History, now: &History) {
+        ticket.cancel();
+        self.state.with(py, |state| {
+            state.latest_miss = None;
+            [planned, now].into_iter().for_each(|seen| stoker_trace::merge_history(&mut state.given_up, seen));
+        });
     }
 
     pub fn stored(&self, py: Python<'_>) -> Option<BTreeMap<Digest, Arc<StoredGuards>>> {
@@ -134,12 +148,11 @@ impl Site {
 
     /// The sizes and numbers that this site's plans have seen, here or in the cache.
     pub fn history(&self, py: Python<'_>) -> History {
-        let mut history = History::new();
+        let mut history = self.state.with(py, |state| state.given_up.clone());
         for stored in self.stored(py).unwrap_or_default().values() {
             stoker_trace::merge_history(&mut history, &stored.history);
         }
-        // A trace whose caller waited saw real sizes, even if that thread has not had its turn to say so.
-        for variant in self.variants(py).iter().filter(|variant| variant.is_confirmed() || !variant.raced()) {
+        for variant in self.variants(py).iter() {
             stoker_trace::merge_history(&mut history, &variant.history);
         }
         history

@@ -17,6 +17,7 @@ use stoker_storage::{Cache, StoredPlan};
 use stoker_tensors::{Executable, KernelCode, Library};
 use stoker_workers::{BuildError, Builder};
 
+use crate::gil::lock;
 use crate::job::{Job, Tracing};
 use crate::process::Process;
 use crate::site::{Site, StoredGuards};
@@ -75,7 +76,7 @@ impl Compiler {
     }
 
     fn key(&self, site: &Site) -> Digest {
-        stoker_ir::digest(&(self.versions, devices::architectures(), site.key))
+        stoker_ir::digest(&(self.versions, site.key))
     }
 
     fn target(&self, device: Device) -> Result<Target, Fault> {
@@ -83,11 +84,23 @@ impl Compiler {
     }
 
     fn build_for(&self, device: Device, kernels: Vec<&Kernel>) -> Result<Code, Fault> {
-        match self.builder.build(&kernels, self.target(device)?) {
-            Ok(built) => {
-                counters::LOCAL_BUILDS.add(built.local_builds);
-                counters::REMOTE_BUILDS.add(built.remote_builds);
-                load(&built, &kernels, device)
+        let target = self.target(device)?;
+        let counted = |built: stoker_workers::Built| {
+            counters::LOCAL_BUILDS.add(built.local_builds);
+            counters::REMOTE_BUILDS.add(built.remote_builds);
+            load(&built, &kernels, device)
+        };
+        let loaded = match self.builder.build(&kernels, target).map(counted) {
+            // Code from another machine may need a library that this one lacks.
+            Ok(Err(_)) => self.builder.rebuild(&kernels, target).map(counted),
+            loaded => loaded,
+        };
+        match loaded {
+            Ok(Ok(code)) => Ok(code),
+            Ok(Err(cause)) => {
+                let text = format!("{cause}. Kernels will run in the slower interpreter. Check CC");
+                self.cache.warnings().once("compiler", &text);
+                Ok(kernels.into_iter().map(KernelCode::interpreted).collect())
             }
             Err(error @ (BuildError::Rejected { .. } | BuildError::Stopped)) => Err(fault(error)),
             Err(error) if device != Device::Cpu => Err(fault(error)),
@@ -104,7 +117,8 @@ impl Compiler {
         let stored: BTreeMap<Digest, _> =
             stored.into_iter().map(|plan| (stoker_ir::digest(&plan.bytes), plan)).collect();
         let known = attach(self.process, |py| Ok(job.site.stored(py).unwrap_or_default()))?;
-        let decode = |plan: &StoredPlan| stoker_storage::decode::<Plan>(&plan.bytes).ok().map(Arc::new);
+        let suits = |plan: &Plan| plan.capture.gpus.as_ref().is_none_or(|gpus| *gpus == devices::architectures());
+        let decode = |plan: &StoredPlan| stoker_storage::decode::<Plan>(&plan.bytes).ok().filter(suits).map(Arc::new);
         let unknown = stored.iter().filter(|(id, _)| !known.contains_key(*id));
         let mut decoded: BTreeMap<_, _> = unknown.filter_map(|(id, plan)| Some((*id, decode(plan)?))).collect();
 
@@ -165,6 +179,9 @@ fn trace(py: Python<'_>, job: &Job) -> Result<Capture, Fault> {
         joins_functions: job.site.kernels,
         history: job.site.history(py),
         with_lines: false,
+        gpus: devices::architectures(),
+        answers: std::mem::take(&mut lock(&sample.answers)),
+        moment: sample.moment.clone(),
         cancel: job.cancel.clone(),
     };
     counters::TRACES.add(1);
@@ -177,13 +194,10 @@ pub fn trace_here(
     context: &crate::raw::Context,
 ) -> Result<Capture, Fault> {
     let _relaxed = devices::spare_captures();
-    pace::start_slice();
-    // The caller's thread may have saved-tensor hooks, which must not be shown stand-ins.
-    let autograd = py.import("torch._C._autograd").map_err(fault)?;
-    let hide_hooks = |hidden: bool| autograd.call_method1("_saved_tensors_hooks_set_tracing", (hidden,))?.is_truthy();
-    let were_hidden = hide_hooks(true).map_err(fault)?;
+    pace::start_trace();
     let capture = stoker_actors::contain(|| context.run(py, || stoker_trace::trace(py, request)));
-    hide_hooks(were_hidden).map_err(fault)?;
+    // Operators without a rule have run for real.
+    stoker_torch::Torch::get(py).map_err(fault)?.end_own_pool();
     capture?.map_err(fault)?.map_err(fault)
 }
 
@@ -201,7 +215,7 @@ impl Stages for Compiler {
         };
         let Some(plan) = found else {
             counters::CACHE_MISSES.add(1);
-            if job.tracing != Tracing::Never {
+            if job.tracing == Tracing::Allowed {
                 return Ok(Lookup::Miss);
             }
             return attach(self.process, |py| {
@@ -213,29 +227,20 @@ impl Stages for Compiler {
         counters::CACHE_HITS.add(1);
         let mut code = Code::new();
         for (device, kernels) in devices::kernels_by_device(&plan) {
-            let Some(built) = self.builder.cached(&kernels, self.target(device)?) else {
+            let built = self.builder.cached(&kernels, self.target(device)?);
+            let Some(loaded) = built.and_then(|built| load(&built, &kernels, device).ok()) else {
                 return Ok(Lookup::Unbuilt(plan.clone()));
             };
-            code.extend(load(&built, &kernels, device)?);
+            code.extend(loaded);
         }
         Ok(Lookup::Hit(plan, code))
     }
 
     fn trace(&self, job: &Arc<Job>) -> Result<Option<Capture>, Fault> {
-        let (process, errand_job) = (self.process, job.clone());
-        let work = move || attach(process, |py| trace(py, &errand_job));
-        let traced = if job.tracing == Tracing::OnCallersThread {
-            job.caller.borrow_thread(work)?
-        } else {
-            let traced = work();
-            // Operators without a rule have run for real.
-            attach(process, |py| stoker_torch::Torch::get(py).map_err(fault))?.end_own_pool();
-            traced
-        };
-        match traced {
+        match attach(self.process, |py| trace(py, job)) {
             // What failed may be a state that existed only for a moment, so it gets another try.
             Err(_) if !job.caller.is_parked() => attach(self.process, |py| {
-                job.site.state.with(py, |state| state.must_not_race = true);
+                job.site.state.with(py, |state| state.lost_races += usize::from(!job.cancel.load(Ordering::Relaxed)));
                 job.release_sample(py);
                 Ok(None)
             }),

@@ -1,7 +1,7 @@
 //! One plan of a site, from the moment its guards are known.
 //!
 //! A trace may have read state while another thread changed it. So a traced plan is counted and stored only once it
-//! is *confirmed*: a real call has matched its guards. A raced one does not count as size history before then.
+//! is *confirmed*: a real call has matched its guards.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -103,9 +103,10 @@ impl Variant {
         self.confirmed.load(Ordering::Relaxed)
     }
 
-    pub fn confirm(&self, py: Python<'_>) {
+    /// The breaks of a Function's backward are not the user's to mend, so they do not count.
+    pub fn confirm(&self, py: Python<'_>, is_backward: bool) {
         self.confirmed.store(true, Ordering::Relaxed);
-        counters::GRAPH_BREAKS.add(self.graph_break().is_some().into());
+        counters::GRAPH_BREAKS.add((self.graph_break().is_some() && !is_backward).into());
         counters::RECOMPILES.add(self.recompile_reason().is_some().into());
         if let Some(built) = self.ready() {
             counters::count_installed(py, &built.contents);
@@ -114,6 +115,11 @@ impl Variant {
 
     pub fn raced(&self) -> bool {
         matches!(self.origin, Origin::Trace { raced: true, .. })
+    }
+
+    /// It was traced beside its caller, and no call has matched it yet.
+    pub fn is_unproven(&self) -> bool {
+        self.raced() && !self.is_confirmed()
     }
 
     pub fn recompile_reason(&self) -> Option<&str> {

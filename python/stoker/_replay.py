@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import types
+import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,15 +16,33 @@ def _dict_class(container: dict[Any, Any]) -> Any:
     return OrderedDict if isinstance(container, OrderedDict) else dict
 
 
-def set_entry(container: dict[Any, Any], key: Any, value: Any) -> None:
-    _dict_class(container).__setitem__(container, key, value)
+def set_entry(container: Any, key: Any, value: Any) -> None:
+    base = _dict_class(container) if isinstance(container, dict) else list
+    base.__setitem__(container, key, value)
 
 
 def delete_entry(container: dict[Any, Any], key: Any) -> None:
     _dict_class(container).__delitem__(container, key)
 
 
-extend_list = list.extend
+def extend(sequence: Any, items: list[Any]) -> None:
+    base: Any = list if isinstance(sequence, list) else deque
+    base.extend(sequence, items)
+
+
+def is_free(lock: Any) -> bool:
+    is_taken: bool = lock.acquire(False)
+    if is_taken:
+        lock.release()
+    return is_taken
+
+
+def only_warns(category: type[Warning] | None) -> bool:
+    """Whether no filter can turn a warning of this kind into an error."""
+    for action, message, kind, module, line in getattr(warnings, "_get_filters", lambda: warnings.filters)():
+        if issubclass(category or UserWarning, kind) and (action == "error" or not (message or module or line)):
+            return bool(action != "error")
+    return True
 
 
 def _same_key(old: Any, new: Any) -> bool:

@@ -34,7 +34,7 @@ _COLLECTIVES = """
 
 # By module, since the tracer must not import those that the program has not.
 _TORCH_FUNCTIONS = {
-    "torch.compiler": {"is_compiling": "true", "is_dynamo_compiling": "true", "is_exporting": "false"}
+    "torch.compiler": {"is_compiling": "compiling", "is_dynamo_compiling": "true", "is_exporting": "false"}
     | {"cudagraph_mark_step_begin": "nothing", "allow_in_graph": "first_argument"},
     "torch._utils": {"is_compiling": "true"},
     "torch._dynamo": {"graph_break": "break", "skip_frame": "break", "is_compiling": "true"}
@@ -42,8 +42,7 @@ _TORCH_FUNCTIONS = {
     "torch.nn.attention.flex_attention": {"flex_attention": "handed_over"},
     "torch._higher_order_ops.invoke_subgraph": {"invoke_subgraph_placeholder": "model call_region"},
     "stoker": {"compile": "first_argument"},
-    # Plans are keyed by the GPUs' architectures, and guarded by the current one.
-    "torch.cuda": {"is_bf16_supported": "pure", "get_device_capability": "pure"},
+    "torch.cuda": {"is_bf16_supported": "gpu_query", "get_device_capability": "gpu_query"},
     "torch.random": {"get_rng_state": "generator_state"},
     "torch": {"compile": "first_argument", "_check": "check"},
     "torch.optim.optimizer": {"_get_value": "model step_count", "_stack_if_compiling": "model unstacked"},
@@ -98,8 +97,8 @@ def special_functions() -> Iterator[tuple[Any, str]]:
         # Its wrapper only forbids saved-tensor hooks.
         transform = getattr(torch._functorch.eager_transforms, name)
         yield from ((transform, "unwrap"), (transform.__wrapped__, "unbroken"))
-    yield torch.autograd.profiler.record_function.__enter__, "nothing"
-    yield torch.autograd.profiler.record_function.__exit__, "nothing"
+    yield torch.autograd.profiler.record_function.__enter__, "enter_range"
+    yield torch.autograd.profiler.record_function.__exit__, "leave_range"
     # This wrapper hides torch's own functions from its own compiler. All that it makes share one code object.
     yield torch._compile._disable_dynamo(len).__code__, "unwrap"
     # This one only keeps a dataclass that holds itself from printing for ever, by a set of thread ids.

@@ -141,10 +141,25 @@ def compare(case: Case, got: Run, want: Run) -> Verdict | None:
     return doubt
 
 
-def judge(case: Case, eager_is_done: Callable[[], None] = lambda: None) -> Verdict:
+def run_compiled(case: Case) -> tuple[Run, stoker.Stats]:
+    before = stoker.stats()
+    try:
+        got = Run(case, compiled=True)
+        stoker.wait()
+    finally:
+        stoker.reset()
+    return got, stoker.stats() - before
+
+
+def judge(case: Case, eager_is_done: Callable[[], None] = lambda: None, compiled_first: bool = True) -> Verdict:
+    """Compiled first, so that eager has filled no lazy table. If that does not end, eager says whether it should."""
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", stoker.StokerWarning)
+        first = None
+        if compiled_first:
+            with contextlib.suppress(UndecidedError, Exception), cpu_limit(2 * EAGER_CPU_SECONDS):
+                first = run_compiled(case)
         try:
             with cpu_limit(EAGER_CPU_SECONDS):
                 want = Run(case)
@@ -153,13 +168,7 @@ def judge(case: Case, eager_is_done: Callable[[], None] = lambda: None) -> Verdi
         if any("Recursion" in fact for facts in want.facts for _, fact in facts if isinstance(fact, str)):
             return Verdict("undecided", "eager runs out of stack")
         eager_is_done()
-        before = stoker.stats()
-        try:
-            got = Run(case, compiled=True)
-            stoker.wait()
-        finally:
-            stoker.reset()
-        counts = stoker.stats() - before
+        got, counts = first or run_compiled(case)
         try:
             verdict = compare(case, got, want)
         except UndecidedError as error:

@@ -63,11 +63,14 @@ class Subject:
         self.stop()
         return LostError(outcome, detail)
 
-    def judge(self, case: Case) -> Verdict:
+    def judge(self, case: Case, compiled_first: bool = True) -> Verdict:
         """The process answers `null` once eager has survived the case. Only what follows can be stoker's fault."""
         try:
-            answer = self.ask({"judge": dataclasses.asdict(case)})
+            answer = self.ask({"judge": dataclasses.asdict(case), "compiled_first": compiled_first})
         except LostError as error:
+            if compiled_first:
+                again = self.judge(case, compiled_first=False)
+                return again if again.outcome == "undecided" else error.verdict
             return Verdict("undecided", f"eager: {error.verdict.outcome}, {error.verdict.detail}")
         try:
             return Verdict(**(answer or self.answer()))

@@ -37,7 +37,7 @@ def serve() -> None:
         if "generate" in request:
             answer(GENERATORS[request["generate"]].generate(random.Random(request["seed"])))
         else:
-            answer(judge(Case(**request["judge"]), eager_is_done=lambda: answer(None)))
+            answer(judge(Case(**request["judge"]), lambda: answer(None), request["compiled_first"]))
 
 
 if __name__ == "__main__":

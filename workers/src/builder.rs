@@ -74,7 +74,7 @@ impl Builder {
             Err(error) => {
                 found.look_in(cache, None);
                 found.finish().ok_or_else(|| {
-                    let advice = "Kernels will run in the slower interpreter. Install gcc or clang, or set CC";
+                    let advice = format!("Kernels will run in the slower interpreter. {}", error.advice());
                     if !matches!(target, Target::Cuda(_)) {
                         cache.warnings().once("compiler", &format!("{error}. {advice}"));
                     }
@@ -82,6 +82,13 @@ impl Builder {
                 })
             }
         }
+    }
+
+    /// Builds here, whatever the cache and the fleet have. It is for code of theirs that does not load.
+    pub fn rebuild(&self, kernels: &[&Kernel], target: Target) -> Result<Built, BuildError> {
+        let mut found = Found::nothing(kernels, target);
+        self.run_batches(&mut found, target, false)?;
+        Ok(found.finish().expect("an impatient round builds all that is missing"))
     }
 
     /// Batches that wait for a thread.

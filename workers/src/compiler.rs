@@ -85,7 +85,7 @@ impl Compiler {
     }
 
     fn run(&self, source: &str, target: Target, keep_going: KeepGoing) -> Result<Vec<u8>, BuildError> {
-        let no_scratch = |cause: io::Error| BuildError::Io(format!("{}: {cause}", self.scratch.display()));
+        let no_scratch = |cause: io::Error| BuildError::NoScratch(format!("{}: {cause}", self.scratch.display()));
         let scratch = tempfile::Builder::new().prefix(SCRATCH_PREFIX).tempdir_in(&self.scratch).map_err(no_scratch)?;
         let folder = scratch.path();
         fs::write(folder.join("kernels.c"), source).map_err(no_scratch)?;
@@ -96,7 +96,12 @@ impl Compiler {
         let program = find_program(&self.words[0], &self.environment);
         let mut command =
             self.environment.command(program.ok_or_else(|| no_compiler("there is no such program".into()))?);
-        command.args(&self.words[1..]).arg("kernels.c").args(stoker_codegen::flags(target)).args(["-o", "kernels.so"]);
+        // A driver such as g++ would otherwise take it for C++.
+        command
+            .args(&self.words[1..])
+            .args(["-x", "c", "kernels.c"])
+            .args(stoker_codegen::flags(target))
+            .args(["-o", "kernels.so"]);
         // With its own temporary files in here too, a killed compiler leaves nothing behind.
         command.current_dir(folder).env("TMPDIR", folder).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
         let mut group = Group::start(&mut command).map_err(|cause| no_compiler(cause.to_string()))?;

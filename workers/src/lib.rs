@@ -45,12 +45,25 @@ pub enum BuildError {
     /// Our own fault: the compiler builds other code.
     #[error("the compiler `{compiler}` refused a kernel: {output}")]
     Rejected { compiler: String, output: String },
+    #[error("cannot write to the temporary folder {0}")]
+    NoScratch(String),
     #[error("cannot build kernels: {0}")]
     Io(String),
     #[error("the process is exiting")]
     Stopped,
     #[error("cannot build for {gpu:?}: {cause}")]
     NoNvrtc { gpu: Gpu, cause: String },
+}
+
+impl BuildError {
+    /// What the user can do about it.
+    pub fn advice(&self) -> &'static str {
+        match self {
+            BuildError::NoScratch(_) => "Set TMPDIR to a folder that you can write to",
+            BuildError::Io(_) => "Raise the process's limits",
+            _ => "Install gcc or clang, or set CC",
+        }
+    }
 }
 
 /// All that decides a kernel's machine code, except for the compiler.

@@ -6,7 +6,8 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus};
 use std::time::Duration;
 
-const NICENESS: libc::c_int = 10;
+/// A compiler that shares a core with training then gets a third of it. At 10 it would get a tenth.
+const NICENESS: libc::c_int = 3;
 
 /// On Linux a priority belongs to a thread, and the programs that it starts inherit it. That needs no code between
 /// `fork` and `exec`, so starting a compiler does not copy the page tables of a large process.

@@ -31,8 +31,8 @@ fn kernels_are_batched_at_low_priority_yet_cached_one_by_one() {
     let counts = stoker_process::pace::awaiting(|| Trainer::new(&settings).counts([1, 2, 3, 4, 5, 6, 1, 1]));
     assert_eq!(counts, [0, 6, 0]);
     let runs = fs::read_to_string(home.path().join("runs")).unwrap();
-    let ten_nicer = Command::new("nice").args(["-n", "10", "nice"]).output().unwrap().stdout;
-    assert_eq!(runs.as_bytes(), ten_nicer.repeat(2));
+    let nicer = Command::new("nice").args(["-n", "3", "nice"]).output().unwrap().stdout;
+    assert_eq!(runs.as_bytes(), nicer.repeat(2));
     assert_eq!(Trainer::new(&settings).counts([6, 7, 2]), [2, 1, 0]);
     assert_eq!(Trainer::new(&settings).counts([]), [0, 0, 0]);
 }

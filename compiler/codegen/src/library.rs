@@ -19,7 +19,7 @@ use stoker_ir::loops::Target;
 
 use crate::target::register_bits;
 
-const PRELUDE: &str = include_str!("c/prelude.c");
+const PRELUDE: &str = concat!(include_str!("c/prelude.c"), include_str!("c/probe.c"));
 const SOURCES: [&str; 5] = [
     include_str!("c/masks.c"),
     include_str!("c/arithmetic.c"),

@@ -25,7 +25,16 @@ pub fn host_target() -> Target {
 /// [`crate::cuda::options`] instead.
 pub fn flags(target: Target) -> Vec<&'static str> {
     // Eager rounds after each operator and wraps integers. The code is vectorised already.
-    let semantics = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing"];
+    // These follow the user's own flags, and so undo any that would change a result.
+    let semantics = [
+        "-std=gnu11",
+        "-fno-fast-math",
+        "-fno-unsafe-math-optimizations",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fwrapv",
+        "-fno-strict-aliasing",
+    ];
     let effort = [
         "-O2",
         "-fno-tree-vectorize",
@@ -34,7 +43,8 @@ pub fn flags(target: Target) -> Vec<&'static str> {
         "-pipe",
         "-Wno-tautological-compare",
     ];
-    let linking = ["-ffreestanding", "-fPIC", "-shared", "-nostdlib", "-Wl,--no-as-needed", "-lm"];
+    // With no libm to link to, its functions get no version, and come from whichever one the process has loaded.
+    let linking = ["-ffreestanding", "-fPIC", "-shared", "-nostdlib"];
     let machine: &[&str] = match target {
         Target::Cuda(_) => return Vec::new(),
         Target::Sse2 | Target::Neon => &[],

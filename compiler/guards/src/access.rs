@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyString};
+use pyo3::types::{PyBool, PyString, PyTuple};
 use stoker_cpython::layout::{self, Ptr};
 use stoker_cpython::{Obj, finish_lazy_import, is_lazy_import};
 use stoker_ir::guard::{Access, Literal, Path};
@@ -28,6 +28,7 @@ pub(crate) enum Read {
     KeyAt(Path, Path),
     Items(Path),
     Call(Path, Py<PyAny>),
+    CallWithText(Path, Vec<Py<PyAny>>, usize, Path),
     Proxied(Path),
     Import(Py<PyAny>),
     Filled(Path, Py<PyAny>),
@@ -63,9 +64,10 @@ pub(crate) fn parents(access: &Access) -> impl Iterator<Item = Path> + use<> {
         | Access::AccumulatorHooks(parent)
         | Access::Filled(parent, _)
         | Access::Call(parent, _) => [Some(parent), None],
-        Access::SuperAttr(first, second, _) | Access::Described(first, second) | Access::KeyAt(first, second) => {
-            [Some(first), Some(second)]
-        }
+        Access::SuperAttr(first, second, _)
+        | Access::Described(first, second)
+        | Access::KeyAt(first, second)
+        | Access::CallWithText(first, _, _, second) => [Some(first), Some(second)],
     };
     parents.into_iter().flatten()
 }
@@ -91,6 +93,10 @@ impl Read {
             Access::AccumulatorHooks(leaf) => Read::AccumulatorHooks(*leaf),
             Access::Items(container) => Read::Items(*container),
             Access::Call(callee, args) => Read::Call(*callee, to_python(py, &Literal::Tuple(args.clone()))?.unbind()),
+            Access::CallWithText(callee, args, position, text) => {
+                let args = args.iter().map(|arg| Ok(to_python(py, arg)?.unbind())).collect::<PyResult<_>>()?;
+                Read::CallWithText(*callee, args, *position as usize, *text)
+            }
         })
     }
 
@@ -109,7 +115,7 @@ impl Read {
         // SAFETY: the caller's contract, and the callee is owned while it runs.
         unsafe {
             let callee = match self {
-                Read::Call(callee, _) => value(*callee),
+                Read::Call(callee, _) | Read::CallWithText(callee, ..) => value(*callee),
                 Read::Import(name) => return objects::loaded_module(name.as_ptr()),
                 Read::Filled(namespace, name) => return objects::own_entry(value(*namespace), name.as_ptr()),
                 Read::Key(dict, key) => {
@@ -186,6 +192,11 @@ impl Read {
                 }
                 Read::Items(container) => keep(objects::items(py, at(container)?)?),
                 Read::Call(callee, args) => keep(objects::call_native(py, at(callee)?, args.as_ptr())?),
+                Read::CallWithText(callee, args, position, text) => {
+                    let mut args: Vec<_> = args.iter().map(|arg| arg.bind(py).clone()).collect();
+                    *args.get_mut(*position)? = Bound::from_borrowed_ptr(py, at(text)?);
+                    keep(objects::call_native(py, at(callee)?, PyTuple::new(py, args).ok()?.as_ptr())?)
+                }
             })
         };
         find().unwrap_or(null_mut())

@@ -1,7 +1,7 @@
 //! Tidies the guards of a capture. Needs no Python.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use stoker_ir::guard::{Access, Check, Guards, Path};
+use stoker_ir::guard::{Access, Check, Guards, Literal, Path};
 use stoker_ir::plan::Capture;
 use stoker_ir::script::{Action, Make, Script};
 
@@ -17,8 +17,37 @@ pub fn build(capture: &mut Capture) {
     remove_repeats(&mut guards.written);
     guards.distinct.iter_mut().for_each(remove_repeats);
     guards.distinct.retain(|group| group.len() > 1);
+    remove_implied_text(guards);
     remove_implied_presence(guards);
     remove_unused_paths(guards, script);
+}
+
+/// Adds what a run that went further found of the program's code, classes and switches. A plan that breaks for what lay
+/// ahead then serves only calls that would meet it too. Numbers and sizes are left out, as they seldom decide that.
+pub fn add_structure(guards: &mut Guards, further: &Guards) {
+    let moved = |path: &mut Path| *path = Path::new(path.index() + guards.paths.len());
+    let (mut paths, mut is_passive) = (further.paths.clone(), Vec::<bool>::new());
+    for access in &mut paths {
+        // These run code, which only the checks that are left out here make safe.
+        let runs =
+            matches!(access, Access::Call(..) | Access::CallWithText(..) | Access::Import(_) | Access::Filled(..));
+        is_passive.push(!runs && parents(access).all(|parent| is_passive[parent.index()]));
+        visit_parents(access, moved);
+    }
+    for (mut path, mut check) in further.checks.iter().filter(|(path, _)| is_passive[path.index()]).cloned() {
+        match &mut check {
+            Check::Equals(Literal::None | Literal::Bool(_) | Literal::Str(_))
+            | Check::Function(_)
+            | Check::Native(_) => {}
+            Check::Is(class) if is_passive[class.index()] && matches!(paths[path.index()], Access::TypeOf(_)) => {
+                moved(class)
+            }
+            _ => continue,
+        }
+        moved(&mut path);
+        guards.checks.push((path, check));
+    }
+    guards.paths.extend(paths);
 }
 
 fn remove_repeats<T: Clone + Eq + std::hash::Hash>(items: &mut Vec<T>) {
@@ -34,6 +63,12 @@ fn merge_equal_paths(guards: &mut Guards, script: &mut Script) {
         renamed.push(*first.entry(access.clone()).or_insert(Path::new(position)));
     }
     visit_uses(guards, script, |path| *path = renamed[path.index()]);
+}
+
+fn remove_implied_text(guards: &mut Guards) {
+    let hashed = guards.checks.iter().filter(|(_, check)| matches!(check, Check::Hashed(_)));
+    let hashed: FxHashSet<Path> = hashed.map(|(path, _)| *path).collect();
+    guards.checks.retain(|(path, check)| !(matches!(check, Check::AnyText { .. }) && hashed.contains(path)));
 }
 
 /// A path is present if any other check passes on it, or on a path below it.
@@ -83,7 +118,10 @@ fn visit_parents(access: &mut Access, mut visit: impl FnMut(&mut Path)) {
         | Access::AccumulatorHooks(parent)
         | Access::Filled(parent, _)
         | Access::Call(parent, _) => visit(parent),
-        Access::SuperAttr(first, second, _) | Access::Described(first, second) | Access::KeyAt(first, second) => {
+        Access::SuperAttr(first, second, _)
+        | Access::Described(first, second)
+        | Access::KeyAt(first, second)
+        | Access::CallWithText(first, _, _, second) => {
             visit(first);
             visit(second);
         }

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyFloat;
+use pyo3::types::{PyBytes, PyFloat, PyString};
 use stoker_cpython::layout::{self, Ptr};
 use stoker_cpython::{Obj, code_hash, is_permanent, native_name};
 use stoker_ir::guard::{Check, Literal, Path, TensorSpec};
@@ -12,7 +12,7 @@ use stoker_ir::{Bindings, DType, Device, Digest, RealSym, Size, Sym};
 use stoker_torch::TensorRef;
 
 use crate::abstract_class::VirtualSubclass;
-use crate::literal::{equals, exact_int, to_python};
+use crate::literal::{equals, exact_int, literal_of, to_python};
 use crate::objects;
 
 /// Bound ints leave room for the sums that sizes are made of.
@@ -47,12 +47,18 @@ pub(crate) enum Test {
     Missing,
     Present,
     Equals(Literal, Py<PyAny>),
+    /// With the first value that passed, which is quicker to compare than to hash.
+    Hashed(Digest, OnceLock<(Literal, Py<PyAny>)>),
+    AnyText {
+        is_bytes: bool,
+    },
     Int(Number),
     BindReal(RealSym),
     /// With the first object that passed, if it may be kept.
     Native(String, OnceLock<Py<PyAny>>),
     Function(Digest),
     Len(u32),
+    LongerThan(u32),
     Keys(Vec<(Literal, Py<PyAny>)>),
     Is(Path, bool),
     Subclass(Path, bool),
@@ -140,11 +146,14 @@ impl Test {
             Check::Missing => Test::Missing,
             Check::Present => Test::Present,
             Check::Equals(literal) => constant(literal).map(|(literal, constant)| Test::Equals(literal, constant))?,
+            Check::Hashed(digest) => Test::Hashed(*digest, OnceLock::new()),
+            Check::AnyText { is_bytes } => Test::AnyText { is_bytes: *is_bytes },
             Check::BindInt(symbol) => Test::Int(symbols.number(&Size::from(*symbol))),
             Check::BindReal(symbol) => Test::BindReal(*symbol),
             Check::Native(name) => Test::Native(name.clone(), OnceLock::new()),
             Check::Function(hash) => Test::Function(*hash),
             Check::Len(length) => Test::Len(*length),
+            Check::LongerThan(length) => Test::LongerThan(*length),
             Check::Keys(keys) => Test::Keys(keys.iter().map(constant).collect::<PyResult<_>>()?),
             Check::Is(other) => Test::Is(*other, true),
             Check::IsNot(other) => Test::Is(*other, false),
@@ -181,6 +190,9 @@ impl Test {
             Test::Missing => false,
             Test::Present => true,
             Test::Equals(literal, constant) => equals(&value, literal, constant.bind(py)),
+            Test::Hashed(digest, known) => has_digest(&value, digest, known),
+            Test::AnyText { is_bytes: true } => value.is_exact_instance_of::<PyBytes>() && is_filled(&value),
+            Test::AnyText { is_bytes: false } => value.is_exact_instance_of::<PyString>() && is_filled(&value),
             Test::Int(number) => exact_int(&value)
                 .is_some_and(|actual| INT_RANGE.contains(&actual) && number.admits(actual, &mut bindings.ints)),
             Test::BindReal(symbol) => {
@@ -190,6 +202,8 @@ impl Test {
             Test::Function(hash) => code_of(&value).is_some_and(|code| code_hash(&code) == *hash),
             // SAFETY: the value is live.
             Test::Len(length) => (unsafe { objects::length(py, pointer) }) == Some(*length as usize),
+            // SAFETY: the value is live.
+            Test::LongerThan(length) => (unsafe { objects::length(py, pointer) }) > Some(*length as usize),
             Test::Keys(keys) => has_keys(&value, keys),
             Test::Is(other, expected) => at(other).is_some_and(|other| (other == pointer) == *expected),
             // SAFETY: the value is live, and is checked to be a class.
@@ -213,6 +227,18 @@ pub(crate) fn code_of<'py>(function: &Obj<'py>) -> Option<Obj<'py>> {
         (ffi::PyFunction_Check(pointer) != 0)
             .then(|| Bound::from_borrowed_ptr(function.py(), ffi::PyFunction_GetCode(pointer)))
     }
+}
+
+fn is_filled(text: &Obj) -> bool {
+    text.len().is_ok_and(|length| length > 0)
+}
+
+fn has_digest(value: &Obj, digest: &Digest, known: &OnceLock<(Literal, Py<PyAny>)>) -> bool {
+    if let Some((literal, constant)) = known.get() {
+        return equals(value, literal, constant.bind(value.py()));
+    }
+    let literal = literal_of(value).filter(|literal| stoker_ir::digest(literal) == *digest);
+    literal.map(|literal| known.get_or_init(|| (literal, value.clone().unbind()))).is_some()
 }
 
 fn is_named(value: &Obj, name: &str, known: &OnceLock<Py<PyAny>>) -> bool {

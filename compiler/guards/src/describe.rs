@@ -124,6 +124,10 @@ impl<'a> Words<'a> {
             Access::AccumulatorHooks(leaf) => format!("whether the accumulator of {} has hooks", of(leaf)),
             Access::Items(container) => format!("contents({})", of(container)),
             Access::Call(callee, args) => format!("{}({})", of(callee), literals(args)),
+            Access::CallWithText(callee, args, position, text) => {
+                let spelt = |(at, arg)| if at == *position { aside(text) } else { literal(arg) };
+                format!("{}({})", of(callee), shortened((0..).zip(args).map(spelt).collect::<Vec<_>>().join(", ")))
+            }
         }
     }
 
@@ -162,11 +166,14 @@ impl<'a> Words<'a> {
             Check::Missing => "absent".to_owned(),
             Check::Present => "present".to_owned(),
             Check::Equals(expected) => literal(expected),
+            Check::Hashed(digest) => hashed(digest),
+            Check::AnyText { is_bytes } => format!("any {} but the empty one", if *is_bytes { "bytes" } else { "str" }),
             Check::BindInt(symbol) => format!("any int ({symbol})"),
             Check::BindReal(symbol) => format!("any float ({symbol})"),
             Check::Native(name) => name.trim_start_matches("builtins.").to_owned(),
             Check::Function(hash) => function(hash),
             Check::Len(length) => format!("of length {length}"),
+            Check::LongerThan(length) => format!("longer than {length}"),
             Check::Keys(keys) => format!("a dict with keys [{}]", literals(keys)),
             Check::Is(other) => format!("the same object as {}", self.path(*other)),
             Check::IsNot(other) => format!("another object than {}", self.path(*other)),
@@ -189,6 +196,10 @@ impl<'a> Words<'a> {
 
 pub(crate) fn function(hash: &[u8; 32]) -> String {
     format!("a function with code {:08x}", u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]]))
+}
+
+pub(crate) fn hashed(hash: &[u8; 32]) -> String {
+    format!("text with hash {:02x}{:02x}", hash[0], hash[1])
 }
 
 pub(crate) fn device(device: Device) -> String {

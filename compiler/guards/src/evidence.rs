@@ -46,7 +46,8 @@ impl<'a, 'py> Evidence<'a, 'py> {
         // SAFETY: the objects are live, and each is checked to be of the kind whose fields are taken.
         unsafe {
             match *read {
-                Read::Input(_) | Read::Call(..) | Read::Filled(..) | Read::AccumulatorHooks(_) => return None,
+                Read::Input(_) | Read::Filled(..) | Read::AccumulatorHooks(_) => return None,
+                Read::Call(..) | Read::CallWithText(..) => return None,
                 Read::Module(_) | Read::Import(_) => {
                     self.words.push(layout::dict_version(ffi::PyImport_GetModuleDict())?)
                 }
@@ -89,11 +90,13 @@ impl<'a, 'py> Evidence<'a, 'py> {
         unsafe {
             match test {
                 Test::Int(_) | Test::BindReal(_) | Test::Tensor(_) | Test::VirtualSubclass(..) => return None,
+                Test::LongerThan(_) => return None,
                 _ if known == Known::Nothing => return None,
                 Test::Missing | Test::Present | Test::Address(_) => {}
                 Test::Len(_) if known == Known::Items => {}
-                Test::Equals(..) | Test::Native(..) if known == Known::Object => {}
-                Test::Equals(..) => self.kept = Some(self.object(path)?),
+                Test::Equals(..) | Test::Hashed(..) | Test::AnyText { .. } | Test::Native(..)
+                    if known == Known::Object => {}
+                Test::Equals(..) | Test::Hashed(..) | Test::AnyText { .. } => self.kept = Some(self.object(path)?),
                 Test::Native(..) => self.kept = Some(self.object(path).filter(is_permanent)?),
                 Test::Function(_) => {
                     let function = self.with_layout(path)?.cast::<ffi::PyFunctionObject>();

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 use stoker_cpython::{Obj, code_hash, native_name, type_name};
 use stoker_ir::Bindings;
-use stoker_ir::guard::{Check, Path, TensorSpec};
+use stoker_ir::guard::{Check, Literal, Path, TensorSpec};
 use stoker_torch::TensorRef;
 
 use crate::check::code_of;
@@ -110,11 +110,15 @@ fn now(check: &Check, value: &Obj) -> String {
     // SAFETY: the value is live, and a dict keeps its keys alive.
     let in_terms = unsafe {
         match check {
-            Check::Len(_) => objects::length(py, pointer).map(|length| format!("of length {length}")),
+            Check::Len(_) | Check::LongerThan(_) => {
+                objects::length(py, pointer).map(|length| format!("of length {length}"))
+            }
             Check::Keys(_) => objects::keys(pointer).map(|keys| {
-                let keys: Vec<String> = keys.iter().map(|key| summary(&Borrowed::from_ptr(py, *key))).collect();
+                let keys: Vec<String> = keys.iter().map(|key| name(&Borrowed::from_ptr(py, *key))).collect();
                 format!("a dict with keys [{}]", describe::shortened(keys.join(", ")))
             }),
+            // These are names.
+            Check::Equals(expected) if expected.has_text() => literal_of(value).map(|name| describe::literal(&name)),
             Check::Is(_) => Some(format!("another: {}", summary(value))),
             Check::IsNot(_) => Some("that very object".to_owned()),
             _ => None,
@@ -123,8 +127,14 @@ fn now(check: &Check, value: &Obj) -> String {
     in_terms.unwrap_or_else(|| summary(value))
 }
 
-/// Like `repr`, but runs none of the user's code.
+/// As [`name`], but it does not give text away.
 fn summary(value: &Obj) -> String {
+    let text = literal_of(value).filter(Literal::has_text);
+    text.map_or_else(|| name(value), |text| describe::hashed(&stoker_ir::digest(&text)))
+}
+
+/// Like `repr`, but runs none of the user's code.
+fn name(value: &Obj) -> String {
     let short = |name: String| name.trim_start_matches("builtins.").to_owned();
     literal_of(value)
         .map(|literal| describe::literal(&literal))

@@ -21,7 +21,7 @@ mod shortcut;
 mod tests;
 
 pub use access::read;
-pub use build::build;
+pub use build::{add_structure, build};
 pub use describe::{describe, describe_checks, input_names};
-pub use linked::{Linked, Match};
-pub use literal::{literal_of, to_python};
+pub use linked::{Answer, Linked, Match};
+pub use literal::{MOST_ITEMS, literal_of, to_python};

@@ -7,12 +7,12 @@ use pyo3::prelude::*;
 use stoker_cpython::Obj;
 use stoker_cpython::layout::Ptr;
 use stoker_ir::Bindings;
-use stoker_ir::guard::{Guards, Path};
+use stoker_ir::guard::{Access, Guards, Literal, Path};
 use stoker_ir::plan::Entry;
 use stoker_torch::State;
 
 use crate::describe::{Words, input_names};
-use crate::program::Program;
+use crate::program::{Op, Program};
 use crate::shortcut::{Changing, Shortcut, Verdict};
 
 /// A shortcut that served this many calls has paid for itself, so what ended it may be relied on again.
@@ -41,6 +41,13 @@ pub struct Match<'py> {
     /// The objects at the wanted paths, in their order.
     pub found: Vec<Obj<'py>>,
     pub bindings: Bindings,
+}
+
+/// What a C function that only reads gave a thread. `None` if it raised.
+pub struct Answer {
+    pub callee: Py<PyAny>,
+    pub args: Vec<Literal>,
+    pub result: Option<Py<PyAny>>,
 }
 
 /// Keeps the collector off, since a finaliser could free what the guards have borrowed.
@@ -122,6 +129,20 @@ impl Linked {
         let mut walk = self.program.start();
         let failure = self.program.walk(py, inputs, &mut walk, |_, _| ()).err()?;
         Some(failure.in_words(&Words::new(guards, &names), &|path| walk.object(py, path), &walk.bindings))
+    }
+
+    /// The calls that the guards make on this thread, up to the first check that fails.
+    pub fn answers<'py>(&self, py: Python<'py>, inputs: &[Obj<'py>]) -> Vec<Answer> {
+        let _no_collection = NoCollection::start(py);
+        let (mut walk, mut reached) = (self.program.start(), 0);
+        let _ = self.program.walk(py, inputs, &mut walk, |position, _| reached = position + 1);
+        let answer = |op: &Op| {
+            let Op::Read(path, _) = op else { return None };
+            let Access::Call(callee, args) = &self.program.guards.paths[path.index()] else { return None };
+            let (callee, result) = (walk.object(py, *callee)?.unbind(), walk.object(py, *path).map(Bound::unbind));
+            Some(Answer { callee, args: args.clone(), result })
+        };
+        self.program.ops[..reached].iter().filter_map(answer).collect()
     }
 
     unsafe fn hand_out<'py>(&self, py: Python<'py>, values: &[Ptr], bindings: Bindings) -> Match<'py> {

@@ -12,6 +12,9 @@ use stoker_ir::guard::Literal;
 /// Tuples nested deeper than this are not literals.
 const MAX_DEPTH: usize = 32;
 
+/// The most items of a container that are ever copied or guarded one by one.
+pub const MOST_ITEMS: usize = 1 << 16;
+
 /// The literal for a value of exactly one of the literal types.
 pub fn literal_of(value: &Obj) -> Option<Literal> {
     nested_literal(value, 0)
@@ -35,7 +38,7 @@ fn nested_literal(value: &Obj, depth: usize) -> Option<Literal> {
     } else if let Ok(text) = value.cast_exact::<PyString>() {
         Literal::Str(text.to_str().ok()?.to_owned())
     } else if let Ok(tuple) = value.cast_exact::<PyTuple>() {
-        Literal::Tuple(tuple.iter().map(inner).collect::<Option<_>>()?)
+        Literal::Tuple((tuple.len() <= MOST_ITEMS).then(|| tuple.iter().map(inner).collect::<Option<_>>())??)
     } else if let Ok(bytes) = value.cast_exact::<PyBytes>() {
         Literal::Bytes(bytes.as_bytes().to_vec())
     } else if let Ok(number) = value.cast_exact::<PyComplex>() {

@@ -74,12 +74,13 @@ pub unsafe fn dict_entries(dict: Ptr) -> impl Iterator<Item = (Ptr, Ptr)> {
     })
 }
 
-/// The entry under this very key, borrowed, or null. A `__hash__` written in Python, as a tensor's is, is not run.
+/// The entry under this very key, or under equal text, borrowed, or null. A `__hash__` written in Python, as a tensor's is, is not run.
 pub unsafe fn dict_entry_by_identity(dict: Ptr, key: Ptr) -> Ptr {
     // SAFETY: the module's contract.
     unsafe {
         let hash = |class: *mut ffi::PyTypeObject| (*class).tp_hash.map(|function| function as usize);
-        if ffi::PyDict_Check(dict) == 0 || hash(ffi::Py_TYPE(key)) == hash(&raw mut ffi::PyBaseObject_Type) {
+        let is_text = ffi::PyUnicode_CheckExact(key) != 0 || ffi::PyBytes_CheckExact(key) != 0;
+        if ffi::PyDict_Check(dict) == 0 || is_text || hash(ffi::Py_TYPE(key)) == hash(&raw mut ffi::PyBaseObject_Type) {
             return dict_entry(dict, key);
         }
         dict_entries(dict).find(|(own, _)| *own == key).map_or(null_mut(), |(_, value)| value)

@@ -34,6 +34,19 @@ pub enum Literal {
     Shape(Vec<i64>),
 }
 
+impl Literal {
+    /// Whether it is or holds a `str` or `bytes` that is not empty.
+    pub fn has_text(&self) -> bool {
+        match self {
+            Literal::Str(text) => !text.is_empty(),
+            Literal::Bytes(bytes) => !bytes.is_empty(),
+            Literal::Tuple(items) => items.iter().any(Literal::has_text),
+            Literal::Slice(parts) => parts.iter().any(Literal::has_text),
+            _ => false,
+        }
+    }
+}
+
 /// One read. None runs Python code. Where it finds nothing, or its parent is not of the kind it expects, the
 /// path is *missing*, and so is every path below it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
@@ -58,7 +71,7 @@ pub enum Access {
     Index(Path, u32),
     /// An entry of a dict, or of a subclass, ignoring overrides.
     Key(Path, Literal),
-    /// The same, for a key that is hashed by identity, found at the second path.
+    /// The same, for a key that is text or is hashed by identity, found at the second path.
     KeyAt(Path, Path),
     /// A tuple of what a set, frozenset or deque holds, or of a dict's keys and values in turn, in iteration
     /// order. Overrides are ignored, but an `OrderedDict` keeps its own order.
@@ -66,6 +79,8 @@ pub enum Access {
     /// The result of a C callable that only reads: a weak reference, a flag getter, a bound `__reduce__`.
     /// An `lru_cache` runs Python code to fill its entry if that is absent.
     Call(Path, Vec<Literal>),
+    /// The same, with the text at the second path in place of the argument at this position.
+    CallWithText(Path, Vec<Literal>, u32, Path),
     /// The mapping behind a `mappingproxy`.
     Proxied(Path),
     /// An entry of `sys.modules` that the traced code imported. It is imported if absent, as in a new process.
@@ -92,6 +107,12 @@ pub enum Check {
     Missing,
     Present,
     Equals(Literal),
+    /// A literal with this digest. The program's text may be secret, so plans do not hold it.
+    Hashed(Digest),
+    /// Any exact `str`, or `bytes`, that is not empty.
+    AnyText {
+        is_bytes: bool,
+    },
     /// An exact int that fits 62 bits. Binds the symbol.
     BindInt(Sym),
     /// An exact float. Binds the symbol.
@@ -102,6 +123,7 @@ pub enum Check {
     Function(Digest),
     /// The length of a list, tuple, dict, set or deque, or of a subclass, ignoring overrides.
     Len(u32),
+    LongerThan(u32),
     /// A dict with exactly these keys, in this order. An `OrderedDict` keeps its own order.
     Keys(Vec<Literal>),
     Is(Path),

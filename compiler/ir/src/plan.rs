@@ -65,6 +65,8 @@ pub struct Capture {
     pub hints: Bindings,
     pub stop: Option<Stop>,
     pub history: History,
+    /// The architectures of the process's GPUs, if the trace may have depended on them.
+    pub gpus: Option<Vec<u16>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]

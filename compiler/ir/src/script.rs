@@ -64,6 +64,10 @@ pub enum Action {
     Commit,
     /// Leaves the call to eager unless this is true. It comes before any commit.
     Require(Var),
+    /// The same, unless the plan has committed. It is false when another thread has written what the plan will write.
+    Recheck(Var),
+    /// Takes a lock until the script ends. If it is taken, the call is left to eager, or waits if the plan has committed.
+    Hold(Var),
     Label(Label),
     /// For `torch.cond` and `torch.while_loop`. It is not taken if `unless` is true.
     Jump {

@@ -1,7 +1,8 @@
 //! Runs the interpreter until a run ends in a capture: at the entry's return, at a break, or with nothing.
 
 use pyo3::prelude::*;
-use stoker_ir::guard::Guards;
+use stoker_ir::Device;
+use stoker_ir::guard::{Check, Guards};
 use stoker_ir::plan::{Capture, Entry, History, Location, Stop, StopKind};
 use stoker_ir::script::{Ending, Script};
 use stoker_record::{Failure, Recorder, Recording};
@@ -24,11 +25,13 @@ struct Cut {
     at: Checkpoint,
     stop: Stop,
     rest_eagerly: bool,
+    /// The guards of the run that met the trouble.
+    cause: Guards,
 }
 
 enum Outcome {
     Captured(Box<Capture>),
-    Again(Cut),
+    Again(Box<Cut>),
     /// Start afresh, with fewer Functions joined.
     Unjoined,
 }
@@ -41,7 +44,7 @@ pub fn trace(py: Python<'_>, request: &Request) -> Result<Capture, Fault> {
     let (mut cut, mut run) = (None, 0);
     while run < RUN_LIMIT {
         run += 1;
-        match attempt(request, &known, &joining, cut.as_ref(), run == RUN_LIMIT)? {
+        match attempt(request, &known, &joining, cut.as_deref(), run == RUN_LIMIT)? {
             Outcome::Captured(capture) => return Ok(*capture),
             Outcome::Again(earlier) => cut = Some(earlier),
             Outcome::Unjoined => (cut, run) = (None, 0),
@@ -78,20 +81,40 @@ fn attempt(
                 cut.filter(|_| at.is_some()).map_or_else(|| describe(code, &detail, stack), |cut| cut.stop.clone());
             let at = at.or_else(|| breaking_point(&tracer.unwound.borrow()));
             match at.filter(|&at| at > 0 && !last && cut.is_none_or(|cut| at < cut.at)) {
-                Some(at) => return Ok(Outcome::Again(Cut { at, stop, rest_eagerly: code == breaks::BYTECODE })),
+                Some(at) => {
+                    let cause = cut.map_or_else(|| tracer.take_reads().0, |cut| cut.cause.clone());
+                    return Ok(Outcome::Again(Box::new(Cut {
+                        at,
+                        stop,
+                        rest_eagerly: code == breaks::BYTECODE,
+                        cause,
+                    })));
+                }
                 None => (None, Some(stop)),
             }
         }
         (_, Some(Halt::Arrived)) => return Err(Fault("a break was left unfinished".to_owned())),
     };
-    let (guards, history) = tracer.take_reads();
+    let (mut guards, history) = tracer.take_reads();
+    cut.into_iter().for_each(|cut| stoker_guards::add_structure(&mut guards, &cut.cause));
+    let has_asked_about_gpus = tracer.has_asked_about_gpus.get();
     drop(tracer);
     let recording = recorder.finish(py);
     // As where the caller gets a Function's output that is also its input.
     if recording.is_err() && joining.has_joined.get() && !joining.is_off.replace(true) {
         return Ok(Outcome::Unjoined);
     }
-    assemble(py, request, recording, guards, history, draft, stop).map(Box::new).map(Outcome::Captured)
+    let mut capture = assemble(py, request, recording, guards, history, draft, stop)?;
+    capture.gpus = (has_asked_about_gpus || uses_a_gpu(&capture)).then(|| request.gpus.clone());
+    Ok(Outcome::Captured(Box::new(capture)))
+}
+
+fn uses_a_gpu(capture: &Capture) -> bool {
+    let inputs = capture.guards.checks.iter().filter_map(|(_, check)| match check {
+        Check::Tensor(spec) => Some(&spec.ty),
+        _ => None,
+    });
+    inputs.chain(capture.graphs.iter().flat_map(|graph| &graph.types)).any(|ty| matches!(ty.device, Device::Cuda(_)))
 }
 
 fn assemble<'py>(
@@ -132,7 +155,7 @@ fn assemble<'py>(
     guards.real_symbols = guards.real_symbols.max(hints.reals.len() as u32);
     let (script, graphs) =
         captured.unwrap_or((Script { vars: 0, actions: Vec::new(), ending: Ending::Eager }, Vec::new()));
-    Ok(Capture { entry: request.entry.clone(), guards, script, graphs, hints, stop, history })
+    Ok(Capture { entry: request.entry.clone(), guards, script, graphs, hints, stop, history, gpus: None })
 }
 
 /// The innermost frame that can be resumed, or its caller if it is only a library's wrapper around the trouble.
@@ -192,6 +215,6 @@ impl<'py> Tracer<'_, 'py> {
     fn describe_error(&self, error: &PyErr) -> String {
         let value = error.value(self.py).as_any();
         let message = value.getattr("args").and_then(|args| args.get_item(0)?.extract::<String>());
-        format!("{}: {}", self.class_name(value), message.unwrap_or_default())
+        format!("{}: {}", self.class_name(value), self.blanked(message.unwrap_or_default()))
     }
 }

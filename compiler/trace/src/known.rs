@@ -58,7 +58,7 @@ impl<'py> Known<'py> {
     pub fn new(py: Python<'py>) -> PyResult<Self> {
         let from = |module: &str, name: &str| py.import(module)?.getattr(name);
         let models = py.import("stoker._models")?;
-        py.import("stoker._replay")?;
+        py.import("stoker._shared")?;
         py.import("stoker._gradients")?;
         let mut special_functions = FxHashMap::default();
         for pair in from("stoker._special", "special_functions")?.call0()?.try_iter()? {

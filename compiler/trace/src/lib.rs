@@ -23,15 +23,16 @@ mod tensors;
 mod tracer;
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use pyo3::prelude::*;
 use stoker_ir::plan::{Entry, History};
 
 pub use attempt::trace;
 pub use breaks::{BREAK_CODES, BreakCode};
-pub use outside::history::merge_history;
+pub use outside::history::{history_of_arguments, is_out_of_date, merge_history};
+pub use outside::moment::Moment;
 
 type Obj<'py> = Bound<'py, PyAny>;
 
@@ -48,6 +49,12 @@ pub struct Request {
     pub history: History,
     /// Whether the graphs are to say which source line made each value.
     pub with_lines: bool,
+    /// The architectures of the process's GPUs, by which torch chooses operators.
+    pub gpus: Vec<u16>,
+    /// What the caller's thread got from calls that may answer each thread differently.
+    pub answers: Vec<stoker_guards::Answer>,
+    /// Set if the caller goes on before the trace ends.
+    pub moment: Arc<OnceLock<Moment>>,
     pub cancel: Arc<AtomicBool>,
 }
 

@@ -14,8 +14,8 @@ use crate::breaks::{self, BreakCode};
 use crate::frames::code::Code;
 use crate::frames::{Frame, Unwound};
 use crate::known::{Known, address};
-use crate::natives::ContextWrite;
 use crate::natives::callbacks::Callbacks;
+use crate::natives::{ContextWrite, Locks};
 use crate::outside::containers::Shadow;
 use crate::outside::journal::Journal;
 use crate::outside::reads::Reads;
@@ -143,10 +143,14 @@ pub struct Tracer<'a, 'py> {
     pub overrides: RefCell<Overrides<'py>>,
     pub gradients: RefCell<Gradients<'py>>,
     pub context_writes: RefCell<Vec<ContextWrite<'py>>>,
+    pub locks: RefCell<Locks<'py>>,
+    /// The profiler's ranges that have been entered and not left, each with its `__enter__`.
+    pub ranges: RefCell<Vec<(Obj<'py>, Obj<'py>)>>,
     /// The attention backends that the traced code has turned on or off, by name.
     pub attention_backends: RefCell<FxHashMap<String, bool>>,
     /// Some tensor shares memory with an array, which the recorder cannot see.
     pub shares_memory_with_numpy: Cell<bool>,
+    pub has_asked_about_gpus: Cell<bool>,
     /// Something has happened that a rerun in eager would repeat.
     pub committed: Cell<bool>,
     pub codes: RefCell<FxHashMap<usize, Rc<Code<'py>>>>,
@@ -192,8 +196,11 @@ impl<'a, 'py> Tracer<'a, 'py> {
             overrides: RefCell::default(),
             gradients: RefCell::default(),
             context_writes: RefCell::default(),
+            locks: RefCell::default(),
+            ranges: RefCell::default(),
             attention_backends: RefCell::default(),
             shares_memory_with_numpy: Cell::new(false),
+            has_asked_about_gpus: Cell::new(false),
             committed: Cell::new(false),
             codes: RefCell::default(),
             native_names: RefCell::default(),
@@ -231,7 +238,7 @@ impl<'a, 'py> Tracer<'a, 'py> {
 
     /// For an exception whose exact text only eager can give.
     pub fn raises(&self, detail: impl Into<String>) -> PyErr {
-        self.stop(Halt::Eager { code: breaks::RAISES, detail: detail.into() })
+        self.stop(Halt::Eager { code: breaks::RAISES, detail: self.blanked(detail.into()) })
     }
 
     pub fn fault(&self, detail: impl Into<String>) -> PyErr {

@@ -16,6 +16,10 @@ use crate::Obj;
 use crate::frame::RawFrame;
 use crate::layout::Ptr;
 
+unsafe extern "C" {
+    fn _PyEval_EvalFrameDefault(thread: *mut ffi::PyThreadState, frame: *mut _PyInterpreterFrame, throw: c_int) -> Ptr;
+}
+
 /// A frame that has its arguments, and has not run yet.
 pub struct Starting<'py> {
     pub function: Obj<'py>,
@@ -37,6 +41,8 @@ pub type Hook<'a, 'py> = &'a dyn Fn(Starting<'py>) -> Decision<'py>;
 
 thread_local! {
     static HOOK: Cell<Option<Hook<'static, 'static>>> = const { Cell::new(None) };
+    /// The frame that this thread last handed to the next evaluator, while that runs.
+    static HANDED_ON: Cell<*mut _PyInterpreterFrame> = const { Cell::new(std::ptr::null_mut()) };
 }
 
 /// How many threads have a hook, and what ran frames before the first did. Locked only under the GIL.
@@ -82,9 +88,13 @@ fn set(hook: Option<Hook<'static, 'static>>) -> Option<Hook<'static, 'static>> {
 }
 
 unsafe extern "C" fn evaluate(thread: *mut ffi::PyThreadState, frame: *mut _PyInterpreterFrame, throw: c_int) -> Ptr {
-    let next = INSTALLED.lock().ok().and_then(|installed| installed.1).expect("set before the hook is");
+    let next: _PyFrameEvalFunction = hand_on;
     // SAFETY: CPython hands over a frame, under the GIL.
     unsafe {
+        // Dynamo's hook and ours can each have been installed over the other, and would pass it back for ever.
+        if HANDED_ON.get() == frame {
+            return _PyEval_EvalFrameDefault(thread, frame, throw);
+        }
         let raw = frame.cast::<RawFrame>();
         let Some(hook) = HOOK.get().filter(|_| throw == 0 && RawFrame::is_new(raw)) else {
             return next(thread, frame, throw);
@@ -100,6 +110,15 @@ unsafe extern "C" fn evaluate(thread: *mut ffi::PyThreadState, frame: *mut _PyIn
             Err(_) => with_hook(Python::assume_attached(), None, || next(thread, frame, throw)),
         }
     }
+}
+
+unsafe extern "C" fn hand_on(thread: *mut ffi::PyThreadState, frame: *mut _PyInterpreterFrame, throw: c_int) -> Ptr {
+    let next = INSTALLED.lock().ok().and_then(|installed| installed.1).expect("set before the hook is");
+    let outer = HANDED_ON.replace(frame);
+    // SAFETY: these are the arguments that CPython gave.
+    let result = unsafe { next(thread, frame, throw) };
+    HANDED_ON.set(outer);
+    result
 }
 
 /// Frees a frame that will not run, and keeps any exception that is set.

@@ -19,6 +19,7 @@ mod native;
 mod resume;
 mod snippet;
 mod tables;
+mod text;
 #[cfg(Py_3_13)]
 mod watch;
 
@@ -28,6 +29,7 @@ pub use liveness::live_slots;
 pub use native::{is_permanent, native_name, type_name};
 pub use resume::Suspended;
 pub use snippet::{call_from, run_snippet};
+pub use text::copy_text;
 
 /// Any Python object.
 pub type Obj<'py> = pyo3::Bound<'py, pyo3::PyAny>;

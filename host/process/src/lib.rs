@@ -3,5 +3,6 @@
 mod environment;
 pub mod forks;
 pub mod pace;
+pub mod room;
 
 pub use environment::Environment;

@@ -14,8 +14,10 @@ use crate::forks;
 
 /// The longest that the program waits for the tracer at a time.
 const SLICE: Duration = Duration::from_micros(400);
-/// The tracer rests this many times as long as it worked, so it slows the program by at most one part in as many.
-const REST_RATIO: u32 = 7;
+/// At first the tracer rests this many times as long as it worked, so it slows the program by one part in as many.
+const FIRST_REST_RATIO: u32 = 7;
+/// From this age on it rests only as long as it worked, so that a long trace takes at most twice its own time.
+const HURRY_AFTER: Duration = Duration::from_millis(500);
 /// Work that could not be cut into slices is not made up for beyond this.
 const LONGEST_REST: Duration = Duration::from_millis(30);
 /// While a caller waits, other threads still get a turn this often.
@@ -30,6 +32,7 @@ static WAITING_CALLERS: AtomicUsize = AtomicUsize::new(0);
 thread_local! {
     /// When this thread's slice began, and its processor time then.
     static SLICE_START: Cell<(Instant, Duration)> = Cell::new(now());
+    static TRACE_START: Cell<Instant> = Cell::new(Instant::now());
     static OWN_WAITS: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -59,7 +62,12 @@ pub fn is_awaited() -> bool {
     WAITING_CALLERS.load(Relaxed) > 0
 }
 
-pub fn start_slice() {
+pub fn start_trace() {
+    TRACE_START.set(Instant::now());
+    start_slice();
+}
+
+fn start_slice() {
     SLICE_START.set(now());
 }
 
@@ -75,7 +83,8 @@ pub fn give_way(detached: impl FnOnce(fn())) {
 fn rest() {
     // Processor time leaves out what the tracer itself spent waiting for the GIL.
     let (start, processor_time) = now();
-    let owed = (processor_time.saturating_sub(SLICE_START.get().1) * REST_RATIO).min(LONGEST_REST);
+    let ratio = if TRACE_START.get().elapsed() < HURRY_AFTER { FIRST_REST_RATIO } else { 1 };
+    let owed = (processor_time.saturating_sub(SLICE_START.get().1) * ratio).min(LONGEST_REST);
     forks::resting(|| {
         sleep(HANDOVER);
         while let Some(left) = owed.checked_sub(start.elapsed()).filter(|_| !is_awaited()) {

@@ -177,6 +177,7 @@ impl Heap {
 pub struct Block {
     data: NonNull<u8>,
     layout: Layout,
+    is_reported: bool,
 }
 
 // SAFETY: a block is only an owned address.
@@ -191,7 +192,11 @@ impl Block {
         let recycled = if bytes >= SMALLEST { Heap::get().and_then(|heap| heap.allocate(bytes)) } else { None };
         // SAFETY: the layout is not empty.
         let data = recycled.or_else(|| NonNull::new(unsafe { std::alloc::alloc(layout) }))?;
-        Some(Block { data, layout })
+        let is_reported = crate::profiler::watches_memory();
+        if is_reported {
+            crate::profiler::report(data.as_ptr(), layout.size() as isize);
+        }
+        Some(Block { data, layout, is_reported })
     }
 
     pub fn data(&self) -> *mut u8 {
@@ -205,6 +210,9 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
+        if self.is_reported {
+            crate::profiler::report(self.data(), -(self.bytes() as isize));
+        }
         match Heap::existing().filter(|heap| heap.holds(self.data())) {
             Some(heap) => heap.free(self.data()),
             // SAFETY: `new` allocated it with this layout.

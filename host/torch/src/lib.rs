@@ -10,6 +10,7 @@ mod heap;
 mod history;
 mod layout;
 mod limits;
+mod profiler;
 mod random;
 mod recycle;
 mod state;
@@ -33,3 +34,4 @@ pub use torch::{Torch, UnknownTorch};
 
 /// Any Python object.
 pub type Obj<'py> = pyo3::Bound<'py, pyo3::PyAny>;
+pub use threads::watch_forks;

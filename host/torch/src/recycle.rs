@@ -42,6 +42,8 @@ fn original() -> &'static Original {
 unsafe extern "C-unwind" fn allocate(_this: *const c_void, bytes: usize) -> DataPtr {
     if bytes >= SMALLEST
         && ACTIVE.get()
+        // The original reports to the profiler.
+        && !crate::profiler::watches_memory()
         && let Some(data) = Heap::existing().and_then(|heap| heap.allocate(bytes))
     {
         return DataPtr { data: data.as_ptr(), deleter: Some(delete), context: data.as_ptr(), device: [CPU, -1] };

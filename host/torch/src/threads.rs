@@ -11,13 +11,27 @@ use crate::symbols::Loaded;
 /// libgomp's pool does not survive a fork, and a child that uses it can hang.
 static FORKED: AtomicBool = AtomicBool::new(false);
 
-pub(crate) fn watch_forks() {
+/// Call it as soon as torch is loaded.
+pub fn watch_forks() {
     extern "C" fn in_child() {
         FORKED.store(true, Ordering::Relaxed);
     }
     static WATCH: Once = Once::new();
-    // SAFETY: the handler only stores to an atomic.
-    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    WATCH.call_once(|| {
+        FORKED.store(has_inherited_torch().unwrap_or(false), Ordering::Relaxed);
+        // SAFETY: the handler only stores to an atomic.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    });
+}
+
+/// Whether this process was forked, before we were loaded, from one that had loaded torch.
+fn has_inherited_torch() -> Option<bool> {
+    const FORKED_WITHOUT_EXEC: u32 = 0x40;
+    let stat = std::fs::read_to_string("/proc/self/stat").ok()?;
+    let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+    let (parent, flags) = (fields.get(1)?, fields.get(6)?.parse::<u32>().ok()?);
+    let maps = || std::fs::read_to_string(format!("/proc/{parent}/maps"));
+    Some(flags & FORKED_WITHOUT_EXEC != 0 && maps().ok()?.contains("libtorch_cpu"))
 }
 
 struct Job<'a> {

@@ -79,7 +79,7 @@ fn compiler(settings: &Settings) -> Check {
     match compiler.probe(target, &mut || true) {
         Ok(()) => Check::good("compiler", format!("`{}` builds for {target:?}", compiler.name())),
         Err(error) => {
-            Check::bad("compiler", error, "Install gcc or clang, or set CC. Until then kernels are interpreted.")
+            Check::bad("compiler", &error, &format!("{}. Until then kernels are interpreted.", error.advice()))
         }
     }
 }

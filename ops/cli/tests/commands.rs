@@ -3,11 +3,13 @@
 mod common;
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
-use common::{SECRET, free_port, stoker};
+use common::{Fleet, SECRET, free_port, stoker};
 use serde_json::{Value, json};
 use stoker_config::Settings;
 use stoker_storage::{Cache, Library, Warnings};
@@ -127,4 +129,44 @@ fn doctor_says_how_to_fix_each_part_and_shows_no_secret() {
     let (status, output) = run(home.path(), "doctor --json", &variables);
     assert_eq!(statuses(&serde_json::from_str(&output).unwrap()), ["ok", "problem", "problem", "problem", "problem"]);
     assert!(status == 1 && !output.contains("hunter2") && !output.contains(SECRET), "{output}");
+}
+
+#[test]
+fn doctor_does_not_blame_the_compiler_for_a_temporary_folder() {
+    let (status, output) = run(tempdir().unwrap().path(), "doctor", &[("TMPDIR", "/dev/null/nowhere")]);
+    assert!(status == 1 && output.contains("Set TMPDIR") && !output.contains("gcc"), "{output}");
+}
+
+#[test]
+fn doctor_reads_what_a_collector_answers() {
+    let partial = b"\x0a\x0b\x08\x02\x12\x07too old";
+    for (kind, body, finding) in [
+        ("text/html; charset=utf-8", &b"<!doctype html>"[..], "answers with a web page"),
+        ("application/x-protobuf", partial, "rejected 2 of what it was sent: too old"),
+        ("application/x-protobuf", b"", "takes spans"),
+    ] {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let collector = std::thread::spawn(move || {
+            let (mut stream, _) = listener.accept().unwrap();
+            BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
+            write!(stream, "HTTP/1.1 200 OK\r\ncontent-type: {kind}\r\ncontent-length: {}\r\n\r\n", body.len())
+                .unwrap();
+            stream.write_all(body).unwrap();
+        });
+        let (_, output) = run(tempdir().unwrap().path(), "doctor", &[("OTEL_EXPORTER_OTLP_ENDPOINT", &endpoint)]);
+        assert!(output.contains(finding), "{output}");
+        collector.join().unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn a_full_server_is_not_taken_for_one_with_no_worker() {
+    let mut fleet = Fleet::start();
+    fleet.server = None;
+    fleet.start_server(&["--maxmemory", "1", "--maxmemory-policy", "noeviction"]);
+    let (_, output) =
+        run(fleet.home.path(), "doctor", &[("STOKER_QUEUE_URL", &fleet.url()), ("STOKER_SECRET", SECRET)]);
+    assert!(output.contains("maxmemory") && !output.contains("no worker"), "{output}");
 }

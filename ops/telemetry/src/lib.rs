@@ -35,7 +35,7 @@ pub fn probe(limit: Duration) -> Result<Option<String>, String> {
     let Some(link) = Link::new(Signal::Traces, Some(limit), report)? else { return Ok(None) };
     let origin = link.origin.clone();
     let sent = futures_executor::block_on(link.for_spans()?.export(Vec::new()));
-    sent.map(|()| Some(origin)).map_err(|cause| reported.try_recv().unwrap_or_else(|_| cause.to_string()))
+    reported.try_recv().map_or_else(|_| sent.map(|()| Some(origin)).map_err(|cause| cause.to_string()), Err)
 }
 
 pub struct Telemetry {

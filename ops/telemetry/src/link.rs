@@ -9,7 +9,10 @@ use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
 use opentelemetry_otlp::{
     ExporterBuildError, MetricExporter, OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, RetryPolicy, SpanExporter, WithHttpConfig,
 };
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
+use prost::Message;
 use reqwest::blocking::Client;
+use reqwest::header::CONTENT_TYPE;
 use reqwest::{StatusCode, Url};
 
 use crate::signal::Signal;
@@ -67,13 +70,27 @@ impl HttpClient for Link {
         let problem = match reply.as_ref().map(Response::status) {
             // A collector such as Jaeger takes spans alone.
             Ok(StatusCode::NOT_FOUND) if self.signal == Signal::Metrics => return reply,
-            Ok(status) if status.is_success() => return reply,
+            Ok(status) if status.is_success() => match reply.as_ref().ok().and_then(complaint) {
+                Some(complaint) => complaint,
+                None => return reply,
+            },
             Ok(status) => format!("answers {status}"),
             Err(cause) => format!("cannot be reached: {}", innermost(cause.as_ref())),
         };
         (self.report)(format!("the collector at {} {problem}", self.origin));
         reply
     }
+}
+
+/// What is wrong with an answer whose status says that all is well.
+fn complaint(reply: &Response<Bytes>) -> Option<String> {
+    if reply.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/html")) {
+        return Some("answers with a web page. Jaeger takes spans on port 4318, and shows them on 16686".to_owned());
+    }
+    // The answer to metrics has the same fields.
+    let partial = ExportTraceServiceResponse::decode(&reply.body()[..]).ok()?.partial_success?;
+    let reason: String = partial.error_message.chars().take(200).collect();
+    (partial.rejected_spans > 0).then(|| format!("rejected {} of what it was sent: {reason}", partial.rejected_spans))
 }
 
 impl fmt::Debug for Link {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from stoker._models.base import native, refuse
+from stoker._models.base import model, native, refuse
 
 
 def run_forward(function: Any, base: Any, context_class: Any, needs_input_grad: Any, inputs: Any) -> Any:
@@ -108,3 +108,11 @@ def dispatch(torch: Any, tensors: list[Any], steps: list[Any], result: Any) -> A
 def call_region(torch: Any, function: Any, /, *args: Any, **keywords: Any) -> Any:
     """`nested_compile_region` saves compiling equal layers twice, as sharing equal kernels already does."""
     return function(*args, **keywords)
+
+
+@model("torch._C._VariableFunctionsClass._nested_tensor_from_mask_left_aligned")
+def is_padded_on_the_right(_source: Any, kept: Any) -> bool:
+    """Checked in the graph, as an assertion is. Any other batch is left to eager."""
+    if (kept[:, 1:] > kept[:, :-1]).any():
+        raise ValueError("a sequence is padded on the left")
+    return True

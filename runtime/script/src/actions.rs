@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use pyo3::exceptions::PyValueError;
-use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::{ffi, intern};
 use stoker_cpython::{Obj, call_from};
 use stoker_guards::to_python;
 use stoker_ir::Bindings;
@@ -33,6 +33,16 @@ pub(crate) fn constant(py: Python<'_>, action: &Action) -> PyResult<Option<Py<Py
     Ok(Some(constant.unbind()))
 }
 
+/// A lock of the program's, which is released when this is dropped.
+struct Held<'py>(Obj<'py>);
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        // This fails only if the program has released it from another thread.
+        let _ = self.0.call_method0(intern!(self.0.py(), "release"));
+    }
+}
+
 /// One run of a script.
 pub(crate) struct Run<'py> {
     py: Python<'py>,
@@ -40,6 +50,7 @@ pub(crate) struct Run<'py> {
     /// In the order of the script's `Found` actions.
     found: std::vec::IntoIter<Obj<'py>>,
     bindings: Bindings,
+    held: Vec<Held<'py>>,
     pub committed: bool,
     /// Runs the graphs in place of their schedules.
     pub backend: Option<Obj<'py>>,
@@ -48,7 +59,15 @@ pub(crate) struct Run<'py> {
 impl<'py> Run<'py> {
     pub fn new(py: Python<'py>, vars: u32, found: stoker_guards::Match<'py>) -> Run<'py> {
         let vars = vec![None; vars as usize];
-        Run { py, vars, found: found.found.into_iter(), bindings: found.bindings, committed: false, backend: None }
+        Run {
+            py,
+            vars,
+            found: found.found.into_iter(),
+            bindings: found.bindings,
+            held: Vec::new(),
+            committed: false,
+            backend: None,
+        }
     }
 
     pub fn get(&self, var: Var) -> Result<&Obj<'py>, RunError> {
@@ -85,7 +104,18 @@ impl<'py> Run<'py> {
             Action::Require(condition) if !self.get(*condition)?.is_truthy().map_err(RunError::Raise)? => {
                 return Err(RunError::Retry);
             }
-            Action::Require(_) | Action::Label(_) => {}
+            Action::Recheck(untouched) if !self.committed && !self.get(*untouched)?.is(PyBool::new(self.py, true)) => {
+                return Err(RunError::Retry);
+            }
+            Action::Require(_) | Action::Recheck(_) | Action::Label(_) => {}
+            Action::Hold(lock) => {
+                let lock = self.get(*lock)?.clone();
+                let taken = lock.call_method1(intern!(self.py, "acquire"), (self.committed,));
+                if !taken.and_then(|taken| taken.is_truthy()).map_err(RunError::Raise)? {
+                    return Err(RunError::Retry);
+                }
+                self.held.push(Held(lock));
+            }
             Action::Jump { to, unless: Some(condition) } => {
                 return Ok((!self.get(*condition)?.is_truthy().map_err(RunError::Raise)?).then_some(*to));
             }

@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Once};
 
 use stoker_codegen::cuda::Geometry;
 use stoker_cuda::{Function, Module};
@@ -25,6 +25,8 @@ pub enum LoadError {
     Loader(String),
     #[error("the machine code has no kernel named {0}")]
     Missing(String),
+    #[error("the C compiler has changed what arithmetic means, as -ffast-math does")]
+    Inexact,
 }
 
 /// A loaded shared library of kernels.
@@ -47,6 +49,7 @@ fn unique_path(file: &File) -> CString {
 impl Library {
     /// Loads from memory, so the bytes that were checked are the bytes that run.
     pub fn load(bytes: &[u8]) -> Result<Arc<Library>, LoadError> {
+        static LIBM: Once = Once::new();
         // SAFETY: the name ends in a zero.
         let descriptor = unsafe { libc::memfd_create(c"stoker-kernels".as_ptr(), libc::MFD_CLOEXEC) };
         if descriptor < 0 {
@@ -55,11 +58,31 @@ impl Library {
         // SAFETY: the descriptor is new, and nothing else owns it.
         let mut file = unsafe { File::from_raw_fd(descriptor) };
         file.write_all(bytes)?;
+        // Kernels name no version of its functions, and so cannot name it either.
+        // SAFETY: the process has loaded it already, and this only makes its names visible.
+        LIBM.call_once(|| _ = unsafe { libc::dlopen(c"libm.so.6".as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) });
         // SAFETY: kernel libraries have no constructors.
         let handle = unsafe { libc::dlopen(unique_path(&file).as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
         // SAFETY: a failed `dlopen` leaves a message for this thread.
         let reason = || LoadError::Loader(unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy().into_owned());
-        Ok(Arc::new(Library(NonNull::new(handle).ok_or_else(reason)?)))
+        let library = Library(NonNull::new(handle).ok_or_else(reason)?);
+        library.probe().map(|()| Arc::new(library))
+    }
+
+    /// Runs `compiler/codegen/src/c/probe.c`.
+    fn probe(&self) -> Result<(), LoadError> {
+        type Probe = unsafe extern "C" fn(*const f32) -> i32;
+        let operands = [0.75, f32::NAN, -0.0, 1.0 + 1.0 / 4096.0, 3.0];
+        // SAFETY: the library is open, and this is the function's signature.
+        let faults = unsafe {
+            let probe = libc::dlsym(self.0.as_ptr(), c"stoker_probe".as_ptr());
+            std::mem::transmute::<*mut c_void, Option<Probe>>(probe).map(|probe| probe(operands.as_ptr()))
+        };
+        match faults {
+            Some(0) => Ok(()),
+            Some(_) => Err(LoadError::Inexact),
+            None => Err(LoadError::Missing("stoker_probe".to_owned())),
+        }
     }
 }
 
@@ -84,7 +107,7 @@ impl KernelCode {
     pub fn native(library: &Arc<Library>, symbol: &str) -> Result<KernelCode, LoadError> {
         let missing = || LoadError::Missing(symbol.to_owned());
         let name = CString::new(symbol).map_err(|_| missing())?;
-        // SAFETY: the library is open, and all that it exports are kernels.
+        // SAFETY: the library is open, and a kernel's symbol has this signature.
         let entry = unsafe {
             std::mem::transmute::<*mut c_void, Option<Entry>>(libc::dlsym(library.0.as_ptr(), name.as_ptr()))
         };

@@ -1,5 +1,7 @@
 //! The shared tier: the same records as on disk, signed, under keys with a lifetime on a Valkey or Redis server.
 
+#[cfg(feature = "tls")]
+mod identity;
 mod impatient;
 mod server;
 mod signer;

@@ -59,6 +59,8 @@ impl Server {
                  password written as %2F %3F %23 ({cause})"
             ))
         })?;
+        #[cfg(feature = "tls")]
+        let client = super::identity::present(client, settings).map_err(ServerError)?;
         let signer = Signer::new(secret);
         let namespace = format!("stoker:{FORMAT}:{}", &hex(&signer.tag("namespace", &[]))[..16]);
         Ok(Some(Self { client, signer, namespace, links: Mutex::default(), warnings }))

@@ -52,5 +52,10 @@ fn failure_key(server: &Server, kernel: &Digest) -> String {
 
 /// Whether a worker with our secret and our release builds for this target.
 pub fn has_worker(server: &Server, target: Target) -> Result<bool, ServerError> {
-    Ok(server.get_signed(&[Lane::new(server, target).alive], None)?.iter().any(Option::is_some))
+    let is_alive = server.get_signed(&[Lane::new(server, target).alive], None)?.iter().any(Option::is_some);
+    if !is_alive {
+        // A worker cannot show itself on a server that takes no writes, as a full one does. This gets its reason.
+        server.query::<()>(redis::pipe().cmd("SET").arg(server.key("writable", "")).arg(1).arg("EX").arg(1))?;
+    }
+    Ok(is_alive)
 }

@@ -69,18 +69,16 @@ pub fn record<'py>(
         view_targets.push((*output, view));
     }
 
-    let first_node = session.tape().start_backward();
     let recorded = {
         let _plain = session.torch.with_grad(false);
-        plan.into_parts(this, nodes.list, &memory_of(session, results), view_targets)
+        plan.into_backward(this, nodes.list, &memory_of(session, results), view_targets)
     };
     session.tape().in_backward = false;
-    let (parts, views) = recorded.map_err(|failure| match failure {
+    recorded.map(Some).map_err(|failure| match failure {
         Failure::Fault(_) => failure,
         // Eager would raise only once the backward is asked for.
         _ => Failure::Unsupported(format!("the backward cannot be recorded: {failure}")),
-    })?;
-    Ok(Some(Backward { first_node, parts, views }))
+    })
 }
 
 fn untraceable_view() -> Failure {
@@ -154,13 +152,14 @@ impl Plan {
         Ok(())
     }
 
-    fn into_parts<'py>(
+    fn into_backward<'py>(
         self,
         this: &Bound<'py, Session>,
         mut nodes: Vec<Node<'py>>,
         memory: &FxHashMap<StorageId, Base>,
         views: Vec<(usize, Target)>,
-    ) -> Result<(Vec<Part>, Vec<(usize, Edge)>), Failure> {
+    ) -> Result<Backward, Failure> {
+        let first_node = this.get().tape().start_backward();
         let (roots, outlets) = (partition::roots(&self.sketches), partition::used_results(&self.sketches));
         let mut groups = vec![Vec::new(); nodes.len()];
         roots.iter().enumerate().for_each(|(node, root)| groups[*root].push(node));
@@ -216,7 +215,8 @@ impl Plan {
             });
         }
         parts.reverse();
-        Ok((parts, views.into_iter().map(|(output, target)| (output, edge(target))).collect()))
+        let views = views.into_iter().map(|(output, target)| (output, edge(target))).collect();
+        Ok(Backward { first_node, parts, views })
     }
 }
 

@@ -1,8 +1,8 @@
 //! What each instruction does.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyInt, PyList, PySet, PySlice, PyString, PyTuple};
-use stoker_cpython::instr::{Conversion, Instr, Test};
+use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PySet, PySlice, PyString, PyTuple};
+use stoker_cpython::instr::{BinaryOp, Conversion, Instr, Test};
 use stoker_ir::guard::Access;
 
 use super::generator::Resumed;
@@ -105,7 +105,18 @@ impl<'py> Tracer<'_, 'py> {
             Instr::Unary(op) => Some(self.unary(op, &frame.pop())?),
             Instr::Binary { op, in_place } => {
                 let (right, left) = (frame.pop(), frame.pop());
-                Some(self.binary(op, in_place, &left, &right)?)
+                let result = self.binary(op, in_place, &left, &right)?;
+                let is_local = matches!(code.decoded.instrs[next as usize].instr, Instr::StoreLocal(_));
+                let is_number = |value: &Obj<'py>| {
+                    value.is_exact_instance_of::<PyInt>()
+                        || value.is_exact_instance_of::<PyFloat>()
+                        || self.is_symbolic_number(value)
+                };
+                if in_place && !is_local && matches!(op, BinaryOp::Add | BinaryOp::Subtract) {
+                    let is_sum = is_number(&left) && is_number(&result);
+                    self.journal.borrow_mut().shared.latest_sum = is_sum.then(|| result.clone());
+                }
+                Some(result)
             }
             Instr::Compare(op) => {
                 let (right, left) = (frame.pop(), frame.pop());
@@ -136,7 +147,7 @@ impl<'py> Tracer<'_, 'py> {
             }
             Instr::ListAppend(depth) => {
                 let item = frame.pop();
-                self.list_append(&frame.peek(depth), &item).map(|()| None)?
+                self.append(&frame.peek(depth), &item).map(|()| None)?
             }
             Instr::ListExtend(depth) => self.add_to_display(frame, depth, 1, "extend")?,
             Instr::SetAdd(depth) => self.add_to_display(frame, depth, 1, "add")?,

@@ -9,6 +9,7 @@ use super::NativeCall;
 use super::callbacks::Answer;
 use super::signatures::{Signature, Use};
 use crate::known::has_type;
+use crate::outside::texts::is_text;
 use crate::protocols::attributes::raw_instance_dict;
 use crate::protocols::raw_class_attr;
 use crate::tracer::{Args, Note, Tracer};
@@ -40,6 +41,9 @@ impl<'py> Tracer<'_, 'py> {
         let fails_half_way = || self.unsupported(breaks::SIDE_EFFECT, format!("{} fails half way", call.method));
         for (position, value) in call.args.positional.iter().enumerate() {
             let usage = signature.positional(position);
+            if matches!(call.owner, "math" | "cmath" | "builtins.reversed") {
+                self.refuse_overridden_contents(value)?;
+            }
             // A container that is extended by itself must see that it is the same one, or it never ends.
             let is_receiver = position > 0 && usage == Use::Iterable && value.is(&call.args.positional[0]);
             has_drained |= usage == Use::Keys && self.special(value, "__next__")?.is_some();
@@ -84,6 +88,10 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn prepare(&self, usage: Use, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        if usage != Use::Held {
+            self.look_at(value);
+            self.refuse_long_tuple(value)?;
+        }
         match usage {
             Use::Held => Ok(value.clone()),
             Use::Plain => self.plain(value),
@@ -123,6 +131,21 @@ impl<'py> Tracer<'_, 'py> {
             Use::Predicate | Use::PredicateOrNone => self.callback(value, Answer::Truth),
             Use::PlainCallback => self.callback(value, Answer::Plain),
         }
+    }
+
+    /// C code may read a subclass of a builtin with or without its methods, so these must be the builtin's own.
+    pub fn refuse_overridden_contents(&self, value: &Obj<'py>) -> PyResult<()> {
+        let class = value.get_type();
+        let is_builtin = is_scalar(value) || value.is_instance_of::<PyTuple>() || self.is_container(value);
+        if !is_builtin || self.native_name(&class).is_some() {
+            return Ok(());
+        }
+        for name in ["__iter__", "__len__", "__getitem__", "__float__", "__int__", "__index__"] {
+            if self.class_attr(&class, name)?.is_some_and(|method| self.native_name(&method).is_none()) {
+                return Err(self.opaque(value));
+            }
+        }
+        Ok(())
     }
 
     pub fn opaque(&self, value: &Obj<'py>) -> PyErr {
@@ -175,7 +198,7 @@ impl<'py> Tracer<'_, 'py> {
                 return Ok(copies(contents.clone())?.map(|_| contents));
             }
             _ if stoker_guards::literal_of(value).is_some() => {
-                return self.pin_if_id(value).map(|()| Some(value.clone()));
+                return self.pin_if_id(value).map(|()| Some(self.look_at(value)));
             }
             "builtins.bytearray" if readable => Some(value.clone()),
             name if PLAIN_TYPES.contains(&name) && readable => return Ok(Some(value.clone())),
@@ -202,6 +225,7 @@ impl<'py> Tracer<'_, 'py> {
             if let Some(path) = self.outside(value) {
                 self.pin(self.reading_method(path, "__getnewargs__", Vec::new())).ok_or_else(|| self.opaque(value))?;
             }
+            self.look_at(value);
             return Ok(value.clone());
         }
         if value.is_exact_instance_of::<PySlice>() || value.is_exact_instance_of::<PyTuple>() {
@@ -244,9 +268,10 @@ impl<'py> Tracer<'_, 'py> {
     /// Where `__hash__` or `__eq__` is written in Python, it is interpreted first. That guards what it reads
     /// and shows that it changes nothing, so the container can then be allowed to call it.
     pub fn key(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
-        if value.is_exact_instance_of::<PyString>() {
-            return Ok(value.clone());
+        if is_text(value) {
+            return Ok(self.look_at(value));
         }
+        self.refuse_long_tuple(value)?;
         let value = self.concrete(value)?;
         if value.is_exact_instance_of::<PyInt>() {
             return self.note_int_key(&value).map(|()| value);

@@ -10,6 +10,7 @@ use super::NativeCall;
 use super::callbacks::Super;
 use crate::known::has_type;
 use crate::outside::journal::Callee;
+use crate::outside::texts::is_text;
 use crate::protocols::binary_named;
 use crate::tracer::{Args, Note, Tracer};
 use crate::{Obj, breaks};
@@ -17,9 +18,8 @@ use crate::{Obj, breaks};
 impl<'py> Tracer<'_, 'py> {
     pub(super) fn builtin_intrinsic(&self, call: &NativeCall<'_, 'py>) -> PyResult<Option<Obj<'py>>> {
         match (call.owner, call.method) {
-            ("builtins", "print") | ("_warnings", "warn") => {
-                return self.replay_report(call.callee, call.args).map(Some);
-            }
+            ("builtins", "print") => return self.replay_report(call.callee, call.args).map(Some),
+            ("_warnings", "warn") => return self.replay_warning(call.callee, call.args).map(Some),
             ("functools.partial", "__new__") => return self.flatten_partial(call),
             _ => {}
         }
@@ -114,6 +114,23 @@ impl<'py> Tracer<'_, 'py> {
         Some((function.clone(), *line, beyond))
     }
 
+    /// A warning that a filter turns into an error must be raised in its place, so then eager runs the call.
+    fn replay_warning(&self, callee: &Obj<'py>, args: &Args<'py>) -> PyResult<Obj<'py>> {
+        let argument = |position: usize, name: &str| {
+            let by_name = args.keywords.iter().find(|(own, _)| own == name).map(|(_, value)| value);
+            args.positional.get(position).or(by_name).cloned().unwrap_or_else(|| self.none())
+        };
+        let category = match argument(0, "message") {
+            warning if warning.is_instance_of::<PyWarning>() => self.type_of(&warning)?,
+            _ => argument(1, "category"),
+        };
+        if !category.is_none() && !category.is_instance_of::<PyType>() {
+            return Err(self.raises("TypeError: the category of a warning must be a class"));
+        }
+        self.require(Callee::Global("stoker._replay", "only_warns"), &Args::of(&[&category]))?;
+        self.replay_report(callee, args)
+    }
+
     /// Leaves a call that only reports something, as `print` does, until the graph has run.
     pub(super) fn replay_report(&self, callee: &Obj<'py>, args: &Args<'py>) -> PyResult<Obj<'py>> {
         if self.open_context_token().is_some() {
@@ -126,10 +143,11 @@ impl<'py> Tracer<'_, 'py> {
         }
         // What is printed must be as it is now. Streams, loggers and warning classes are only passed along.
         let unchanging = |value: &Obj<'py>| Ok(self.is_symbolic_number(value).then(|| value.clone()));
-        let snapshot = |value: &Obj<'py>| match self.plain_copy(value, 0, &unchanging)? {
-            Some(copy) => Ok(copy),
-            None if value.is_instance_of::<PyType>() || value.is_instance_of::<PyWarning>() => Ok(value.clone()),
-            None => Err(self.opaque(value)),
+        let snapshot = |value: &Obj<'py>| {
+            if is_text(value) || value.is_instance_of::<PyType>() || value.is_instance_of::<PyWarning>() {
+                return Ok(value.clone());
+            }
+            self.plain_copy(value, 0, &unchanging)?.ok_or_else(|| self.opaque(value))
         };
         let is_method = has_type(callee, &self.known.function);
         let mut kept = Args::default();

@@ -25,7 +25,7 @@ impl<'py> Tracer<'_, 'py> {
         let (is_dict, is_list) = (receiver.is_instance_of::<PyDict>(), receiver.is_instance_of::<PyList>());
         Ok(Some(match (call.method, rest) {
             ("__len__", []) => self.int(self.container_len(receiver)?),
-            ("append", [item]) if is_list => self.list_append(receiver, item).map(|()| self.none())?,
+            ("append", [item]) if is_list => self.append(receiver, item).map(|()| self.none())?,
             ("__setitem__", [slice, items]) if is_list && slice.is_instance_of::<PySlice>() => {
                 let slice = self.index(slice)?;
                 // Bad bounds raise before any item is taken.

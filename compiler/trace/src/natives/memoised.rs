@@ -10,13 +10,14 @@ use stoker_ir::guard::{Access, Check};
 use stoker_record::Symbolic;
 
 use crate::outside::journal::Callee;
+use crate::protocols::raw_class_attr;
 use crate::tracer::{Args, Note, Tracer};
 use crate::{Obj, breaks};
 
 impl<'py> Tracer<'_, 'py> {
     pub(super) fn call_memoised(&self, cache: &Obj<'py>, args: Args<'py>) -> PyResult<Obj<'py>> {
         let path = self.outside(cache).ok_or_else(|| self.opaque(cache))?;
-        let literals = args.positional.iter().map(literal_of).collect::<Option<Vec<_>>>();
+        let literals = args.positional.iter().map(|arg| self.literal(arg)).collect::<Option<Vec<_>>>();
         let entry = literals.filter(|_| args.keywords.is_empty()).map(|literals| Access::Call(path, literals));
         let body = self.get_attr(cache, "__wrapped__")?;
         let held = if entry.is_some() { self.held_by(cache, &args)? } else { None };
@@ -51,8 +52,13 @@ impl<'py> Tracer<'_, 'py> {
         let result = match entry {
             // Only the cache has the very object that other calls get.
             Some(entry) => return self.read_existing(entry),
-            None if args.values().all(|value| self.exists_at_entry(value)) => self.confirm(cache, &args, result)?,
-            None => result,
+            None if args.values().all(|value| self.can_be_made_at_entry(value, 0)) => {
+                self.confirm(cache, &args, result)?
+            }
+            None if args.values().any(|value| self.is_new_key(value)) => result,
+            None => {
+                return Err(self.unsupported(breaks::SIDE_EFFECT, "a cache's key is known only once the graph has run"));
+            }
         };
         if self.is_container(&result) && self.origin(&result).is_none() {
             self.add_note(&result, Note::Memoised);
@@ -68,6 +74,9 @@ impl<'py> Tracer<'_, 'py> {
         }
         let expected = Some(&answer).filter(|answer| self.exists_at_entry(answer));
         let expected = self.tuple(expected.cloned().as_slice())?;
+        if self.has_drawn() {
+            return Err(self.unsupported(breaks::SIDE_EFFECT, "a cache is asked after a random number was drawn"));
+        }
         self.require(Callee::Global("stoker._replay", "answers"), &args.clone().after(cache).after(&expected))?;
         Ok(answer)
     }
@@ -75,6 +84,32 @@ impl<'py> Tracer<'_, 'py> {
     /// What the cache holds already. Its body never runs.
     fn held_by(&self, cache: &Obj<'py>, args: &Args<'py>) -> PyResult<Option<Obj<'py>>> {
         Ok(args.clone().after(cache).apply(&self.known.remembered)?.get_item(0).ok())
+    }
+
+    /// Whether no cache can hold this key, since part of it is new and equal only to itself.
+    fn is_new_key(&self, key: &Obj<'py>) -> bool {
+        if let Ok(items) = key.cast::<PyTuple>() {
+            return items.iter().any(|item| self.is_new_key(&item));
+        }
+        self.origin(key).is_none() && (self.is_tensor(key) || self.is_hashed_by_identity(key))
+    }
+
+    fn is_hashed_by_identity(&self, value: &Obj<'py>) -> bool {
+        let hash = raw_class_attr(&value.get_type(), "__hash__").and_then(|hash| self.native_name(&hash));
+        hash.as_deref() == Some("builtins.object.__hash__") && self.recorder.symbolic(value).is_none()
+    }
+
+    /// Whether the script can make an equal key before its first graph.
+    fn can_be_made_at_entry(&self, key: &Obj<'py>, depth: usize) -> bool {
+        const DEEPEST: usize = 8;
+        if self.exists_at_entry(key) || self.native_name(key).is_some() {
+            return true;
+        }
+        if depth == DEEPEST || self.is_new_key(key) || self.recorder.symbolic(key).is_some() {
+            return false;
+        }
+        let parts = self.py.import("gc").and_then(|gc| gc.call_method1("get_referents", (key,))?.extract());
+        parts.is_ok_and(|parts: Vec<Obj<'py>>| parts.iter().all(|part| self.can_be_made_at_entry(part, depth + 1)))
     }
 
     /// Whether the script can make this value before its first graph.

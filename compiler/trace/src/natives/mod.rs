@@ -12,6 +12,7 @@ mod builtins;
 pub mod callbacks;
 mod context_variables;
 mod dicts;
+mod locks;
 mod memoised;
 pub mod numpy;
 mod objects;
@@ -24,6 +25,7 @@ use pyo3::types::PyType;
 
 pub use self::arguments::is_scalar;
 pub use self::context_variables::ContextWrite;
+pub use self::locks::Locks;
 use crate::tracer::{Args, Tracer};
 use crate::{Obj, breaks};
 
@@ -54,10 +56,13 @@ impl<'py> Tracer<'_, 'py> {
         }
         let call = NativeCall { owner, method, callee, args: &args };
         for family in [
+            Self::text_intrinsic,
+            Self::sequence_intrinsic,
             Self::dict_intrinsic,
             Self::object_intrinsic,
             Self::builtin_intrinsic,
             Self::context_intrinsic,
+            Self::lock_intrinsic,
             Self::torch_intrinsic,
         ] {
             if let Some(result) = family(self, &call)? {

@@ -69,6 +69,13 @@ impl<'py> Tracer<'_, 'py> {
                 self.is_plain_instance(value, receiver)?
                     || self.is_virtual_subclass(&self.type_of(value)?, receiver)?,
             ),
+            ("builtins.type", "__subclasses__", []) => match self.locate(receiver)? {
+                Some(class) => {
+                    let listed = self.read_existing(self.reading_method(class, "__subclasses__", Vec::new()))?;
+                    self.list(&self.collect(&listed)?)?
+                }
+                None => return Ok(None),
+            },
             ("_random.Random", "random", []) => self.draw(call.callee, call.args, false)?,
             // An object that the trace made is left out, since the interpreter keeps it alive for too long.
             ("weakref.ReferenceType", "__new__", [target, callback @ ..])

@@ -38,6 +38,7 @@ impl<'py> Tracer<'_, 'py> {
     ) -> PyResult<Obj<'py>> {
         match (treatment, args.positional.as_slice()) {
             ("true", _) => Ok(self.boolean(true)),
+            ("compiling", _) => Ok(self.boolean(!self.is_called_by_a_layer()?)),
             ("false", _) => Ok(self.boolean(false)),
             ("break", _) => Err(self.unsupported(breaks::DISABLED, function.getattr("__qualname__")?.to_string())),
             ("nothing", _) => Ok(self.none()),
@@ -55,6 +56,10 @@ impl<'py> Tracer<'_, 'py> {
             ("checkpoint", _) => self.call_checkpoint(function, args),
             ("report", _) => self.replay_report(function, &args),
             ("pure", _) => self.call_pure(function, &args),
+            ("gpu_query", _) => {
+                self.has_asked_about_gpus.set(true);
+                self.call_pure(function, &args)
+            }
             ("import", [name]) => self.import_module(&self.attribute_name(name)?),
             ("import", [name, package]) => {
                 let resolve = self.py.import("importlib.util")?.getattr("resolve_name")?;
@@ -74,6 +79,13 @@ impl<'py> Tracer<'_, 'py> {
             }
             _ => self.call_treated_by_torch(treatment, function, args, resumable),
         }
+    }
+
+    /// torch's own layers take other paths for its compiler, on which their results differ from eager's.
+    fn is_called_by_a_layer(&self) -> PyResult<bool> {
+        let Some((caller, _)) = self.callers.borrow().last().cloned() else { return Ok(false) };
+        let module = caller.getattr("__globals__")?.get_item("__name__").and_then(|name| name.extract::<String>());
+        Ok(module.is_ok_and(|module| module.starts_with("torch.nn.modules.")))
     }
 
     /// Runs a function of the standard library whose result depends on its arguments alone.

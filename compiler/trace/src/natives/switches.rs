@@ -10,7 +10,7 @@ impl<'py> Tracer<'_, 'py> {
     /// `assume_constant_result`: runs the function once for each set of plain arguments. The result is kept on the
     /// function, where guards find it, so no plan carries one process's answer into another.
     pub fn constant_result(&self, function: &Obj<'py>, args: &Args<'py>) -> PyResult<Option<Obj<'py>>> {
-        let literals = args.values().map(stoker_guards::literal_of).collect::<Option<Vec<_>>>();
+        let literals = args.values().map(|value| self.literal(value)).collect::<Option<Vec<_>>>();
         let Some((path, literals)) = self.outside(function).zip(literals) else { return Ok(None) };
         self.pin_function(function)?;
         let keywords: Vec<_> = args.keywords.iter().map(|(name, _)| name).collect();

@@ -2,13 +2,15 @@
 //!
 //! A shadow is a fresh container with the same contents, as interpreter values, on which CPython's own methods
 //! then run. Making one guards every item, so the commonest operations avoid it: reading or writing a single
-//! key of a dict, and appending to a list.
+//! key of a dict or item of a long list, and appending. A container past [`MOST_ITEMS`] gets none.
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFrozenSet, PyList, PySet, PyTuple, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_guards::MOST_ITEMS;
 use stoker_ir::guard::{Access, Check, Literal, Path};
 
+use super::shared::Kind;
 use crate::known::{address, is_kind};
 use crate::tracer::{Note, Tracer};
 use crate::{Obj, breaks};
@@ -19,15 +21,23 @@ pub struct Shadow<'py> {
     /// The whole contents, once something has needed them.
     pub copy: Option<Obj<'py>>,
     pub changed: bool,
-    /// Until then, a dict's writes in order. `None` deletes.
+    /// Until then, the writes to single keys or positions, in order. `None` deletes.
     pub writes: Vec<(Obj<'py>, Option<Obj<'py>>)>,
     pub latest: FxHashMap<Literal, Option<Obj<'py>>>,
-    /// Until then, what was appended to a list.
+    /// Until then, what was appended to a list or deque.
     pub appended: Vec<Obj<'py>>,
     /// How many of the writes and appends are already among the journal's effects.
-    pub replayed: usize,
+    pub replayed: (usize, usize),
     /// The keys that were read or written, unless the trace depends on more than those.
     pub keys_used: Option<FxHashSet<Literal>>,
+}
+
+/// Two such keys are equal exactly when their literals are, which the record of writes relies on. 1 and 1.0 are not.
+fn is_exact_key(key: &Literal) -> bool {
+    match key {
+        Literal::Tuple(items) => items.iter().all(is_exact_key),
+        other => matches!(other, Literal::Str(_) | Literal::Int(_) | Literal::None | Literal::Torch(_)),
+    }
 }
 
 impl<'py> Tracer<'_, 'py> {
@@ -40,7 +50,7 @@ impl<'py> Tracer<'_, 'py> {
             writes: Vec::new(),
             latest: FxHashMap::default(),
             appended: Vec::new(),
-            replayed: 0,
+            replayed: (0, 0),
             keys_used: Some(FxHashSet::default()),
         }))
     }
@@ -54,8 +64,14 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     /// What the trace last wrote under a key of a dict that has no whole shadow, if it wrote there.
-    fn written_entry(&self, dict: &Obj<'py>, path: Path, key: &Literal) -> Option<Option<Obj<'py>>> {
-        let written = self.with_shadow(dict, path, |shadow| shadow.latest.get(key).cloned());
+    pub(super) fn written_entry(&self, dict: &Obj<'py>, path: Path, key: &Literal) -> Option<Option<Obj<'py>>> {
+        let written = self.with_shadow(dict, path, |shadow| {
+            shadow.keys_used.as_mut().map(|keys| keys.insert(key.clone()));
+            shadow.latest.get(key).cloned()
+        });
+        if written.is_some() {
+            self.note_reread(dict, key);
+        }
         self.journal.borrow_mut().reads_of_writes += u64::from(written.is_some());
         written
     }
@@ -65,13 +81,17 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     /// The path of an outside container that has no whole shadow yet.
-    fn unshadowed(&self, container: &Obj<'py>) -> Option<Path> {
+    pub(super) fn unshadowed(&self, container: &Obj<'py>) -> Option<Path> {
         self.outside(container).filter(|&path| self.with_shadow(container, path, |shadow| shadow.copy.is_none()))
     }
 
     /// Whether the trace has written to this container of the program's.
     pub fn was_changed(&self, container: &Obj<'py>) -> bool {
         self.shadows.borrow().get(&address(container)).is_some_and(|shadow| shadow.changed)
+    }
+
+    pub(super) fn has_appended(&self, list: &Obj<'py>) -> bool {
+        self.shadows.borrow().get(&address(list)).is_some_and(|shadow| !shadow.appended.is_empty())
     }
 
     pub fn is_container(&self, value: &Obj<'py>) -> bool {
@@ -94,11 +114,16 @@ impl<'py> Tracer<'_, 'py> {
         if let Some(copy) = self.with_shadow(container, path, |shadow| shadow.copy.clone()) {
             return Ok(copy);
         }
+        if self.real_len(container)? > MOST_ITEMS {
+            // A plan that breaks here must not serve a container that is short enough.
+            self.check(path, Check::LongerThan(MOST_ITEMS as u32));
+            return Err(self.too_long(container));
+        }
         let copy = self.copy_contents(container, path)?;
         let (writes, appended) = self.with_shadow(container, path, |shadow| {
             shadow.copy = Some(copy.clone());
             shadow.keys_used = None;
-            shadow.replayed = 0;
+            shadow.replayed = (0, 0);
             (std::mem::take(&mut shadow.writes), std::mem::take(&mut shadow.appended))
         });
         for (key, value) in writes {
@@ -128,8 +153,8 @@ impl<'py> Tracer<'_, 'py> {
 
     fn copy_contents(&self, container: &Obj<'py>, path: Path) -> PyResult<Obj<'py>> {
         let item = |of: Path, index: usize| self.read_existing(Access::Index(of, index as u32));
-        if let Ok(list) = container.cast::<PyList>() {
-            let length = list.len();
+        if container.is_instance_of::<PyList>() {
+            let length = self.real_len(container)?;
             self.check(path, Check::Len(length as u32));
             return self.list(&(0..length).map(|index| item(path, index)).collect::<PyResult<Vec<_>>>()?);
         }
@@ -151,7 +176,7 @@ impl<'py> Tracer<'_, 'py> {
         // Copying the set itself keeps its order of iteration, which adding the items one by one may not.
         let same = listed.iter().zip(&keys).all(|(real, key)| real.is(key));
         let source = if same && self.native_name(&container.get_type()).is_some() {
-            container.clone()
+            self.as_it_was(container)
         } else {
             self.list(&keys)?
         };
@@ -189,32 +214,41 @@ impl<'py> Tracer<'_, 'py> {
         Ok(copy)
     }
 
+    pub(super) fn real_len(&self, container: &Obj<'py>) -> PyResult<usize> {
+        let container = &self.as_it_was(container);
+        let base = self.native_base(&container.get_type()).unwrap_or_else(|| container.get_type().into_any());
+        base.call_method1("__len__", (container,))?.extract()
+    }
+
     /// The length of a builtin container, ignoring overrides.
     pub fn container_len(&self, container: &Obj<'py>) -> PyResult<usize> {
-        let length = |container: &Obj<'py>| {
-            let base = self.native_base(&container.get_type()).unwrap_or_else(|| container.get_type().into_any());
-            base.call_method1("__len__", (container,))?.extract::<usize>()
-        };
         if let Some(path) = self.unshadowed(container)
             && let Some(appended) = self.with_shadow(container, path, |shadow| {
                 shadow.keys_used = None;
-                shadow.writes.is_empty().then_some(shadow.appended.len())
+                (shadow.writes.is_empty() || container.is_instance_of::<PyList>()).then_some(shadow.appended.len())
             })
         {
             self.note_whole_read(container);
-            let real = length(container)?;
+            let real = self.real_len(container)?;
             self.check(path, Check::Len(real as u32));
-            return Ok(real + appended);
+            let limit = (appended > 0 && is_kind(container, &self.known.deque))
+                .then(|| self.pin(Access::Field(path, "maxlen".to_owned()))?.extract().ok());
+            return Ok((real + appended).min(limit.flatten().unwrap_or(usize::MAX)));
         }
-        length(&self.contents(container)?)
+        self.real_len(&self.contents(container)?)
     }
 
-    pub fn list_append(&self, list: &Obj<'py>, item: &Obj<'py>) -> PyResult<()> {
-        let Some(path) = self.unshadowed(list) else {
-            return self.contents_to_change(list)?.cast::<PyList>()?.append(item);
-        };
-        self.change_shadow(list, path, |shadow| shadow.appended.push(item.clone()));
-        Ok(())
+    /// Appends to a list or deque, ignoring overrides.
+    pub fn append(&self, sequence: &Obj<'py>, item: &Obj<'py>) -> PyResult<()> {
+        if let Some(path) = self.unshadowed(sequence) {
+            self.change_shadow(sequence, path, |shadow| shadow.appended.push(item.clone()));
+            return Ok(());
+        }
+        let contents = self.contents_to_change(sequence)?;
+        match contents.cast::<PyList>() {
+            Ok(list) => list.append(item),
+            Err(_) => self.known.deque.call_method1("append", (contents, item)).map(drop),
+        }
     }
 
     /// A key made ready for hashing, and the place that holds its value if the dict needs no shadow for it.
@@ -224,11 +258,13 @@ impl<'py> Tracer<'_, 'py> {
             self.pin_if_id(&key)?;
         }
         let place = self.unshadowed(dict).and_then(|path| Some((path, stoker_guards::literal_of(&key)?)));
-        // Only strings are equal exactly when their literals are, which the record of writes relies on.
         let place = place.filter(|(path, literal)| {
             self.with_shadow(dict, *path, |shadow| {
-                shadow.keys_used.as_mut().map(|keys| keys.insert(literal.clone()));
-                shadow.writes.is_empty() || matches!(literal, Literal::Str(_))
+                match &mut shadow.keys_used {
+                    Some(keys) if is_exact_key(literal) => _ = keys.insert(literal.clone()),
+                    keys => *keys = None,
+                }
+                shadow.writes.is_empty() || is_exact_key(literal)
             })
         });
         Ok((key, place))
@@ -265,13 +301,10 @@ impl<'py> Tracer<'_, 'py> {
     /// Sets a dict's entry, ignoring overrides. `None` deletes one that the caller knows to be there.
     pub fn dict_write(&self, dict: &Obj<'py>, key: &Obj<'py>, value: Option<&Obj<'py>>) -> PyResult<()> {
         let (key, place) = self.dict_place(dict, key)?;
-        if let Some((path, literal @ Literal::Str(_))) = place {
+        if let Some((path, literal)) = place.filter(|(_, literal)| is_exact_key(literal)) {
             let is_plain_store = !self.was_seen_filled(&Access::Key(path, literal.clone()));
             self.journal.borrow_mut().plain_stores += u64::from(is_plain_store);
-            self.change_shadow(dict, path, |shadow| {
-                shadow.latest.insert(literal, value.cloned());
-                shadow.writes.push((key, value.cloned()));
-            });
+            self.write_entry(dict, path, key, literal, value);
             return Ok(());
         }
         let contents = self.contents_to_change(dict)?;
@@ -280,6 +313,26 @@ impl<'py> Tracer<'_, 'py> {
             Some(value) => class.call_method1("__setitem__", (&contents, key, value)).map(drop),
             None => class.call_method1("__delitem__", (&contents, key)).map(drop),
         }
+    }
+
+    /// Writes one key or position of a container that has no whole shadow.
+    pub(super) fn write_entry(
+        &self,
+        container: &Obj<'py>,
+        path: Path,
+        key: Obj<'py>,
+        literal: Literal,
+        value: Option<&Obj<'py>>,
+    ) {
+        let access = match (&literal, container.is_instance_of::<PyList>()) {
+            (Literal::Int(position), true) => Access::Index(path, *position as u32),
+            _ => Access::Key(path, literal.clone()),
+        };
+        self.note_rewrite(Kind::Entry, container, &key, &access, value);
+        self.change_shadow(container, path, |shadow| {
+            shadow.latest.insert(literal, value.cloned());
+            shadow.writes.push((key, value.cloned()));
+        });
     }
 
     /// `OrderedDict` or `dict`: the class whose methods keep this one's order right.

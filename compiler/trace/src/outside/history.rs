@@ -1,8 +1,14 @@
 //! Decides which sizes and numbers become symbols: those that earlier plans saw with another value.
 
-use stoker_ir::guard::{Access, Path};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyTuple};
+use stoker_guards::literal_of;
+use stoker_ir::guard::{Access, Literal, Path};
 use stoker_ir::plan::History;
+use stoker_torch::TensorRef;
 
+use super::reads::place_of;
+use crate::Obj;
 use crate::tracer::Tracer;
 
 /// Adds what one more plan saw.
@@ -11,6 +17,48 @@ pub fn merge_history(history: &mut History, newer: &History) {
         let merged = history.get(place).map_or_else(|| values.clone(), |earlier| merge(earlier, values));
         history.insert(*place, merged);
     }
+}
+
+/// What a trace of this call would note of the tensors and numbers that it is given, bare or in a small container.
+pub fn history_of_arguments(inputs: &[Obj<'_>]) -> History {
+    const DEEPEST: usize = 2;
+    const WIDEST: usize = 16;
+    let mut history = History::new();
+    let mut pending: Vec<_> = (0..).zip(inputs).map(|(at, input)| (Access::Input(at), 0, input.clone(), 0)).collect();
+    while let Some((access, parent, value, depth)) = pending.pop() {
+        let place = place_of(&access, |_| parent);
+        let mut note = |kind: Observed, values: &[i64]| {
+            history.insert(place.wrapping_add(kind as u64), values.iter().copied().map(Some).collect())
+        };
+        let items: Vec<(Access, Obj<'_>)> = if let Ok(dict) = value.cast::<PyDict>() {
+            let entry = |(key, item)| Some((Access::Key(Path(0), literal_of(&key)?), item));
+            dict.iter().take(WIDEST).filter_map(entry).collect()
+        } else if value.is_exact_instance_of::<PyList>() || value.is_exact_instance_of::<PyTuple>() {
+            let items = value.try_iter().into_iter().flatten().flatten().take(WIDEST);
+            (0..).map(|at| Access::Index(Path(0), at)).zip(items).collect()
+        } else {
+            match (TensorRef::of(&value).filter(|tensor| tensor.is_plain()), literal_of(&value)) {
+                (Some(tensor), _) => note(Observed::Sizes, tensor.sizes()),
+                (_, Some(Literal::Int(number))) => note(Observed::Int, &[number]),
+                (_, Some(Literal::Float(number))) => note(Observed::Real, &[number.get().to_bits() as i64]),
+                _ => None,
+            };
+            Vec::new()
+        };
+        pending.extend(items.into_iter().filter(|_| depth < DEEPEST).map(|(at, item)| (at, place, item, depth + 1)));
+    }
+    history
+}
+
+/// Whether a plan made with `planned` fixes a value that differs `now`, so that one with a symbol would serve both.
+/// A size of 0 or 1 is never a symbol.
+pub fn is_out_of_date(planned: &History, now: &History) -> bool {
+    let differs = |pair: (&Option<i64>, &Option<i64>)| matches!(pair, (Some(old), Some(new)) if old != new);
+    let mut changes = now.iter().flat_map(|(place, values)| {
+        let earlier = planned.get(place).filter(|earlier| earlier.len() == values.len());
+        earlier.into_iter().flatten().zip(values).filter(move |pair| differs(*pair))
+    });
+    changes.clone().next().is_some() && changes.all(|(old, new)| ![old, new].iter().any(|it| matches!(it, Some(0 | 1))))
 }
 
 fn merge(earlier: &[Option<i64>], later: &[Option<i64>]) -> Vec<Option<i64>> {

@@ -62,7 +62,7 @@ impl<'py> Tracer<'_, 'py> {
     pub fn hash_of(&self, function: &Obj<'py>, value: &Obj<'py>) -> PyResult<Obj<'py>> {
         let key = self.key(value)?;
         let is_seen = self.journal.borrow().int_keys.hashing == 0;
-        if let Some(literal) = stoker_guards::literal_of(&key).filter(|literal| is_seen && !is_numeric(literal))
+        if let Some(literal) = self.literal(&key).filter(|literal| is_seen && !is_numeric(literal))
             && let Some(path) = self.locate(function)?
         {
             return self.read_existing(Access::Call(path, vec![literal]));

@@ -7,6 +7,7 @@ use stoker_record::Failure;
 
 use super::history::Observed;
 use super::reads::Origin;
+use super::texts::is_text;
 use crate::Obj;
 use crate::known::{address, has_type, is_kind};
 use crate::protocols::attributes::raw_instance_dict;
@@ -49,8 +50,12 @@ impl<'py> Tracer<'_, 'py> {
                 Literal::Shape(sizes) => sizes.len(),
                 _ => 0,
             };
-            if !(1..=SHORT_TUPLE).contains(&length) {
-                self.check(path, Check::Equals(literal));
+            let is_data = literal.has_text() && !self.holds_names(path);
+            if is_data && is_text(object) {
+                return self.import_text(path, object);
+            }
+            if !((1..=SHORT_TUPLE).contains(&length) || is_data && matches!(literal, Literal::Tuple(_))) {
+                self.check_value(path, object, literal);
                 return Ok(object.clone());
             }
             // Equal constants are often one object by chance, so their identity is not worth a guard.
@@ -123,6 +128,8 @@ impl<'py> Tracer<'_, 'py> {
             if let Some(name) = self.found(constructor).and_then(|constructor| self.native_name(&constructor)) {
                 self.check(constructor, Check::Native(name.to_string()));
             }
+        } else if let Some(stand_in) = self.import_long_tuple(object)? {
+            return Ok(Some(stand_in));
         } else if object.is_instance_of::<PyTuple>() {
             return self.import_tuple(path, object).map(Some);
         } else if is_kind(object, &known.tensor) {

@@ -3,11 +3,12 @@
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use rustc_hash::FxHashMap;
-use stoker_ir::guard::{Access, Path};
+use stoker_ir::guard::{Access, Literal, Path};
 
 use crate::Obj;
 use crate::known::address;
 use crate::outside::identities::IntKeys;
+use crate::outside::shared::{Kind, Shared};
 use crate::protocols::caught::Raised;
 use crate::tracer::{Args, Tracer};
 
@@ -48,6 +49,7 @@ pub struct Journal<'py> {
     /// Counts the reads that may have seen such a write.
     pub reads_of_writes: u64,
     pub int_keys: IntKeys<'py>,
+    pub shared: Shared<'py>,
     /// The exceptions that the traced code has raised, by address.
     pub raised: FxHashMap<usize, Raised<'py>>,
 }
@@ -83,6 +85,10 @@ impl<'py> Tracer<'_, 'py> {
         }
         let written = journal.fields.get(&(address(owner), name.to_owned())).map(|(_, value)| value.clone());
         journal.reads_of_writes += u64::from(written.is_some());
+        drop(journal);
+        if written.is_some() {
+            self.note_reread(owner, &Literal::Str(name.to_owned()));
+        }
         written
     }
 
@@ -95,6 +101,22 @@ impl<'py> Tracer<'_, 'py> {
         journal.writes += 1;
     }
 
+    /// The same, for a field that other threads may write too, and that `access` reads.
+    pub fn write_shared_field(
+        &self,
+        owner: &Obj<'py>,
+        name: &str,
+        access: &Access,
+        value: Option<&Obj<'py>>,
+        replay: Effect<'py>,
+    ) -> PyResult<()> {
+        let key = self.text(name);
+        self.note_rewrite(Kind::Field, owner, &key, access, value);
+        let counting = value.map(|value| self.counting(owner, &key, value)).transpose()?.flatten();
+        self.write_field(owner, name, value, counting.unwrap_or(replay));
+        Ok(())
+    }
+
     pub fn cell_get(&self, cell: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
         let Some(path) = self.outside(cell) else { return Ok(cell.getattr("cell_contents").ok()) };
         match self.written_field(cell, "cell_contents") {
@@ -104,17 +126,17 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     pub fn cell_write(&self, cell: &Obj<'py>, value: Option<&Obj<'py>>) -> PyResult<()> {
-        if self.outside(cell).is_none() {
+        let Some(path) = self.outside(cell) else {
             return match value {
                 Some(value) => cell.setattr("cell_contents", value),
                 None => cell.delattr("cell_contents"),
             };
-        }
+        };
         let mut args = Args::of(&[cell, &self.text("cell_contents")]);
         args.positional.extend(value.cloned());
         let callee = Callee::Global("builtins", if value.is_some() { "setattr" } else { "delattr" });
-        self.write_field(cell, "cell_contents", value, Effect { callee, args });
-        Ok(())
+        let access = Access::Field(path, "cell_contents".to_owned());
+        self.write_shared_field(cell, "cell_contents", &access, value, Effect { callee, args })
     }
 
     /// A number that moves with every write to the program's objects.
@@ -154,29 +176,26 @@ impl<'py> Tracer<'_, 'py> {
         changed.sort_by_key(|shadow| shadow.path);
         let mut effects = Vec::new();
         for shadow in changed {
-            let mut call = |name, args: &[&Obj<'py>]| {
-                effects.push(Effect {
-                    callee: Callee::Global("stoker._replay", name),
-                    args: Args::of(args).after(&shadow.original),
-                });
+            let call = |name, args: &[&Obj<'py>]| Effect {
+                callee: Callee::Global("stoker._replay", name),
+                args: Args::of(args).after(&shadow.original),
             };
             if let Some(copy) = shadow.copy.as_ref().filter(|_| whole_shadows) {
-                call("refill", &[&self.listed_contents(copy)?]);
+                effects.push(self.refilling(&shadow.original, &self.listed_contents(copy)?)?);
             }
-            for (key, value) in shadow.writes.iter().skip(shadow.replayed) {
-                match value {
-                    // A value that a later write replaces need never be made.
-                    Some(value) => match stoker_guards::literal_of(key).and_then(|key| shadow.latest.get(&key)) {
-                        Some(last) => call("set_entry", &[key, last.as_ref().unwrap_or(&self.none())]),
-                        None => call("set_entry", &[key, value]),
-                    },
+            for (key, value) in &shadow.writes[shadow.replayed.0..] {
+                // A value that a later write replaces need never be made.
+                let last = stoker_guards::literal_of(key).and_then(|key| shadow.latest.get(&key).cloned()?);
+                let last = last.unwrap_or_else(|| self.none());
+                effects.push(match value {
+                    Some(_) => self.counting(&shadow.original, key, &last)?.unwrap_or(call("set_entry", &[key, &last])),
                     None => call("delete_entry", &[key]),
-                }
+                });
             }
-            if shadow.appended.len() > shadow.replayed {
-                call("extend_list", &[PyList::new(self.py, &shadow.appended[shadow.replayed..])?.as_any()]);
+            if let appended @ [_, ..] = &shadow.appended[shadow.replayed.1..] {
+                effects.push(call("extend", &[PyList::new(self.py, appended)?.as_any()]));
             }
-            shadow.replayed = shadow.writes.len() + shadow.appended.len();
+            shadow.replayed = (shadow.writes.len(), shadow.appended.len());
         }
         let mut journal = self.journal.borrow_mut();
         let at = journal.ordered.min(journal.effects.len());

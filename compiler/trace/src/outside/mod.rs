@@ -5,4 +5,8 @@ pub mod history;
 pub mod identities;
 mod import;
 pub mod journal;
+pub mod moment;
 pub mod reads;
+pub mod sequences;
+pub mod shared;
+pub mod texts;

@@ -8,6 +8,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use stoker_ir::guard::{Access, Check, Guards, Literal, Path};
 use stoker_ir::plan::History;
 
+use super::texts::{Texts, is_text};
 use crate::known::address;
 use crate::tracer::Tracer;
 use crate::{Obj, breaks};
@@ -36,6 +37,9 @@ pub struct Reads<'py> {
     pub origins: FxHashMap<usize, Origin<'py>>,
     /// Objects whose identity was used as a key or as an `id`.
     identities: FxHashSet<Path>,
+    pub(super) texts: Texts<'py>,
+    /// How often the traced code has read each path.
+    times: Vec<u32>,
 }
 
 impl<'py> Reads<'py> {
@@ -51,6 +55,8 @@ impl<'py> Reads<'py> {
             imported: FxHashMap::default(),
             origins: FxHashMap::default(),
             identities: FxHashSet::default(),
+            texts: Texts::default(),
+            times: Vec::new(),
         }
     }
 
@@ -59,27 +65,30 @@ impl<'py> Reads<'py> {
     }
 
     fn place_of(&self, access: &Access) -> u64 {
-        let at = |path: &Path| self.place(*path);
-        let step = match access {
-            Access::Input(_) | Access::Module(_) | Access::Import(_) => FxBuildHasher.hash_one(access),
-            Access::TypeOf(path)
-            | Access::InstanceDict(path)
-            | Access::Items(path)
-            | Access::Proxied(path)
-            | Access::AccumulatorHooks(path) => at(path),
-            Access::ClassAttr(path, name)
-            | Access::Field(path, name)
-            | Access::Filled(path, name)
-            | Access::SuperAttr(path, _, name) => FxBuildHasher.hash_one((at(path), name)),
-            Access::Described(path, other) | Access::KeyAt(path, other) => {
-                FxBuildHasher.hash_one((at(path), at(other)))
-            }
-            Access::Index(path, index) => FxBuildHasher.hash_one((at(path), index)),
-            Access::Key(path, key) => FxBuildHasher.hash_one((at(path), key)),
-            Access::Call(path, args) => FxBuildHasher.hash_one((at(path), args)),
-        };
-        FxBuildHasher.hash_one((std::mem::discriminant(access), step))
+        place_of(access, |path| self.place(*path))
     }
+}
+
+/// A hash of a path that does not depend on the order of reading. `at` gives those of its parents.
+pub fn place_of(access: &Access, at: impl Fn(&Path) -> u64) -> u64 {
+    let step = match access {
+        Access::Input(_) | Access::Module(_) | Access::Import(_) => FxBuildHasher.hash_one(access),
+        Access::TypeOf(path)
+        | Access::InstanceDict(path)
+        | Access::Items(path)
+        | Access::Proxied(path)
+        | Access::AccumulatorHooks(path) => at(path),
+        Access::ClassAttr(path, name)
+        | Access::Field(path, name)
+        | Access::Filled(path, name)
+        | Access::SuperAttr(path, _, name) => FxBuildHasher.hash_one((at(path), name)),
+        Access::Described(path, other) | Access::KeyAt(path, other) => FxBuildHasher.hash_one((at(path), at(other))),
+        Access::Index(path, index) => FxBuildHasher.hash_one((at(path), index)),
+        Access::Key(path, key) => FxBuildHasher.hash_one((at(path), key)),
+        Access::Call(path, args) => FxBuildHasher.hash_one((at(path), args)),
+        Access::CallWithText(path, args, _, text) => FxBuildHasher.hash_one((at(path), args, at(text))),
+    };
+    FxBuildHasher.hash_one((std::mem::discriminant(access), step))
 }
 
 impl<'py> Tracer<'_, 'py> {
@@ -88,12 +97,14 @@ impl<'py> Tracer<'_, 'py> {
         if let Some(path) = self.reads.borrow().by_access.get(&access) {
             return *path;
         }
-        let found = stoker_guards::read(self.py, &access, &self.reads.borrow().inputs, &|path| self.found(path));
+        let stored = self.without_text(access.clone());
+        let found = self.find(&stored, &self.reads.borrow().inputs);
         let mut reads = self.reads.borrow_mut();
-        let (path, place) = (Path::new(reads.found.len()), reads.place_of(&access));
+        let (path, place) = (Path::new(reads.found.len()), reads.place_of(&stored));
         reads.found.push(found);
         reads.places.push(place);
-        reads.guards.paths.push(access.clone());
+        reads.times.push(0);
+        reads.guards.paths.push(stored);
         reads.by_access.insert(access, path);
         path
     }
@@ -102,6 +113,13 @@ impl<'py> Tracer<'_, 'py> {
     pub fn was_seen_filled(&self, access: &Access) -> bool {
         let path = self.reads.borrow().by_access.get(access).copied();
         path.and_then(|path| self.found(path)).is_some_and(|found| !found.is_none())
+    }
+
+    /// The path of a place that the traced code has read and found filled, and how often it did.
+    pub(super) fn times_read(&self, access: &Access) -> Option<(Path, u32)> {
+        let reads = self.reads.borrow();
+        let path = *reads.by_access.get(access).filter(|path| reads.imported.contains_key(path))?;
+        Some((path, reads.times[path.index()]))
     }
 
     /// The real object at a path.
@@ -127,6 +145,7 @@ impl<'py> Tracer<'_, 'py> {
             let access = self.reads.borrow().guards.paths[path.index()].clone();
             self.refuse_state(&access, &object)?;
         }
+        self.reads.borrow_mut().times[path.index()] += 1;
         self.import(path, object).map(Some)
     }
 
@@ -153,8 +172,16 @@ impl<'py> Tracer<'_, 'py> {
     pub fn pin(&self, access: Access) -> Option<Obj<'py>> {
         let path = self.path(access);
         let object = self.found(path)?;
-        self.check(path, Check::Equals(stoker_guards::literal_of(&object)?));
+        self.check_value(path, &object, stoker_guards::literal_of(&object)?);
         Some(object)
+    }
+
+    pub(super) fn check_value(&self, path: Path, value: &Obj<'py>, literal: Literal) {
+        if literal.has_text() && !self.holds_names(path) {
+            self.check_hash(path, value, literal);
+        } else {
+            self.check(path, Check::Equals(literal));
+        }
     }
 
     /// The result of an object's C method that only reads.
@@ -223,6 +250,9 @@ impl<'py> Tracer<'_, 'py> {
     pub fn identical(&self, left: &Obj<'py>, right: &Obj<'py>) -> bool {
         if left.is(right) {
             return true;
+        }
+        if is_text(left) && is_text(right) {
+            return self.look_at(left).is(self.look_at(right));
         }
         // Their own checks already tell natives from everything else.
         if let (Some(a), Some(b)) = (self.origin(left), self.origin(right))

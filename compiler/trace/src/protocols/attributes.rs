@@ -181,17 +181,12 @@ impl<'py> Tracer<'_, 'py> {
             return self.generic_set_attr(object, name, value);
         }
         let described = self.class_attr(&self.type_of(object)?, name)?.is_some();
-        let Some(value) = value.filter(|_| !described && self.origin(object).is_some()) else {
+        let Some((value, path)) = value.filter(|_| !described).zip(self.origin(object)) else {
             return Err(self.unsupported(breaks::SIDE_EFFECT, format!("a change to {name} of a class")));
         };
         let args = Args::of(&[object, &self.text(name), value]);
-        self.write_field(
-            object,
-            name,
-            Some(value),
-            Effect { callee: Callee::Global("builtins", "type.__setattr__"), args },
-        );
-        Ok(())
+        let replay = Effect { callee: Callee::Global("builtins", "type.__setattr__"), args };
+        self.write_shared_field(object, name, &Access::ClassAttr(path, name.to_owned()), Some(value), replay)
     }
 
     pub fn generic_set_attr(&self, object: &Obj<'py>, name: &str, value: Option<&Obj<'py>>) -> PyResult<()> {

@@ -28,6 +28,9 @@ pub fn class_title(class: &Obj<'_>) -> String {
 impl<'py> Tracer<'_, 'py> {
     /// The class that the traced code sees, which for a stand-in is that of the value it stands for.
     pub fn type_of(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        if let Some(path) = self.long_tuple(value) {
+            return self.read_existing(Access::TypeOf(path));
+        }
         Ok(match self.recorder.symbolic(value) {
             Some(Symbolic::Tensor(_)) => match self.origin(value) {
                 Some(path) => self.read_existing(Access::TypeOf(path))?,

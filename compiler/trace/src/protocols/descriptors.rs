@@ -186,7 +186,16 @@ impl<'py> Tracer<'_, 'py> {
         args.positional.insert(1, self.text(&name));
         let callee =
             Callee::Global("builtins", if value.is_some() { "object.__setattr__" } else { "object.__delattr__" });
-        self.write_field(instance, &name, value, Effect { callee, args });
+        match self.origin(instance).zip(self.origin(descriptor)).filter(|_| is_slot) {
+            Some((path, slot)) => self.write_shared_field(
+                instance,
+                &name,
+                &Access::Described(path, slot),
+                value,
+                Effect { callee, args },
+            )?,
+            None => self.write_field(instance, &name, value, Effect { callee, args }),
+        }
         Ok(())
     }
 }

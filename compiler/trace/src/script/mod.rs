@@ -25,7 +25,9 @@ type Refusal = (&'static BreakCode, String);
 #[derive(Default)]
 pub struct Builder<'py> {
     vars: u32,
-    /// Lookups, which can come before the first graph.
+    /// Lookups, which come first of all.
+    found: Vec<Action>,
+    /// What follows them, before the first graph.
     prelude: Vec<Action>,
     /// What follows each finished graph.
     blocks: Vec<Vec<Action>>,
@@ -64,7 +66,7 @@ impl<'py> Builder<'py> {
         let var = self.new_var();
         if matches!(make, Make::Found(_) | Make::Literal(_) | Make::Global { .. }) {
             self.lookups.insert(make.clone(), var);
-            self.prelude.push(Action::Let(var, make));
+            self.found.push(Action::Let(var, make));
         } else {
             self.current.push(Action::Let(var, make));
         }
@@ -148,8 +150,8 @@ impl<'py> Draft<'py> {
             actions.extend(block);
         }
         guards.written = written;
-        builder.prelude.extend(actions);
-        Ok((Script { vars: builder.vars, actions: builder.prelude, ending }, graphs))
+        let actions = builder.found.into_iter().chain(builder.prelude).chain(actions).collect();
+        Ok((Script { vars: builder.vars, actions, ending }, graphs))
     }
 }
 
@@ -210,7 +212,7 @@ impl<'py> Tracer<'_, 'py> {
         self.builder.borrow_mut().emit(make)
     }
 
-    fn global(&self, module: &str, name: &str) -> Var {
+    pub fn global(&self, module: &str, name: &str) -> Var {
         self.emit(Make::Global { module: module.to_owned(), name: name.to_owned() })
     }
 
@@ -254,16 +256,51 @@ impl<'py> Tracer<'_, 'py> {
         })
     }
 
-    /// Makes such a call, but one that may be repeated, and leaves the entry to eager unless its result is true.
+    /// Whether a visible call comes before the first graph.
+    pub fn has_drawn(&self) -> bool {
+        self.builder.borrow().prelude.contains(&Action::Commit)
+    }
+
+    /// Makes such a call ahead of any visible one, and leaves the entry to eager unless its result is true.
     pub fn require(&self, callee: Callee<'py>, args: &Args<'py>) -> PyResult<()> {
-        if self.builder.borrow().prelude.contains(&Action::Commit) {
-            return Err(self.unsupported(breaks::SIDE_EFFECT, "a cache is asked after a random number was drawn"));
-        }
-        self.in_prelude(|| {
+        self.ahead_of_commits(|| {
             let holds = self.emit(self.prepare_call(self.build_callee(&callee)?, args)?);
-            self.builder.borrow_mut().current.push(Action::Require(holds));
+            self.act(Action::Require(holds));
             Ok(())
         })
+    }
+
+    /// Makes a call of that kind, and gives its result.
+    pub fn call_at_entry(&self, callee: Callee<'py>, args: &Args<'py>) -> PyResult<Var> {
+        self.ahead_of_commits(|| self.call_after_graph(callee, args))
+    }
+
+    /// Holds a lock of the program's from before the first graph, or from the present one's end.
+    pub fn hold(&self, lock: &Obj<'py>, from_entry: bool) -> PyResult<()> {
+        let hold = || self.build(lock).map(|lock| self.act(Action::Hold(lock)));
+        if from_entry { self.ahead_of_commits(hold) } else { hold() }
+    }
+
+    /// Makes a call that changes nothing, once the present graph has run.
+    pub fn call_after_graph(&self, callee: Callee<'py>, args: &Args<'py>) -> PyResult<Var> {
+        Ok(self.emit(self.prepare_call(self.build_callee(&callee)?, args)?))
+    }
+
+    /// `fits` says whether the plan's effects still fit the program's state.
+    pub fn recheck(&self, fits: Var) {
+        self.act(Action::Recheck(fits));
+    }
+
+    fn act(&self, action: Action) {
+        self.builder.borrow_mut().current.push(action);
+    }
+
+    fn ahead_of_commits<T>(&self, emit: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        let result = self.apart(emit);
+        let prelude = &mut self.builder.borrow_mut().prelude;
+        let at = prelude.iter().position(|action| *action == Action::Commit).unwrap_or(prelude.len());
+        prelude.splice(at..at, result.1);
+        result.0
     }
 
     /// For a value that holds only constants and the program's own objects.
@@ -277,15 +314,20 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn in_prelude<T>(&self, emit: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        let (result, actions) = self.apart(emit);
+        self.builder.borrow_mut().prelude.extend(actions);
+        result
+    }
+
+    /// Gives the actions that `emit` makes, for the caller to place before the first graph.
+    fn apart<T>(&self, emit: impl FnOnce() -> T) -> (T, Vec<Action>) {
         let later = std::mem::take(&mut self.builder.borrow_mut().current);
         // What was built for later actions does not exist yet.
         let built = std::mem::take(&mut self.builder.borrow_mut().built);
         let result = emit();
         let mut builder = self.builder.borrow_mut();
-        let actions = std::mem::replace(&mut builder.current, later);
-        builder.prelude.extend(actions);
         builder.built = built;
-        result
+        (result, std::mem::replace(&mut builder.current, later))
     }
 
     fn commit(&self) {
@@ -328,6 +370,9 @@ impl<'py> Tracer<'_, 'py> {
         if let Some(unfinished) = self.abandoned_generator().or_else(|| self.open_context_token()) {
             return Err(self.cannot_rebuild(&unfinished));
         }
+        self.hold_locks()?;
+        self.recheck_shared_state()?;
+        self.open_ranges()?;
         if self.recorder.in_transform() {
             return Err(self.transform_escapes());
         }

@@ -3,6 +3,7 @@
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFrozenSet, PyList, PySlice, PyTuple, PyType};
+use stoker_ir::guard::Literal;
 use stoker_ir::script::{Make, Var};
 use stoker_record::Symbolic;
 
@@ -10,6 +11,7 @@ use super::Placeholder;
 use crate::known::{address, has_type, is_kind};
 use crate::natives::is_scalar;
 use crate::natives::numpy::NumpyValue;
+use crate::outside::texts::Spelling;
 use crate::protocols::attributes::raw_instance_dict;
 use crate::tracer::{DEPTH_LIMIT, Halt, Note, Tracer};
 use crate::{Obj, breaks};
@@ -74,7 +76,7 @@ impl<'py> Tracer<'_, 'py> {
     fn build_anew(&self, value: &Obj<'py>) -> PyResult<Var> {
         self.refuse_unmade_class(value)?;
         self.refuse_unknown_part(value, None)?;
-        if let Some(path) = self.origin(value) {
+        if let Some(path) = self.origin(value).or_else(|| self.text_path(value)) {
             return Ok(self.emit(Make::Found(path)));
         }
         if let Some(symbolic) = self.recorder.symbolic(value) {
@@ -107,8 +109,9 @@ impl<'py> Tracer<'_, 'py> {
         }
         let is_id = |item: Obj<'py>| matches!(self.note(&item).as_deref(), Some(Note::IdOf(_)));
         let holds_id = || value.cast::<PyTuple>().is_ok_and(|items| items.iter().any(is_id));
-        if let Some(literal) = stoker_guards::literal_of(value).filter(|_| !holds_id()) {
-            return Ok(self.emit(Make::Literal(literal)));
+        let literal = stoker_guards::literal_of(value).filter(|_| !holds_id() && !value.is_instance_of::<PySlice>());
+        if let Some(literal) = literal.filter(|literal| !self.may_hold_text(value, literal)) {
+            return self.build_literal(value, literal);
         }
         if let Ok(placeholder) = value.cast_exact::<Placeholder>() {
             return Ok(placeholder.get().0);
@@ -120,6 +123,22 @@ impl<'py> Tracer<'_, 'py> {
             return self.build_named(value);
         }
         self.build_fresh(value)
+    }
+
+    fn build_literal(&self, value: &Obj<'py>, literal: Literal) -> PyResult<Var> {
+        let operator =
+            |name: &str, left: Var, right: Var| self.emit_call(self.global("operator", name), &[left, right]);
+        Ok(match self.spelling(value, &literal)? {
+            None => self.emit(Make::Literal(literal)),
+            Some(Spelling::Whole(path)) => self.found_var(path),
+            Some(Spelling::Slice(path, start, end)) => {
+                let bounds = [Literal::Int(start as i64), Literal::Int(end as i64), Literal::None];
+                operator("getitem", self.found_var(path), self.emit(Make::Literal(Literal::Slice(bounds.into()))))
+            }
+            Some(Spelling::Between(before, path, after)) => {
+                operator("add", operator("add", self.build(&before)?, self.found_var(path)), self.build(&after)?)
+            }
+        })
     }
 
     /// Its pickled form is only a copy of what is left, which would miss later writes to the dict.

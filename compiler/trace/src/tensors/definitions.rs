@@ -24,7 +24,7 @@ impl<'py> Tracer<'_, 'py> {
             return self.pin_definition(path);
         }
         for overload in self.collect(&self.read_existing(self.own(path, "_overload_names"))?)? {
-            let overload = Some(overload.to_string()).filter(|name| !name.is_empty());
+            let overload = Some(self.look_at(&overload).to_string()).filter(|name| !name.is_empty());
             self.pin_definition(self.path(Access::Filled(path, overload.unwrap_or_else(|| "default".to_owned()))))?;
         }
         Ok(())

@@ -214,7 +214,7 @@ impl<'py> Tracer<'_, 'py> {
             Access::Key(dict, _) => !self.is_library_namespace(*dict),
             Access::Field(_, name) => matches!(name.as_str(), "cell_contents" | "grad"),
             Access::ClassAttr(..) | Access::SuperAttr(..) | Access::Described(..) | Access::KeyAt(..) => true,
-            Access::Items(_) | Access::Call(..) => true,
+            Access::Items(_) | Access::Call(..) | Access::CallWithText(..) => true,
             Access::Input(_) | Access::Module(_) | Access::Import(_) | Access::Filled(..) | Access::TypeOf(_) => false,
             Access::InstanceDict(_) | Access::Index(..) | Access::Proxied(_) | Access::AccumulatorHooks(_) => false,
         };

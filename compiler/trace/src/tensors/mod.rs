@@ -10,6 +10,7 @@ pub mod gradients;
 mod module_hooks;
 pub mod overrides;
 mod process;
+mod ranges;
 mod treatments;
 mod wrappers;
 
@@ -99,6 +100,7 @@ impl<'py> Tracer<'_, 'py> {
     fn torch_argument(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
         let is_block = |item: &Obj<'py>| matches!(self.note(item).as_deref(), Some(Note::MadeBy(class, _)) if class.is(item.get_type()));
         let otherwise = |item: &Obj<'py>| {
+            self.refuse_overridden_contents(item)?;
             if self.recorder.symbolic(item).is_some() || self.is_torch_object(item) || is_block(item) {
                 Ok(Some(item.clone()))
             } else if item.is_instance_of::<PyTuple>() || item.is_instance_of::<PyList>() {

@@ -18,7 +18,7 @@ impl<'py> Tracer<'_, 'py> {
                 self.outside(group).map(|group| self.reading_method(group, call.method, Vec::new()))
             }
             ("torch._C", _, Some(args)) if is_getter && self.recorder.role(call.callee).is_none() => {
-                let literals = args.iter().map(stoker_guards::literal_of).collect::<Option<Vec<_>>>();
+                let literals = args.iter().map(|arg| self.literal(arg)).collect::<Option<Vec<_>>>();
                 self.origin(call.callee).zip(literals).map(|(getter, literals)| Access::Call(getter, literals))
             }
             _ => None,

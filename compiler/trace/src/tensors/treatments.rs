@@ -24,6 +24,8 @@ impl<'py> Tracer<'_, 'py> {
         match (treatment, args.positional.as_slice()) {
             ("collective", _) => self.call_collective(function, &args),
             ("module_hook", [helper, given]) => self.hook_module(function, helper, given),
+            ("enter_range", [range]) => Ok(self.enter_range(function, range)),
+            ("leave_range", [range, _, _, _]) => Ok(self.leave_range(function, range)),
             ("unbroken", _) => self.inline(function, args, false),
             ("functorch", _) => {
                 let name = function.getattr("__name__")?.to_string();
