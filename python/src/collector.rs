@@ -1,4 +1,4 @@
-//! Keeps Python's garbage collector out of a caller's stall budget.
+//! Keeps Python's garbage collector out of a caller's stall budget, and out of the steps beside a trace.
 //!
 //! A trace and the imports before it make many objects, so they tend to set off the full collection that large
 //! libraries leave due. That takes longer than most traces. The threshold is raised, since the collector's switch is
@@ -49,4 +49,22 @@ impl Drop for Postponed<'_> {
     fn drop(&mut self) {
         self.end().ok();
     }
+}
+
+/// Young collections that may pass before an older one. It is odd for the same reason.
+const SECOND_THRESHOLD: i64 = 10_007;
+
+/// Runs a trace whose objects do not age. Those that did would count towards a full collection, even once freed.
+pub fn without_ageing<T>(py: Python<'_>, trace: impl FnOnce() -> T) -> PyResult<T> {
+    let gc = py.import("gc")?;
+    let replace_second = |new: i64, if_it_is: Option<i64>| {
+        let (first, old, _): (i64, i64, i64) = gc.call_method0("get_threshold")?.extract()?;
+        if if_it_is.map_or(old < new, |expected| old == expected) {
+            gc.call_method1("set_threshold", (first, new))?;
+        }
+        PyResult::Ok(old)
+    };
+    let before = replace_second(SECOND_THRESHOLD, None)?;
+    let result = trace();
+    replace_second(before, Some(SECOND_THRESHOLD)).map(|_| result)
 }

@@ -22,7 +22,7 @@ use crate::job::{Job, Tracing};
 use crate::process::Process;
 use crate::site::{Site, StoredGuards};
 use crate::variant::{self, Built, Origin, Variant};
-use crate::{counters, devices, notices, report};
+use crate::{collector, counters, devices, notices, report};
 
 pub struct Compiler {
     process: &'static Process,
@@ -185,7 +185,7 @@ fn trace(py: Python<'_>, job: &Job) -> Result<Capture, Fault> {
         cancel: job.cancel.clone(),
     };
     counters::TRACES.add(1);
-    trace_here(py, &request, &sample.context)
+    collector::without_ageing(py, || trace_here(py, &request, &sample.context)).map_err(fault)?
 }
 
 pub fn trace_here(

@@ -89,6 +89,13 @@ extern "C" fn after_fork() {
     HELD_FOR_FORK.take();
 }
 
+fn is_address_space_rationed() -> bool {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: it only fills in `limit`.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
+    limit.rlim_cur != libc::RLIM_INFINITY
+}
+
 impl Heap {
     /// `None` where address space is rationed: the reservation would use up the user's share.
     pub fn get() -> Option<&'static Heap> {
@@ -100,13 +107,11 @@ impl Heap {
     }
 
     fn reserve() -> Option<Heap> {
-        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        if is_address_space_rationed() {
+            return None;
+        }
         // SAFETY: the calls get valid arguments, and the new mapping is ours alone.
         unsafe {
-            libc::getrlimit(libc::RLIMIT_AS, &mut limit);
-            if limit.rlim_cur != libc::RLIM_INFINITY {
-                return None;
-            }
             let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
             let length = page * libc::sysconf(libc::_SC_PHYS_PAGES) as usize;
             let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
@@ -139,6 +144,10 @@ impl Heap {
     pub fn allocate(&self, bytes: usize) -> Option<NonNull<u8>> {
         let length = bytes.checked_next_multiple_of(ALIGNMENT)?.checked_add(STAGGER)?;
         let mut ranges = self.lock();
+        // A limit that is set after the reservation must hold too.
+        if length > ranges.idle && is_address_space_rationed() {
+            return None;
+        }
         let start = ranges.take(length)?;
         if ranges.grown >= TRIM_EVERY {
             ranges.grown = 0;
