@@ -11,8 +11,8 @@ use stoker_ir::Device;
 use stoker_ir::graph::{Graph, Op};
 use stoker_ir::loops::{Gpu, Kernel};
 use stoker_ir::plan::Plan;
-use stoker_passes::kernel_device;
-use stoker_tensors::KernelCode;
+use stoker_passes::{Processor, kernel_device};
+use stoker_tensors::{KernelCode, Kernels};
 use stoker_workers::Built;
 
 /// The back end has never run on a real GPU, so this many of a plan's first calls are checked unless the user says.
@@ -50,6 +50,20 @@ pub fn architectures() -> Vec<u16> {
     let mut architectures = Driver::get().and_then(Driver::architectures).unwrap_or_default();
     architectures.dedup();
     architectures
+}
+
+pub fn processor() -> Processor {
+    Processor {
+        multiplies_bf16_pairs: Kernels::for_bf16_pairs().is_some(),
+        multiplies_bytes: Kernels::for_integers().is_some(),
+        has_tiles: stoker_tensors::has_amx(),
+    }
+}
+
+/// Whether this machine has what a stored plan was made for, beyond what its key says.
+pub fn suit(plan: &Plan) -> bool {
+    plan.capture.gpus.as_ref().is_none_or(|gpus| *gpus == architectures())
+        && (processor().multiplies_bf16_pairs || !plan.lowered.iter().any(|lowered| lowered.needs_bf16_pairs()))
 }
 
 /// A trace may try an operator on the GPU, which must not end a capture on another thread.

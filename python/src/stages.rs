@@ -46,7 +46,11 @@ fn kernels(plan: &Plan) -> Vec<&Kernel> {
 
 fn lower(capture: &Capture, kernels: bool, freezing: bool) -> Result<Vec<Lowered>, Fault> {
     let lower = |(position, graph)| {
-        let options = stoker_passes::Options { kernels, device: stoker_passes::kernel_device(graph) };
+        let options = stoker_passes::Options {
+            kernels,
+            device: stoker_passes::kernel_device(graph),
+            processor: devices::processor(),
+        };
         let weights = if freezing { stoker_passes::weights_of(capture, position) } else { Vec::new() };
         stoker_passes::lower_frozen(graph, &weights, &capture.hints, &options).map_err(fault)
     };
@@ -117,8 +121,8 @@ impl Compiler {
         let stored: BTreeMap<Digest, _> =
             stored.into_iter().map(|plan| (stoker_ir::digest(&plan.bytes), plan)).collect();
         let known = attach(self.process, |py| Ok(job.site.stored(py).unwrap_or_default()))?;
-        let suits = |plan: &Plan| plan.capture.gpus.as_ref().is_none_or(|gpus| *gpus == devices::architectures());
-        let decode = |plan: &StoredPlan| stoker_storage::decode::<Plan>(&plan.bytes).ok().filter(suits).map(Arc::new);
+        let decode =
+            |plan: &StoredPlan| stoker_storage::decode::<Plan>(&plan.bytes).ok().filter(devices::suit).map(Arc::new);
         let unknown = stored.iter().filter(|(id, _)| !known.contains_key(*id));
         let mut decoded: BTreeMap<_, _> = unknown.filter_map(|(id, plan)| Some((*id, decode(plan)?))).collect();
 

@@ -84,7 +84,7 @@ pub struct Epilogue {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct Tuning(pub u8);
 
-/// `out = left @ right + addend`, in `F32` or `F64` on the CPU.
+/// `out = left @ right + addend` on the CPU. `out` is `F32`, `F64` or `I32`.
 ///
 /// All are matrices, or all have one leading batch dim. Operands have any strides, zero included, and any
 /// size may be zero. `out` has unit stride along its rows, and overlaps no operand, except that it may be `addend`.
@@ -94,7 +94,16 @@ pub struct MatMul {
     pub right: Window,
     pub addend: Option<Window>,
     pub out: Window,
+    /// The type to which each element of `left` and `right` is cast as it is read.
+    pub precision: DType,
     pub tuning: Option<Tuning>,
+}
+
+impl MatMul {
+    /// Whether some operand is read in another type than the sums have. Such a product has no addend.
+    pub fn is_narrow(&self) -> bool {
+        [self.left.dtype, self.right.dtype, self.precision] != [self.out.dtype; 3]
+    }
 }
 
 /// Which of a convolution's three tensors a step writes. It reads the other two.
@@ -107,19 +116,20 @@ pub enum Convolved {
     Weight,
 }
 
-/// How a filter slides over rows and columns.
+/// How a filter slides over planes, rows and columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct Sliding {
-    pub stride: [usize; 2],
-    pub padding: [usize; 2],
-    pub dilation: [usize; 2],
+    pub stride: [usize; 3],
+    pub padding: [usize; 3],
+    pub dilation: [usize; 3],
     pub groups: usize,
 }
 
-/// A convolution over two dims, or one of its gradients, in `F32` on the CPU.
+/// A convolution over three dims, or one of its gradients, in `F32` on the CPU.
 ///
 /// Dims are in torch's order, and no size is zero. `input` and `output` are dense and channels-last, `bias` is
-/// dense, and `weight` has any strides.
+/// dense, and `weight` has any strides. On a processor that multiplies pairs of `BF16`, a forward one may have an
+/// `input` and a `weight` of that type, both channels-last with an even number of channels in each group.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct Convolution {
     pub writes: Convolved,
@@ -267,6 +277,12 @@ pub struct Lowered {
 }
 
 impl Lowered {
+    /// Whether it runs only on a processor that multiplies pairs of `BF16`.
+    pub fn needs_bf16_pairs(&self) -> bool {
+        let mut steps = self.programs().flat_map(|program| &program.steps);
+        steps.any(|step| matches!(step, Step::Convolution(it) if it.input.dtype == DType::BF16))
+    }
+
     /// The forward, then each backward.
     pub fn programs(&self) -> impl Iterator<Item = &Program> {
         [&self.forward].into_iter().chain(self.parts.iter().flat_map(|part| &part.programs))

@@ -173,6 +173,10 @@ impl Display for Step {
             }
             Step::MatMul(product) => {
                 write!(f, "{} = {} @ {}", product.out, product.left, product.right)?;
+                if product.is_narrow() {
+                    let [left, right] = [&product.left, &product.right].map(|window| window.dtype.name());
+                    write!(f, " ({left} and {right}, as {})", product.precision.name())?;
+                }
                 product.addend.iter().try_for_each(|addend| write!(f, " + {addend}"))
             }
             Step::Convolution(convolution) => {

@@ -22,7 +22,7 @@ use stoker_ir::graph::{Graph, Write};
 use stoker_ir::program::{Lowered, LoweredPart, Program};
 use stoker_ir::{Bindings, DType, Device, Size, TensorType};
 
-pub use crate::device::kernel_device;
+pub use crate::device::{Processor, kernel_device};
 use crate::facts::Facts;
 pub use crate::freeze::{lower_frozen, weights_of};
 use crate::schedule::Kernels;
@@ -35,11 +35,12 @@ pub struct Options {
     pub kernels: bool,
     /// Kernels compute only tensors on this device: see [`kernel_device`]. ATen computes the others.
     pub device: Device,
+    pub processor: Processor,
 }
 
 impl Default for Options {
     fn default() -> Options {
-        Options { kernels: true, device: Device::Cpu }
+        Options { kernels: true, device: Device::Cpu, processor: Processor::default() }
     }
 }
 

@@ -140,6 +140,8 @@ fn time_convolutions(kernels: &Kernels, peak: f64, values: &[f32]) {
                 output,
                 weight,
                 weight_strides,
+                deep: Axis::FLAT,
+                deep_stride: 0,
                 bias: None,
             };
             // SAFETY: each tensor lies within its own vector.

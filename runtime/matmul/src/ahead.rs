@@ -2,8 +2,8 @@
 //!
 //! Weights are cold in a real step. Without this a thread would take turns at waiting for memory and at working.
 
-use crate::Matrix;
 use crate::simd::prefetch;
+use crate::{Element, Matrix, Operand};
 
 const LINE: usize = 64;
 
@@ -22,18 +22,23 @@ impl Ahead {
         Ahead { run: std::ptr::null(), run_stride: 0, run_bytes: 0, offset: 0, lines_left: 0, lines_per_turn: 0 };
 
     /// Covers the block in about `turns` calls of [`Ahead::turn`].
-    pub fn new(block: Matrix, rows: usize, columns: usize, turns: usize) -> Ahead {
+    pub fn new(Matrix { data, batch, row, column }: Matrix, rows: usize, columns: usize, turns: usize) -> Ahead {
+        Ahead::of(Operand { data: data.cast(), element: Element::F32, batch, row, column }, rows, columns, turns)
+    }
+
+    #[inline]
+    pub fn of(block: Operand, rows: usize, columns: usize, turns: usize) -> Ahead {
         let (runs, run_stride, length) = match block {
-            Matrix { column: 1, row, .. } if row == columns as isize => (1, 0, rows * columns),
-            Matrix { column: 1, .. } => (rows, block.row, columns),
-            Matrix { row: 1, .. } => (columns, block.column, rows),
+            Operand { column: 1, row, .. } if row == columns as isize => (1, 0, rows * columns),
+            Operand { column: 1, .. } => (rows, block.row, columns),
+            Operand { row: 1, .. } => (columns, block.column, rows),
             _ => return Ahead::NOTHING,
         };
-        let run_bytes = block.data.addr() % LINE + length * size_of::<f32>();
+        let run_bytes = block.data.addr() % LINE + length * block.element.bytes();
         let lines_left = runs * run_bytes.div_ceil(LINE);
         Ahead {
-            run: block.data.cast::<u8>().wrapping_sub(block.data.addr() % LINE),
-            run_stride: run_stride.wrapping_mul(size_of::<f32>() as isize),
+            run: block.data.wrapping_sub(block.data.addr() % LINE),
+            run_stride: run_stride.wrapping_mul(block.element.bytes() as isize),
             run_bytes,
             offset: 0,
             lines_left,

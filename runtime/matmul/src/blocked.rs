@@ -17,7 +17,7 @@ const STREAMS: usize = 16;
 const SMALL: usize = 8 << 10;
 
 /// The most floats of a copied `left` that are kept for later blocks of `right`.
-const KEPT: usize = 512 << 10;
+pub const KEPT: usize = 512 << 10;
 
 /// How `left` is read.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -188,7 +188,7 @@ pub unsafe fn multiply_tiles(kernels: &Kernels, product: &Product, panel_stride:
 }
 
 /// As [`multiply_tiles`], where `left` is only the first strip, and the others follow it at steps of `strip_stride`.
-unsafe fn multiply_strips(
+pub unsafe fn multiply_strips(
     kernels: &Kernels,
     product: &Product,
     strip_stride: isize,

@@ -1,4 +1,4 @@
-//! Prebuilt `f32` matrix products, convolutions and attention for AVX-512, AVX2, SSE2 and NEON.
+//! Prebuilt matrix products, convolutions and attention for AVX-512, AVX2, SSE2 and NEON.
 //!
 //! The output is cut into parts, and each thread does its parts alone, with no barriers. How an element is summed
 //! depends on the sizes and strides but never on the cut, so results do not change with the number of threads.
@@ -14,6 +14,7 @@ mod feeder;
 mod layer;
 mod method;
 mod microkernels;
+mod narrow;
 mod packing;
 mod share;
 mod simd;
@@ -27,7 +28,9 @@ pub use convolution::{Axis, Convolution, Wanted};
 pub use epilogue::Epilogue;
 pub use feeder::Feeder;
 pub use layer::{Layer, Packed};
-pub use simd::Kernels;
+pub use narrow::elements::{Element, Operand};
+pub use narrow::{Narrow, Sums};
+pub use simd::{Kernels, has_amx};
 
 use crate::method::Method;
 use crate::share::Work;

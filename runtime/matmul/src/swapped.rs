@@ -8,7 +8,7 @@ use crate::{Block, Kernels, Matrix, Product, blocked, even_length, pieces};
 
 pub const MOST_ROWS: usize = 128;
 /// The most of the transposed result that is held at once.
-const RESULT_FLOATS: usize = 128 << 10;
+pub const RESULT_FLOATS: usize = 128 << 10;
 
 /// # Safety
 /// As [`Kernels::multiply`], for one item.

@@ -10,6 +10,7 @@ use crate::failure::Failure;
 use crate::frame::Memory;
 use crate::launch::Launch;
 use crate::matmul::Product;
+use crate::narrow::NarrowProduct;
 use crate::numbers::Number;
 
 /// A kernel's operation is about as slow as this many multiplications of a product.
@@ -17,6 +18,7 @@ const COST_OF_WORK: usize = 6;
 
 pub(crate) enum Producer {
     Product(Product),
+    Narrow(NarrowProduct),
     Convolution(Convolution),
 }
 
@@ -55,6 +57,14 @@ pub(crate) fn frozen_weights(step: &Step, program: &Program) -> Option<Weights> 
 }
 
 impl Layer {
+    fn kernels(&self) -> &'static Kernels {
+        match &self.producer {
+            Producer::Product(_) => Kernels::best(),
+            Producer::Narrow(product) => product.kernels,
+            Producer::Convolution(convolution) => convolution.kernels,
+        }
+    }
+
     #[inline]
     pub fn run(&self, memory: &mut Memory<'_>) -> Result<(), Failure> {
         let took_epilogue = match (self.slot, &self.epilogue) {
@@ -65,6 +75,7 @@ impl Layer {
             (Some(true), _) => return Ok(()),
             (Some(false), _) => {}
             (None, Producer::Product(product)) => product.run(memory)?,
+            (None, Producer::Narrow(product)) => product.run(memory),
             (None, Producer::Convolution(convolution)) => convolution.run(memory),
         }
         self.epilogue.as_ref().map_or(Ok(()), |epilogue| epilogue.launch.run(memory))
@@ -100,7 +111,7 @@ impl Layer {
         let pool = Pool { threads: memory.threads, run: &|tasks, task| memory.torch.parallel(tasks, task) };
         Ok(packed.map(|packed| {
             // SAFETY: this is what the step promises, and the slot is this layer's.
-            unsafe { Kernels::best().run_packed(&layer, packed, pool) };
+            unsafe { self.kernels().run_packed(&layer, packed, pool) };
             false
         }))
     }
@@ -111,9 +122,10 @@ impl Layer {
         memory: &'a Memory<'_>,
         operands: &'a mut Option<stoker_matmul::Convolution>,
     ) -> Option<(stoker_matmul::Layer<'a>, Option<&'a Packed>)> {
-        let kernels = Kernels::best();
+        let kernels = self.kernels();
         let layer = match &self.producer {
             Producer::Product(product) => kernels.product_layer(&product.in_float32(memory)?),
+            Producer::Narrow(product) => kernels.product_layer(&product.in_pairs(memory)?),
             Producer::Convolution(convolution) => {
                 kernels.convolution_layer(operands.insert(convolution.operands(memory)))
             }
@@ -151,7 +163,7 @@ impl Layer {
         };
         let pool = Pool { threads: memory.threads, run: &|tasks, task| memory.torch.parallel(tasks, task) };
         // SAFETY: this is what the steps and `program::Epilogue` promise, and the slots are these layers'.
-        let ran = unsafe { Kernels::best().run_with_epilogue(layer, packed, pool, &epilogue, feeder) };
+        let ran = unsafe { self.kernels().run_with_epilogue(layer, packed, pool, &epilogue, feeder) };
         parts.finish().map(|()| ran)
     }
 }

@@ -211,7 +211,7 @@ impl Operands {
 
 impl Product {
     pub fn link(product: &program::MatMul, linker: &mut Linker<'_>) -> PyResult<Product> {
-        let program::MatMul { left, right, addend, out, tuning } = product;
+        let program::MatMul { left, right, addend, out, tuning, .. } = product;
         let fits = |window: &program::Window| window.sizes.len() == out.sizes.len() && window.dtype == out.dtype;
         let supported = matches!((out.dtype, out.sizes.len()), (DType::F32 | DType::F64, 2 | 3));
         if !supported || ![left, right].into_iter().chain(addend).all(fits) {

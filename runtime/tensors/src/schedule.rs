@@ -20,6 +20,7 @@ use crate::launch::Launch;
 use crate::layer::{self, Epilogue, Layer, Producer, Weights};
 use crate::masks::Mask;
 use crate::matmul::Product;
+use crate::narrow::NarrowProduct;
 use crate::numbers::{Number, Numbers, Span};
 use crate::watch::{self, Label};
 
@@ -192,8 +193,12 @@ impl Linker<'_> {
             }
             Step::MatMul(product) => {
                 let work = Size::product(product.out.sizes.iter().chain(product.left.sizes.last()));
-                let (product, work) = (Product::link(product, self)?, self.numbers.add(&work));
-                self.push_layer(step, Producer::Product(product), work);
+                let producer = match product.is_narrow() {
+                    true => Producer::Narrow(NarrowProduct::link(product, self)?),
+                    false => Producer::Product(Product::link(product, self)?),
+                };
+                let work = self.numbers.add(&work);
+                self.push_layer(step, producer, work);
             }
             Step::Convolution(convolution) => {
                 let work =

@@ -41,7 +41,7 @@ fn shape_of(product: &MatMul) -> Option<Shape> {
     let ([batches, rows, columns], [.., depth]) = (three(&product.out.sizes, 1)?, three(&product.left.sizes, 1)?);
     let work = batches.saturating_mul(rows).saturating_mul(columns).saturating_mul(depth);
     let strides = [strides(&product.left)?, strides(&product.right)?, strides(&product.out)?];
-    (product.out.dtype == DType::F32 && (1..=MOST_WORK).contains(&work))
+    (product.out.dtype == DType::F32 && !product.is_narrow() && (1..=MOST_WORK).contains(&work))
         .then_some(([batches, rows, columns, depth], strides))
 }
 

@@ -15,6 +15,10 @@ pub fn is_forward(node: &Node) -> bool {
     name(node) == "_scaled_dot_product_flash_attention_for_cpu"
 }
 
+pub fn is_backward(node: &Node) -> bool {
+    name(node) == "_scaled_dot_product_flash_attention_for_cpu_backward"
+}
+
 pub fn find<'b>(survey: &Survey<'_>, builder: &'b Builder<'b>, position: usize) -> Option<Found<'b>> {
     let node = Some(&survey.graph.nodes[position]).filter(|node| is_forward(node))?;
     let [Arg::Tensor(query), Arg::Tensor(key), Arg::Tensor(value), dropout, Arg::Bool(causal), mask, scale] =
@@ -65,8 +69,7 @@ fn backward(survey: &Survey<'_>, forward: &Node, position: usize, scale: &Real) 
     let node = &survey.graph.nodes[position];
     let [Arg::Tensor(upstream), rest @ ..] = &node.args[..] else { return None };
     let results: Vec<Arg<Value>> = forward.results.iter().flatten().copied().map(Arg::Tensor).collect();
-    let is_its_own = name(node) == "_scaled_dot_product_flash_attention_for_cpu_backward"
-        && rest == [&forward.args[..3], &results, &forward.args[3..]].concat();
+    let is_its_own = is_backward(node) && rest == [&forward.args[..3], &results, &forward.args[3..]].concat();
     let [query, key, value] = node.results[..] else { return None };
     let gradient = |(gradient, scale): (Option<Value>, Real)| {
         gradient.filter(|gradient| survey.is_used(*gradient)).map(|gradient| (gradient.into(), scale))

@@ -9,6 +9,7 @@ mod places;
 mod spelt;
 pub mod step;
 mod survey;
+mod widen;
 mod writer;
 
 use rustc_hash::FxHashMap;
@@ -106,6 +107,7 @@ pub fn recognise(graph: &mut Graph, hints: &Bindings, options: &Options) -> Vec<
     if !options.kernels || !graph.nodes.iter().any(has_softmax) {
         return retired;
     }
+    widen::flash_operators(graph, &Facts::of(graph, hints), options);
     let Edits { types, mut added, removed } = edits(&Survey::of(graph, options), &Facts::of(graph, hints));
     if added.is_empty() {
         return retired;

@@ -1,4 +1,4 @@
-//! Convolutions over one or two dims, and their gradients.
+//! Convolutions over one to three dims, and their gradients. Half types are summed in `F32`.
 //!
 //! Their images are channels-last. What is computed from those keeps that order, so a whole network runs in it.
 
@@ -22,11 +22,9 @@ pub fn channels_last(sizes: &[Size]) -> Vec<Size> {
     strides
 }
 
-/// A convolution over one dim is one over a single row.
-fn with_rows<T: Clone>(mut dims: Vec<T>, filler: T) -> Vec<T> {
-    if dims.len() == 3 {
-        dims.insert(2, filler);
-    }
+/// A convolution over fewer dims is one over a single plane, or a single row.
+fn with_three_dims<T: Clone>(mut dims: Vec<T>, filler: T) -> Vec<T> {
+    dims.splice(2..2, vec![filler; 5 - dims.len()]);
     dims
 }
 
@@ -42,43 +40,67 @@ impl<'a, 'b> Layer<'a, 'b> {
     /// The arguments from `stride` on follow the bias, or its sizes, which follow the weight.
     fn of(args: &'a Args<'a, 'b>, weight: usize) -> Option<Layer<'a, 'b>> {
         let sizes = &args.ty(weight)?.sizes;
-        let suits = |ty: &TensorType| ty.dtype == DType::F32 && args.options.has_prebuilt(ty);
+        let dtype = args.result.dtype;
+        let suits = |ty: &TensorType| ty.dtype == dtype && args.options.has_prebuilt(ty);
         let all_suit = args.node.operands().iter().all(|value| suits(args.graph.ty(*value)));
-        if !all_suit || !(3..=4).contains(&sizes.len()) {
+        let is_ours = dtype.computed_as() == DType::F32 && !args.options.processor.leaves_to_aten(dtype, i64::MAX);
+        if !is_ours || !all_suit || !(3..=5).contains(&sizes.len()) {
             return None;
         }
         for position in 0..=weight {
             let ty = args.ty(position).filter(|ty| ty.sizes.len() == sizes.len())?;
             ty.sizes.iter().for_each(|size| args.builder.require_positive(size));
         }
-        let pair = |position, neutral: i64| {
-            let pair = match (&args.ints(position)?[..], sizes.len()) {
-                (&[columns], 3) => [neutral, columns],
-                (&[both], 4) => [both, both],
-                (&[rows, columns], 4) => [rows, columns],
-                _ => return None,
+        let triple = |position, neutral: i64| {
+            let given = match &args.ints(position)?[..] {
+                &[all] => vec![all; sizes.len() - 2],
+                each => Some(each.to_vec()).filter(|each| each.len() == sizes.len() - 2)?,
             };
-            pair.iter().all(|value| *value >= neutral).then(|| pair.map(|value| value as usize))
+            let triple: [i64; 3] = [vec![neutral; 3 - given.len()], given].concat().try_into().ok()?;
+            triple.iter().all(|value| *value >= neutral).then(|| triple.map(|value| value as usize))
         };
         let groups = args.int(weight + 7).filter(|groups| *groups > 0)?;
         let [outputs, inputs] = [args.builder.facts.hint(&sizes[0]) / groups, args.builder.facts.hint(&sizes[1])];
-        let fills_vectors = groups == 1 || (outputs, inputs) == (1, 1) || outputs.min(inputs) >= FEWEST_IN_GROUP;
-        let (stride, padding, dilation) = (pair(weight + 2, 1)?, pair(weight + 3, 0)?, pair(weight + 4, 1)?);
+        let is_depthwise = (outputs, inputs) == (1, 1) && sizes.len() < 5;
+        let fills_vectors = groups == 1 || is_depthwise || outputs.min(inputs) >= FEWEST_IN_GROUP;
+        let (stride, padding, dilation) = (triple(weight + 2, 1)?, triple(weight + 3, 0)?, triple(weight + 4, 1)?);
         let sliding = Sliding { stride, padding, dilation, groups: groups as usize };
         fills_vectors.then_some(Layer { args, sliding, transposed: args.flag(weight + 5)?, weight })
     }
 
-    fn four_dims(window: Tensor<'b>) -> Tensor<'b> {
-        if window.rank() == 3 { window.unsqueeze(2).stored_anyhow() } else { window }
+    fn five_dims(window: Tensor<'b>) -> Tensor<'b> {
+        (window.rank()..5).fold(window, |window, _| window.unsqueeze(2)).stored_anyhow()
+    }
+
+    fn channels_last(tensor: Tensor<'b>) -> Tensor<'b> {
+        Self::five_dims(tensor.stored(&channels_last(&tensor.sizes())))
     }
 
     fn images(&self, position: usize) -> Option<Tensor<'b>> {
-        let images = self.args.tensor(position)?;
-        Some(Self::four_dims(images.stored(&channels_last(&images.sizes()))))
+        Some(Self::channels_last(self.args.float(position)?))
     }
 
     fn weights(&self) -> Option<Tensor<'b>> {
-        Some(Self::four_dims(self.args.operands.in_memory(self.args.value(self.weight)?)))
+        Some(Self::five_dims(match self.args.result.dtype {
+            DType::F32 => self.args.operands.in_memory(self.args.value(self.weight)?),
+            _ => self.args.float(self.weight)?.stored_anyhow(),
+        }))
+    }
+
+    /// The input and the weights of a forward convolution, if they can stay `BF16`.
+    fn in_pairs(&self) -> Option<[Tensor<'b>; 2]> {
+        let channels = self.args.ty(self.weight)?.sizes[1].as_const()?;
+        let fits = self.args.result.dtype == DType::BF16 && channels % 2 == 0 && channels >= FEWEST_IN_GROUP;
+        let [input, weights] = [self.args.tensor(0)?, self.args.tensor(self.weight)?];
+        // Pairs must start at an even element, which only memory of our own is known to do.
+        let aligned = |tensor: Tensor<'b>| {
+            let (window, strides) = (tensor.stored(&channels_last(&tensor.sizes())), channels_last(&tensor.sizes()));
+            let is_at_start = window.position().is_some_and(|at| {
+                at.offset == Size::ZERO && !matches!(tensor.builder.tensor(at.root).kind(), Kind::Input(_))
+            });
+            Self::five_dims(if is_at_start { window } else { tensor.copied(&strides) })
+        };
+        (fits && self.args.options.processor.multiplies_bf16_pairs).then(|| [input, weights].map(aligned))
     }
 
     fn step(
@@ -88,11 +110,13 @@ impl<'a, 'b> Layer<'a, 'b> {
         bias: Option<Tensor<'b>>,
         like: &TensorType,
     ) -> Tensor<'b> {
-        let sizes = with_rows(like.sizes.clone(), Size::ONE);
+        let sizes = with_three_dims(like.sizes.clone(), Size::ONE);
         sizes.iter().for_each(|size| self.args.builder.require_positive(size));
         let strides = match writes {
             Convolved::Input | Convolved::Output => channels_last(&sizes),
-            Convolved::Weight if is_dense(&like.sizes, &like.strides) => with_rows(like.strides.clone(), Size::ONE),
+            Convolved::Weight if is_dense(&like.sizes, &like.strides) => {
+                with_three_dims(like.strides.clone(), Size::ONE)
+            }
             Convolved::Weight => stoker_ir::types::contiguous_strides(&sizes),
         };
         let (given, bias) = (given.map(|window| window.id), bias.map(|bias| bias.stored_contiguously().id));
@@ -100,12 +124,13 @@ impl<'a, 'b> Layer<'a, 'b> {
         let builder = self.args.builder;
         let result = builder
             .shared(builder.laid_out(kind, &TensorType { dtype: DType::F32, device: Device::Cpu, sizes, strides }));
-        if like.sizes.len() == 3 { result.whole().select(2, &Size::ZERO) } else { result.whole() }
+        (like.sizes.len()..5).fold(result.whole(), |result, _| result.select(2, &Size::ZERO))
     }
 
     fn forward(&self) -> Option<Tensor<'b>> {
-        let (input, weights, like) = (self.images(0)?, self.weights()?, self.args.result);
-        let bias = self.args.optional_float(2)?;
+        let (bias, like) = (self.args.optional_float(2)?, self.args.result);
+        let widened = || Some([self.images(0)?, self.weights()?]);
+        let [input, weights] = (!self.transposed).then(|| self.in_pairs()).flatten().or_else(widened)?;
         if bias.is_some_and(|bias| bias.sizes() != like.sizes[1..2]) {
             None
         } else if self.transposed {
@@ -128,7 +153,7 @@ impl<'a, 'b> Layer<'a, 'b> {
         Some(vec![
             for_input.map(|value| self.step(writes, given, None, ty(value))),
             for_weight.map(|value| self.step(Convolved::Weight, images, None, ty(value))),
-            for_bias.map(|value| gradient.sum(&[0, 2, 3]).reshape(&ty(value).sizes)),
+            for_bias.map(|value| gradient.sum(&[0, 2, 3, 4]).reshape(&ty(value).sizes)),
         ])
     }
 }

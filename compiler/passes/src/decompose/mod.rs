@@ -11,6 +11,7 @@ mod factories;
 mod indexing;
 mod losses;
 mod matmul;
+mod narrowed;
 mod norms;
 mod pointwise;
 mod pooling;

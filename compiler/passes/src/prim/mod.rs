@@ -87,6 +87,7 @@ pub enum Kind {
         left: Id,
         right: Id,
         addend: Option<Id>,
+        precision: DType,
     },
     /// `given` has windows on the two tensors that are read, in the order input, weight, output.
     Convolution {
@@ -167,7 +168,7 @@ impl Kind {
             Kind::Returned(source) | Kind::Copy(source) | Kind::Check(source) => vec![*source],
             Kind::Fold { source, .. } | Kind::Partial { source, .. } => vec![*source],
             Kind::Reuse { memory, after } => [*memory].into_iter().chain(*after).collect(),
-            Kind::MatMul { left, right, addend } => [*left, *right].into_iter().chain(*addend).collect(),
+            Kind::MatMul { left, right, addend, .. } => [*left, *right].into_iter().chain(*addend).collect(),
             Kind::Convolution { given, bias, .. } => given.iter().chain(bias).copied().collect(),
             Kind::Attention(attention) => attention.tensors().copied().collect(),
             Kind::Window(window) => vec![window.root],

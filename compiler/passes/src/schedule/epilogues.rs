@@ -59,8 +59,9 @@ fn bring_up_depthwise(steps: &mut [Step], position: usize, fed: BufferId, facts:
 
     let touched: Vec<BufferId> = steps[pair.clone()].iter().flat_map(Step::buffers).collect();
     let suits = *writes == Convolved::Output
-        && input.sizes[1] == Size::from(sliding.groups as i64)
-        && !matches!(&steps[pair.start], Step::Convolution(first) if first.sliding.groups > 1)
+        && input.sizes[1..3] == [Size::from(sliding.groups as i64), Size::ONE]
+        && !matches!(&steps[pair.start], Step::Convolution(first) if first.sliding.groups > 1 || first.input.dtype != DType::F32)
+        && !matches!(&steps[pair.start], Step::MatMul(first) if first.is_narrow())
         && (input.buffer, &input.offset) == (fed, &Size::ZERO)
         && bias.iter().chain([weight]).all(|window| window.buffer != fed)
         && facts.hint(&Size::product(&input.sizes)) >= FEWEST_FED_FLOATS

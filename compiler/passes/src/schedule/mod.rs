@@ -134,11 +134,12 @@ impl Scheduler<'_> {
     fn node(&mut self, id: Id) {
         let step = match &self.prims[id].kind {
             Kind::Call(call) => self.call(call),
-            Kind::MatMul { left, right, addend } => Step::MatMul(MatMul {
+            Kind::MatMul { left, right, addend, precision } => Step::MatMul(MatMul {
                 left: self.window(*left),
                 right: self.window(*right),
                 addend: addend.map(|addend| self.window(addend)),
                 out: self.window(id),
+                precision: *precision,
                 tuning: None,
             }),
             &Kind::Convolution { writes, sliding, given: [first, second], bias } => {

@@ -23,6 +23,10 @@ pub fn pure(name: &str) -> Aten {
     Aten { name: name.into(), mutated: Vec::new(), effect: Effect::Pure, binds: Vec::new() }
 }
 
+pub fn cast_arguments(value: Value, dtype: DType) -> Vec<Arg<Value>> {
+    vec![Arg::Tensor(value), Arg::DType(dtype), Arg::None, Arg::None, Arg::None, Arg::Bool(false), Arg::None]
+}
+
 /// Before the joint graph is split.
 pub fn for_saving(graph: &Graph, options: &Options) -> Graph {
     let mut rewriter = Rewriter { graph: Graph { nodes: Vec::new(), ..graph.clone() } };
@@ -86,6 +90,10 @@ impl Rewriter {
         Arg::Tensor(self.push(Op::Aten(pure(name)), args, ty.clone()))
     }
 
+    pub fn cast(&mut self, value: Value, ty: TensorType) -> Value {
+        self.push(Op::Aten(pure("aten._to_copy.default")), cast_arguments(value, ty.dtype), ty)
+    }
+
     pub fn define(&mut self, result: Value, op: Aten, args: Vec<Arg<Value>>) -> Option<()> {
         self.graph.nodes.push(Node { op: Op::Aten(op), args, results: vec![Some(result)] });
         Some(())
@@ -105,9 +113,8 @@ impl Rewriter {
             [&[ints(&ty.sizes), ints(&ty.strides)], &options[..]].concat(),
             &bools,
         );
-        let mask = Arg::Tensor(self.push(node.op.clone(), args, bools));
-        let args = vec![mask, Arg::DType(ty.dtype), Arg::None, Arg::None, Arg::None, Arg::Bool(false), Arg::None];
-        self.define(result, pure("aten._to_copy.default"), args)
+        let mask = self.push(node.op.clone(), args, bools);
+        self.define(result, pure("aten._to_copy.default"), cast_arguments(mask, ty.dtype))
     }
 
     /// With two numbers for each row, the backward can get the result from the operand.

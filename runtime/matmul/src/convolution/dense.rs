@@ -102,7 +102,9 @@ impl<'a> Part<'a> {
         let ([_, channel, down, across], [rows, columns]) = (self.convolution.weight_strides, self.convolution.axes);
         let steps = |stride, taps: usize, wanted: usize| taps == 1 || stride == wanted as isize;
         let taps = self.convolution.taps();
-        taps > 1 && channel == taps as isize && steps(down, rows.taps, columns.taps) && steps(across, columns.taps, 1)
+        let planes_adjoin = steps(self.convolution.deep_stride, self.convolution.deep.taps, rows.taps * columns.taps);
+        let rows_adjoin = steps(down, rows.taps, columns.taps) && steps(across, columns.taps, 1);
+        taps > 1 && channel == taps as isize && planes_adjoin && rows_adjoin
     }
 
     fn prefetcher(&self, block: Option<&WeightBlock>, turns: usize) -> Ahead {
@@ -202,7 +204,7 @@ impl<'a> Part<'a> {
 
     unsafe fn input_gradient(&self, images: Range<usize>, inputs: Range<usize>) {
         let Part { kernels, convolution, group, channels, pitch } = *self;
-        let image_pixels = convolution.axes[0].input * convolution.axes[1].input;
+        let image_pixels = convolution.deep.input * convolution.axes[0].input * convolution.axes[1].input;
         for pixel in images.start * image_pixels..images.end * image_pixels {
             // SAFETY: these channels of these images are the part.
             unsafe {

@@ -1,4 +1,4 @@
-//! Convolutions over two dimensions and their gradients, on channels-last images.
+//! Convolutions over two or three dimensions and their gradients, on channels-last images.
 
 pub mod dense;
 pub mod depthwise;
@@ -26,6 +26,9 @@ pub struct Axis {
 }
 
 impl Axis {
+    /// The third axis of a convolution over two.
+    pub const FLAT: Axis = Axis { input: 1, output: 1, taps: 1, stride: 1, padding: 0, dilation: 1 };
+
     #[inline]
     fn source(&self, position: usize, tap: usize) -> isize {
         (position * self.stride + tap * self.dilation) as isize - self.padding as isize
@@ -78,7 +81,11 @@ pub struct Convolution {
     pub outputs: usize,
     /// Down, then across.
     pub axes: [Axis; 2],
-    /// Dense, by image, row, column and channel.
+    /// Through the planes of a volume, outside those two.
+    pub deep: Axis,
+    /// The weight's stride along it.
+    pub deep_stride: isize,
+    /// Dense, by image, plane, row, column and channel.
     pub input: *mut f32,
     pub output: *mut f32,
     pub weight: *mut f32,
@@ -99,12 +106,12 @@ pub enum Form {
 
 impl Convolution {
     pub(crate) fn taps(&self) -> usize {
-        self.axes[0].taps * self.axes[1].taps
+        self.deep.taps * self.axes[0].taps * self.axes[1].taps
     }
 
     /// In each image of the output.
     pub(crate) fn pixels(&self) -> usize {
-        self.axes[0].output * self.axes[1].output
+        self.deep.output * self.axes[0].output * self.axes[1].output
     }
 
     /// One group's channels of the input, with a row for each pixel.
@@ -123,12 +130,14 @@ impl Convolution {
     /// One group's weights at one tap, with a row for each output channel.
     fn weight_of(&self, group: usize, tap: usize) -> Matrix {
         let ([row, column, down, across], width) = (self.weight_strides, self.axes[1].taps);
-        let data = self.weight.wrapping_offset((tap / width) as isize * down + (tap % width) as isize * across);
+        let (plane, y, x) = (tap / width / self.axes[0].taps, tap / width % self.axes[0].taps, tap % width);
+        let offset = plane as isize * self.deep_stride + y as isize * down + x as isize * across;
+        let data = self.weight.wrapping_offset(offset);
         Matrix { data, batch: self.outputs as isize * row, row, column }.item(group)
     }
 
     pub(crate) fn form(&self, wanted: Wanted) -> Form {
-        if self.inputs == 1 && self.outputs == 1 {
+        if self.inputs == 1 && self.outputs == 1 && self.deep.is_pointwise() && self.deep.input == 1 {
             return Form::Depthwise;
         }
         self.as_product(wanted).map_or(Form::Dense, Form::Product)
@@ -145,7 +154,7 @@ impl Convolution {
         };
         let addend = self.bias_of(0).filter(|_| wanted == Wanted::Output);
         let product = Product { batches: self.groups, rows, columns, depth, left, right, addend, out };
-        (self.axes.iter().all(Axis::is_pointwise) && out.column == 1).then_some(product)
+        (self.axes.iter().chain([&self.deep]).all(Axis::is_pointwise) && out.column == 1).then_some(product)
     }
 }
 

@@ -23,13 +23,15 @@ impl Patches<'_> {
     pub unsafe fn run<V: Vector, const SCATTER: bool>(&self) {
         let ([down, across], channels) = (self.convolution.axes, self.channels);
         let taps_adjoin = across.dilation == 1 && self.input.row == channels as isize;
-        let (first, image_pixels) = (self.pixels.start, self.convolution.pixels());
-        let (mut image, mut y, mut x) =
-            (first / image_pixels, first % image_pixels / across.output, first % across.output);
+        let (deep, first, plane_pixels) = (self.convolution.deep, self.pixels.start, down.output * across.output);
+        // Planes are counted through all images.
+        let (mut plane, mut y, mut x) =
+            (first / plane_pixels, first % plane_pixels / across.output, first % across.output);
+        let (mut image, mut z) = (plane / deep.output, plane % deep.output);
         let inner = across.positions_of(0).start..across.positions_of(across.taps - 1).end;
         let (mut done, step) = (0, self.input.row * across.stride as isize);
         while done < self.pixels.len() {
-            let (rows, columns) = (down.taps_at(y), across.taps_at(x));
+            let (planes, rows, columns) = (deep.taps_at(z), down.taps_at(y), across.taps_at(x));
             // Neighbours with the same taps are gathered together. Scattering keeps its order, on which sums depend.
             let count = if !SCATTER && inner.contains(&x) { (inner.end - x).min(self.pixels.len() - done) } else { 1 };
             let patches = self.matrix.from(done, 0);
@@ -37,25 +39,34 @@ impl Patches<'_> {
                 if taps_adjoin { (columns.len().min(1), columns.len() * channels) } else { (columns.len(), channels) };
             // SAFETY: the taps are those inside the input, and the matrix has room for all.
             unsafe {
-                if !SCATTER && rows.len() * columns.len() < down.taps * across.taps {
+                if !SCATTER && planes.len() * rows.len() * columns.len() < self.convolution.taps() {
                     for patch in 0..count {
-                        patches.from(patch, 0).data.cast_mut().write_bytes(0, down.taps * across.taps * channels);
+                        patches.from(patch, 0).data.cast_mut().write_bytes(0, self.convolution.taps() * channels);
                     }
                 }
-                for row in rows {
-                    let row_start = (image * down.input + down.source(y, row) as usize) * across.input;
-                    for column in columns.start..columns.start + runs {
-                        let pixels = self.input.from(row_start + across.source(x, column) as usize, 0).data.cast_mut();
-                        for patch in 0..count {
-                            let place = patches.from(patch, 0).data.add((row * across.taps + column) * channels);
-                            move_run::<V, SCATTER>(pixels.offset(patch as isize * step), place.cast_mut(), length);
+                for layer in planes {
+                    let top = (image * deep.input + deep.source(z, layer) as usize) * down.input;
+                    for row in rows.clone() {
+                        let row_start = (top + down.source(y, row) as usize) * across.input;
+                        let first_tap = (layer * down.taps + row) * across.taps;
+                        for column in columns.start..columns.start + runs {
+                            let pixels =
+                                self.input.from(row_start + across.source(x, column) as usize, 0).data.cast_mut();
+                            for patch in 0..count {
+                                let place = patches.from(patch, 0).data.add((first_tap + column) * channels);
+                                move_run::<V, SCATTER>(pixels.offset(patch as isize * step), place.cast_mut(), length);
+                            }
                         }
                     }
                 }
             }
             (done, x) = (done + count, x + count);
             if x == across.output {
-                (image, y, x) = if y + 1 == down.output { (image + 1, 0, 0) } else { (image, y + 1, 0) };
+                (y, x) = (y + 1, 0);
+            }
+            if y == down.output {
+                (plane, y) = (plane + 1, 0);
+                (image, z) = (plane / deep.output, plane % deep.output);
             }
         }
     }

@@ -3,8 +3,43 @@
 use std::arch::x86_64::*;
 
 use super::Vector;
+use crate::narrow::words::{Arithmetic, word_kernels};
 
-super::kernels!("AVX2", "avx2,fma", __m256, vectors 1 2, dot rows 1 2, block depth 384, block bytes 192 << 10);
+super::kernels!("AVX2", "avx2,fma,f16c", __m256, vectors 1 2, dot rows 1 2, block depth 384, block bytes 192 << 10);
+
+word_kernels!(I16_PAIRS, "AVX2, pairs of int16", "avx2,fma,f16c", __m256, I16Pairs, I16Pairs, I16Pair,
+    vectors 1 2, dot rows 1);
+
+pub fn is_present() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+}
+
+#[derive(Clone, Copy)]
+struct I16Pairs;
+
+#[allow(unsafe_op_in_unsafe_fn, reason = "each method is only instructions, under the trait's conditions")]
+impl Arithmetic<__m256> for I16Pairs {
+    #[inline(always)]
+    unsafe fn add(left: __m256, right: __m256) -> __m256 {
+        _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(left), _mm256_castps_si256(right)))
+    }
+
+    /// Given intrinsics, the compiler regroups the additions of an unrolled loop, and runs out of registers.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn mul_add(left: __m256, right: __m256, mut sums: __m256) -> __m256 {
+        std::arch::asm!(
+            "vpmaddwd {products}, {left}, {right}",
+            "vpaddd {sums}, {sums}, {products}",
+            left = in(ymm_reg) left,
+            right = in(ymm_reg) right,
+            sums = inout(ymm_reg) sums,
+            products = out(ymm_reg) _,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+        sums
+    }
+}
 
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -72,6 +107,11 @@ impl Vector for __m256 {
         (_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high))
     }
 
+    #[inline(always)]
+    unsafe fn load_f16(from: *const u16) -> Option<Self> {
+        Some(_mm256_cvtph_ps(_mm_loadu_si128(from.cast())))
+    }
+
     /// Shuffles that cross the halves of a register are slow, so only the last round has them.
     #[inline(always)]
     unsafe fn transpose<const N: usize>(square: &mut [Self; N]) {
@@ -93,5 +133,56 @@ impl Vector for __m256 {
     unsafe fn sum_each([a, b, c, d]: [Self; 4]) -> Self {
         let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
         _mm256_add_ps(halves, _mm256_permute2f128_ps::<1>(halves, halves))
+    }
+}
+
+/// The instructions that few machines have, one lane at a time, so that tests anywhere can run the code around them.
+#[cfg(feature = "emulation")]
+pub mod emulated {
+    use super::*;
+
+    word_kernels!(BF16_PAIRS, "emulated pairs of bfloat16", "avx2,fma,f16c", __m256, Bf16Pairs, I16Pairs, Bf16Pair,
+        vectors 1 2, dot rows 1 2);
+    word_kernels!(I8_QUADS, "emulated quads of int8", "avx2,fma,f16c", __m256, I8Quads, I16Pairs, I8Quad,
+        vectors 1 2, dot rows 1);
+
+    #[derive(Clone, Copy)]
+    struct Bf16Pairs;
+
+    #[derive(Clone, Copy)]
+    struct I8Quads;
+
+    fn by_lane(vectors: [__m256; 3], lane: impl Fn([u32; 3]) -> u32) -> __m256 {
+        // SAFETY: any 32 bytes are valid as either type.
+        let [left, right, sums] = unsafe { std::mem::transmute::<[__m256; 3], [[u32; 8]; 3]>(vectors) };
+        let lanes: [u32; 8] = std::array::from_fn(|at| lane([left[at], right[at], sums[at]]));
+        // SAFETY: as above.
+        unsafe { std::mem::transmute(lanes) }
+    }
+
+    impl Arithmetic<__m256> for Bf16Pairs {
+        unsafe fn add(left: __m256, right: __m256) -> __m256 {
+            by_lane([left, right, left], |[left, right, _]| (f32::from_bits(left) + f32::from_bits(right)).to_bits())
+        }
+
+        unsafe fn mul_add(left: __m256, right: __m256, sums: __m256) -> __m256 {
+            by_lane([left, right, sums], |[left, right, sum]| {
+                let product = |shift: u32| f32::from_bits(left >> shift << 16) * f32::from_bits(right >> shift << 16);
+                (f32::from_bits(sum) + product(16) + product(0)).to_bits()
+            })
+        }
+    }
+
+    impl Arithmetic<__m256> for I8Quads {
+        unsafe fn add(left: __m256, right: __m256) -> __m256 {
+            by_lane([left, right, left], |[left, right, _]| left.wrapping_add(right))
+        }
+
+        unsafe fn mul_add(left: __m256, right: __m256, sums: __m256) -> __m256 {
+            by_lane([left, right, sums], |[left, right, sum]| {
+                let parts = left.to_le_bytes().into_iter().zip(right.to_le_bytes());
+                sum.wrapping_add_signed(parts.map(|(left, right)| i32::from(left as i8) * i32::from(right)).sum())
+            })
+        }
     }
 }

@@ -3,8 +3,48 @@
 use std::arch::x86_64::*;
 
 use super::Vector;
+use crate::narrow::words::{Arithmetic, word_kernels};
 
 super::kernels!("AVX-512", "avx512f", __m512, vectors 1 2 3 4, dot rows 1 2 3 4, block depth 512, block bytes 384 << 10);
+
+word_kernels!(BF16_PAIRS, "AVX-512, pairs of bfloat16", "avx512f,avx512bf16", __m512, Bf16Pairs, I8Quads, Bf16Pair,
+    vectors 1 2 3 4, dot rows 1 2 3 4);
+word_kernels!(I8_QUADS, "AVX-512, quads of int8", "avx512f,avx512vnni", __m512, I8Quads, I8Quads, I8Quad,
+    vectors 1 2 3 4, dot rows 1);
+
+#[derive(Clone, Copy)]
+struct Bf16Pairs;
+
+#[derive(Clone, Copy)]
+struct I8Quads;
+
+#[allow(unsafe_op_in_unsafe_fn, reason = "each method is only instructions, under the trait's conditions")]
+impl Arithmetic<__m512> for Bf16Pairs {
+    #[inline(always)]
+    unsafe fn add(left: __m512, right: __m512) -> __m512 {
+        _mm512_add_ps(left, right)
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(left: __m512, right: __m512, sums: __m512) -> __m512 {
+        let [left, right] = std::mem::transmute::<[__m512; 2], [__m512bh; 2]>([left, right]);
+        _mm512_dpbf16_ps(sums, left, right)
+    }
+}
+
+#[allow(unsafe_op_in_unsafe_fn, reason = "each method is only instructions, under the trait's conditions")]
+impl Arithmetic<__m512> for I8Quads {
+    #[inline(always)]
+    unsafe fn add(left: __m512, right: __m512) -> __m512 {
+        _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(left), _mm512_castps_si512(right)))
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(left: __m512, right: __m512, sums: __m512) -> __m512 {
+        let (signed, unsigned) = (_mm512_castps_si512(left), _mm512_castps_si512(right));
+        _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sums), unsigned, signed))
+    }
+}
 
 #[inline(always)]
 fn first(lanes: usize) -> __mmask16 {
@@ -56,6 +96,11 @@ impl Vector for __m512 {
         let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
         let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
         (_mm512_permutex2var_ps(self, low, other), _mm512_permutex2var_ps(self, high, other))
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const u16) -> Option<Self> {
+        Some(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())))
     }
 
     #[inline(always)]

@@ -15,6 +15,8 @@ use crate::Matrix;
 use crate::ahead::Ahead;
 use crate::convolution::{Depthwise, Filter, Patches};
 use crate::microkernels::{DOT_COLUMNS, ROWS, Tile};
+use crate::narrow::dots::Dots;
+use crate::narrow::words::{Conversion, Format};
 use crate::packing::Panels;
 
 /// A register of floats. Every method needs its instruction set, and pointers to the lanes that it touches.
@@ -32,6 +34,12 @@ pub trait Vector: Copy {
     unsafe fn interleave(self, other: Self) -> (Self, Self);
     /// The first lanes get the sum of each vector's lanes, each added in the same order.
     unsafe fn sum_each(vectors: [Self; DOT_COLUMNS]) -> Self;
+
+    /// `None` where the instruction set cannot widen float16.
+    #[inline(always)]
+    unsafe fn load_f16(_from: *const u16) -> Option<Self> {
+        None
+    }
 
     /// `N` is the number of lanes.
     #[inline(always)]
@@ -53,6 +61,8 @@ type Outer = unsafe fn(&Tile, &mut [Ahead; 2]);
 pub struct Kernels {
     pub name: &'static str,
     pub(crate) lanes: usize,
+    /// What `outer` and `inner` multiply.
+    pub(crate) format: Format,
     /// The most depth and the most floats in a packed block of `right`.
     pub(crate) block_depth: usize,
     pub(crate) block_floats: usize,
@@ -63,6 +73,8 @@ pub struct Kernels {
     pub(crate) attention: &'static crate::attention::routines::Routines,
     pub(crate) pack: unsafe fn(Matrix, usize, Panels),
     pub(crate) transpose: unsafe fn(Matrix, Matrix, usize, usize, Option<Matrix>),
+    pub(crate) convert: unsafe fn(&Conversion),
+    pub(crate) narrow_dots: unsafe fn(&Dots),
     pub(crate) gather_patches: unsafe fn(&Patches<'_>),
     pub(crate) scatter_patches: unsafe fn(&Patches<'_>),
     pub(crate) depthwise: unsafe fn(&Depthwise<'_>),
@@ -75,12 +87,25 @@ impl Kernels {
         #[cfg(target_arch = "x86_64")]
         let known = [
             (&avx512::KERNELS, is_x86_feature_detected!("avx512f")),
-            (&avx2::KERNELS, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")),
+            (&avx2::KERNELS, avx2::is_present()),
             (&sse2::KERNELS, true),
         ];
         #[cfg(target_arch = "aarch64")]
         let known = [(&neon::KERNELS, true)];
         known.into_iter().filter_map(|(kernels, present)| present.then_some(kernels)).collect()
+    }
+
+    /// Every set of kernels for words that can run here, emulated ones included.
+    #[cfg(feature = "emulation")]
+    pub fn for_words() -> Vec<(&'static Kernels, crate::Sums)> {
+        let (mut pairs, mut bytes) = (Vec::from_iter(bf16_pairs()), integers());
+        #[cfg(target_arch = "x86_64")]
+        if avx2::is_present() {
+            pairs.push(&avx2::emulated::BF16_PAIRS);
+            bytes.push(&avx2::emulated::I8_QUADS);
+        }
+        let pairs = pairs.into_iter().map(|kernels| (kernels, crate::Sums::OfBf16));
+        pairs.chain(bytes.into_iter().map(|kernels| (kernels, crate::Sums::Integers))).collect()
     }
 
     pub fn best() -> &'static Kernels {
@@ -97,6 +122,32 @@ impl Kernels {
     pub(crate) fn width_for(&self, columns: usize) -> usize {
         self.panel_width().min(columns.max(1).next_multiple_of(self.lanes))
     }
+}
+
+/// The kernels for pairs of bfloat16 that this processor runs faster than those for floats.
+pub fn bf16_pairs() -> Option<&'static Kernels> {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a") {
+        // Only AMD's processors have SSE4a.
+        return Some(&avx512::BF16_PAIRS);
+    }
+    None
+}
+
+/// The kernels for bytes that this processor has, the fastest first.
+pub fn integers() -> Vec<&'static Kernels> {
+    #[cfg(target_arch = "x86_64")]
+    let known = [(&avx512::I8_QUADS, is_x86_feature_detected!("avx512vnni")), (&avx2::I16_PAIRS, avx2::is_present())];
+    #[cfg(target_arch = "aarch64")]
+    let known: [(&Kernels, bool); 0] = [];
+    known.into_iter().filter_map(|(kernels, present)| present.then_some(kernels)).collect()
+}
+
+/// Whether the processor has Intel's tiles for bfloat16 and bytes, which only the library's kernels use.
+pub fn has_amx() -> bool {
+    let flags = || std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    static HAS_AMX: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+    *HAS_AMX.get_or_init(|| flags().contains(" amx_bf16"))
 }
 
 /// Into the second-level cache. The address need not be valid.
@@ -147,6 +198,18 @@ macro_rules! kernels {
         }
 
         #[target_feature(enable = $features)]
+        unsafe fn convert(block: &$crate::narrow::words::Conversion) {
+            // SAFETY: the caller's promises are passed on.
+            unsafe { block.run::<$vector>() }
+        }
+
+        #[target_feature(enable = $features)]
+        unsafe fn narrow_dots(dots: &$crate::narrow::dots::Dots) {
+            // SAFETY: the caller's promises are passed on.
+            unsafe { dots.run::<$vector>() }
+        }
+
+        #[target_feature(enable = $features)]
         unsafe fn move_patches<const SCATTER: bool>(patches: &Patches<'_>) {
             // SAFETY: the caller's promises are passed on.
             unsafe { patches.run::<$vector, SCATTER>() }
@@ -167,6 +230,7 @@ macro_rules! kernels {
         pub static KERNELS: Kernels = Kernels {
             name: $name,
             lanes: LANES,
+            format: $crate::narrow::words::Format::Float,
             block_depth: $block_depth,
             block_floats: $block_bytes / size_of::<f32>(),
             outer: &[$([
@@ -177,6 +241,8 @@ macro_rules! kernels {
             attention: &$crate::attention::routines::routines!($features, $vector, [$($vectors),+].len()),
             pack,
             transpose,
+            convert,
+            narrow_dots,
             gather_patches: move_patches::<false>,
             scatter_patches: move_patches::<true>,
             depthwise,

@@ -17,19 +17,26 @@ fn random_axis(rng: &mut Rng, longest: usize, pointwise: bool) -> Axis {
 
 /// Calls `term` with the offsets in the input, output and weight of each multiplication.
 fn each_term(convolution: &Convolution, mut term: impl FnMut([usize; 3])) {
-    let Convolution { images, groups, inputs, outputs, axes: [down, across], .. } = *convolution;
+    let Convolution { images, groups, inputs, outputs, axes: [down, across], deep, deep_stride, .. } = *convolution;
     let strides = convolution.weight_strides.map(|stride| stride as usize);
     let source = |axis: Axis, at: usize, tap: usize| {
         (at * axis.stride + tap * axis.dilation).checked_sub(axis.padding).filter(|source| *source < axis.input)
     };
-    for (pixel, [image, y, x]) in positions([images, down.output, across.output]).enumerate() {
-        for [group, row, column] in positions([groups, down.taps, across.taps]) {
+    for (pixel, [plane, y, x]) in positions([images * deep.output, down.output, across.output]).enumerate() {
+        for [layer, row, column] in positions([groups * deep.taps, down.taps, across.taps]) {
+            let (group, layer) = (layer / deep.taps, layer % deep.taps);
+            let Some(from_z) = source(deep, plane % deep.output, layer) else { continue };
             let (Some(from_y), Some(from_x)) = (source(down, y, row), source(across, x, column)) else { continue };
-            let from = ((image * down.input + from_y) * across.input + from_x) * groups + group;
+            let from_plane = plane / deep.output * deep.input + from_z;
+            let from = ((from_plane * down.input + from_y) * across.input + from_x) * groups + group;
             for output in group * outputs..(group + 1) * outputs {
                 for input in 0..inputs {
                     let weight = output * strides[0] + input * strides[1] + row * strides[2] + column * strides[3];
-                    term([from * inputs + input, pixel * groups * outputs + output, weight]);
+                    term([
+                        from * inputs + input,
+                        pixel * groups * outputs + output,
+                        weight + layer * deep_stride as usize,
+                    ]);
                 }
             }
         }
@@ -39,15 +46,17 @@ fn each_term(convolution: &Convolution, mut term: impl FnMut([usize; 3])) {
 fn check(rng: &mut Rng, [images, groups, inputs, outputs]: [usize; 4], longest: usize) {
     let pointwise = rng.u8(..6) == 0;
     let axes @ [down, across] = [(); 2].map(|()| random_axis(rng, longest, pointwise));
-    let taps = down.taps * across.taps;
-    let weight_strides = match rng.u8(..4) {
-        0 => [inputs * taps, 1, across.taps * inputs, inputs],
-        1 => [taps, groups * outputs * taps, 1, down.taps],
-        _ => [inputs * taps, taps, across.taps, 1],
+    let is_volume = inputs * outputs < 1000 && longest < 10 && rng.u8(..4) == 0;
+    let deep = if is_volume { random_axis(rng, 4, pointwise) } else { Axis::FLAT };
+    let (flat, taps) = (down.taps * across.taps, deep.taps * down.taps * across.taps);
+    let (weight_strides, deep_stride) = match rng.u8(..4) {
+        0 => ([inputs * taps, 1, across.taps * inputs, inputs], (flat * inputs) as isize),
+        1 => ([taps, groups * outputs * taps, 1, down.taps], flat as isize),
+        _ => ([inputs * taps, taps, across.taps, 1], flat as isize),
     };
     let lengths = [
-        images * down.input * across.input * inputs,
-        images * down.output * across.output * outputs,
+        images * deep.input * down.input * across.input * inputs,
+        images * deep.output * down.output * across.output * outputs,
         outputs * inputs * taps,
         outputs,
     ];
@@ -55,7 +64,20 @@ fn check(rng: &mut Rng, [images, groups, inputs, outputs]: [usize; 4], longest: 
     let [input, output, weight, bias] = tensors.each_ref().map(|tensor| tensor.matrix.data.cast_mut());
     let (weight_strides, bias) =
         (weight_strides.map(|stride| stride as isize), rng.bool().then_some(bias.cast_const()));
-    let given = Convolution { images, groups, inputs, outputs, axes, input, output, weight, weight_strides, bias };
+    let given = Convolution {
+        images,
+        groups,
+        inputs,
+        outputs,
+        axes,
+        deep,
+        deep_stride,
+        input,
+        output,
+        weight,
+        weight_strides,
+        bias,
+    };
 
     for (role, wanted) in [Wanted::Input, Wanted::Output, Wanted::Weight].into_iter().enumerate() {
         // Each element's sum, and the sum of its terms' sizes.

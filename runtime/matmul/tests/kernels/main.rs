@@ -5,4 +5,5 @@ mod attention;
 mod convolutions;
 mod fenced;
 mod layers;
+mod narrow;
 mod products;
