@@ -3,7 +3,7 @@
 //! Weights are cold in a real step. Without this a thread would take turns at waiting for memory and at working.
 
 use crate::simd::prefetch;
-use crate::{Element, Matrix, Operand};
+use crate::{Matrix, Operand};
 
 const LINE: usize = 64;
 
@@ -22,8 +22,8 @@ impl Ahead {
         Ahead { run: std::ptr::null(), run_stride: 0, run_bytes: 0, offset: 0, lines_left: 0, lines_per_turn: 0 };
 
     /// Covers the block in about `turns` calls of [`Ahead::turn`].
-    pub fn new(Matrix { data, batch, row, column }: Matrix, rows: usize, columns: usize, turns: usize) -> Ahead {
-        Ahead::of(Operand { data: data.cast(), element: Element::F32, batch, row, column }, rows, columns, turns)
+    pub fn new(block: Matrix, rows: usize, columns: usize, turns: usize) -> Ahead {
+        Ahead::of(Operand::floats(block), rows, columns, turns)
     }
 
     #[inline]

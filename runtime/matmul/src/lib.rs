@@ -156,14 +156,14 @@ impl Kernels {
             tuned.as_ref().map_or_else(|| (self, product.method(self)), |tuned| (&tuned.0, tuned.1));
         let Product { batches, rows, columns, depth, .. } = *product;
         let work = Work { batches, rows, columns, units: [microkernels::ROWS, self.lanes], row_weight: 1, depth };
-        work.share(pool, &|block| {
+        if method == Method::Dots { work.of_dots() } else { work }.share(pool, &|block| {
             let part = product.part(&block);
             // SAFETY: the part lies within the caller's matrices, and no other thread has its output.
             unsafe {
                 match method {
                     Method::Blocked => blocked::multiply(kernels, &part, false, &|_, _| {}),
                     Method::Streamed => blocked::multiply(kernels, &part, true, &|_, _| {}),
-                    Method::Dots => dots::multiply(kernels, &part),
+                    Method::Dots => dots::multiply(kernels, &Narrow::of(&part), part.addend),
                     Method::Swapped => swapped::multiply(kernels, &part),
                 }
             }

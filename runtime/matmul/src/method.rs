@@ -1,5 +1,6 @@
 //! Chooses how to multiply: by rules, or as timing has found best.
 
+use crate::narrow::words::Format;
 use crate::{Kernels, Product, dots, microkernels, swapped};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +38,7 @@ impl Product {
     pub(crate) fn method(&self, kernels: &Kernels) -> Method {
         let Product { rows, columns, depth, left, right, .. } = *self;
         let fills_vectors = rows.next_multiple_of(kernels.lanes) * 7 <= rows * 8;
-        if depth == 0 {
+        if depth == 0 || kernels.format != Format::Float {
             Method::Blocked
         } else if right.row == 1 && (rows <= 2 || rows <= dots::FEW && depth >= 4 * kernels.lanes)
             || left.column == 1 && columns <= kernels.lanes / 4 && depth >= kernels.lanes

@@ -13,8 +13,6 @@ pub const TURN: usize = 16;
 pub const UNROLL: usize = 4;
 /// Tiles with fewer rows are too rare to be worth the code.
 pub const UNROLLED_ROWS: usize = 4;
-/// Columns in a block of dot products.
-pub const DOT_COLUMNS: usize = 4;
 
 /// A product small enough for registers.
 pub struct Tile {
@@ -107,68 +105,6 @@ unsafe fn sum_tile<V: Vector, const R: usize, const W: usize, const STEPS: usize
                     sum = sum.add(V::load_first(addend.from(row, 0).data.add(vector * V::LANES), lanes));
                 }
                 sum.store_first(out.from(row, 0).data.add(vector * V::LANES).cast_mut(), lanes);
-            }
-        }
-    }
-}
-
-/// Dot products of `R` rows with up to [`DOT_COLUMNS`] columns. Both operands have unit stride along the depth.
-#[inline(always)]
-pub unsafe fn inner<V: Vector, const R: usize>(tile: &Tile) {
-    let Tile { depth, columns, left, right, addend, out } = *tile;
-    // SAFETY: the caller's matrices cover `R` rows. Missing columns repeat the last, and are not stored.
-    unsafe {
-        let mut starts = [right.data; DOT_COLUMNS];
-        for column in 0..DOT_COLUMNS {
-            starts[column] = right.from(0, column.min(columns - 1)).data;
-        }
-        let mut sums = [[V::splat(0.0); DOT_COLUMNS]; R];
-        let whole = depth - depth % V::LANES;
-        for vector in 0..depth / V::LANES {
-            add_products(&mut sums, left, starts, vector * V::LANES, V::LANES);
-        }
-        if whole < depth {
-            add_products(&mut sums, left, starts, whole, depth - whole);
-        }
-        for row in 0..R {
-            let mut totals = V::sum_each(sums[row]);
-            let place = out.from(row, 0).data.cast_mut();
-            match addend {
-                Some(addend) if addend.column == 1 => {
-                    totals = totals.add(V::load_first(addend.from(row, 0).data, columns))
-                }
-                Some(addend) => {
-                    let mut values = [0.0; DOT_COLUMNS];
-                    for column in 0..columns {
-                        values[column] = *addend.from(row, column).data;
-                    }
-                    totals = totals.add(V::load_first(values.as_ptr(), DOT_COLUMNS));
-                }
-                None => {}
-            }
-            totals.store_first(place, columns);
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn add_products<V: Vector, const R: usize>(
-    sums: &mut [[V; DOT_COLUMNS]; R],
-    left: Matrix,
-    columns: [*const f32; DOT_COLUMNS],
-    start: usize,
-    lanes: usize,
-) {
-    // SAFETY: the caller's operands cover `start..start + lanes` of the depth.
-    unsafe {
-        let mut down = [V::splat(0.0); DOT_COLUMNS];
-        for column in 0..DOT_COLUMNS {
-            down[column] = V::load_first(columns[column].add(start), lanes);
-        }
-        for row in 0..R {
-            let across = V::load_first(left.from(row, 0).data.add(start), lanes);
-            for column in 0..DOT_COLUMNS {
-                sums[row][column] = across.mul_add(down[column], sums[row][column]);
             }
         }
     }

@@ -33,6 +33,17 @@ pub struct Work {
 }
 
 impl Work {
+    /// The same as dot products. With few rows those wait for memory, which each further core fetches faster.
+    pub fn of_dots(self) -> Work {
+        const ROWS_OF_READING: usize = 16;
+        match self.rows {
+            1..=ROWS_OF_READING => {
+                Work { units: [self.rows, self.units[1]], row_weight: ROWS_OF_READING / self.rows, ..self }
+            }
+            _ => self,
+        }
+    }
+
     /// The parts down and across each item that leave the busiest thread with least to do.
     fn best_cut(&self, threads: usize) -> (usize, usize) {
         let [row_unit, column_unit] = self.units;

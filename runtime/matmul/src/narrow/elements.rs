@@ -34,6 +34,10 @@ pub struct Operand {
 }
 
 impl Operand {
+    pub(crate) fn floats(Matrix { data, batch, row, column }: Matrix) -> Operand {
+        Operand { data: data.cast(), element: Element::F32, batch, row, column }
+    }
+
     fn moved(self, elements: isize) -> Operand {
         Operand { data: self.data.wrapping_offset(elements * self.element.bytes() as isize), ..self }
     }
@@ -65,12 +69,6 @@ pub trait Stored: Copy + Default {
     const IS_F16: bool = false;
 
     fn widened(self) -> f32;
-
-    /// Only for the integer types.
-    #[inline(always)]
-    fn integer(self) -> i32 {
-        self.widened() as i32
-    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -131,11 +129,6 @@ macro_rules! integers {
             #[inline(always)]
             fn widened(self) -> f32 {
                 f32::from(self)
-            }
-
-            #[inline(always)]
-            fn integer(self) -> i32 {
-                i32::from(self)
             }
         }
     )*};

@@ -1,18 +1,17 @@
 //! Products of half types and of bytes, which are summed in 32 bits. No operand is ever widened whole.
 
 mod blocked;
-pub mod dots;
 pub mod elements;
 pub mod words;
 
 use std::sync::LazyLock;
 
 use self::elements::{Element, Operand};
-use crate::dots::FEW;
+use crate::dots::{self, FEW};
 use crate::microkernels::ROWS;
 use crate::share::Work;
 use crate::workspace::{Purpose, Workspace};
-use crate::{Block, Kernels, Matrix, Pool, even_length, pieces, swapped};
+use crate::{Block, Kernels, Matrix, Pool, Product, even_length, pieces, swapped};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sums {
@@ -41,6 +40,12 @@ pub struct Narrow {
 unsafe impl Sync for Narrow {}
 
 impl Narrow {
+    /// All but its addend.
+    pub(crate) fn of(&Product { batches, rows, columns, depth, left, right, out, .. }: &Product) -> Narrow {
+        let (left, right) = (Operand::floats(left), Operand::floats(right));
+        Narrow { batches, rows, columns, depth, left, right, sums: Sums::Floats, out }
+    }
+
     fn part(&self, block: &Block) -> Narrow {
         let (row, column) = (block.rows.start, block.columns.start);
         Narrow {
@@ -117,15 +122,13 @@ impl Kernels {
         let is_swapped =
             right.row == 1 && rows <= swapped::MOST_ROWS && fills_vectors && columns.min(depth) >= 4 * rows;
         let is_streamed = blocked::streams(self, product);
-        // Reading weights from memory takes as long as multiplying this many rows by them.
-        let row_weight = if is_dots { 4 * ROWS / rows.max(1) } else { 1 };
-        let units = [if is_dots { rows.max(1) } else { ROWS }, self.lanes];
-        Work { batches, rows, columns, units, row_weight, depth }.share(pool, &|block| {
+        let work = Work { batches, rows, columns, units: [ROWS, self.lanes], row_weight: 1, depth };
+        if is_dots { work.of_dots() } else { work }.share(pool, &|block| {
             let part = product.part(&block);
             // SAFETY: the part lies within the caller's matrices, and no other thread has its output.
             unsafe {
                 match (is_dots, is_swapped) {
-                    (true, _) => dots::multiply(self, &part),
+                    (true, _) => dots::multiply(self, &part, None),
                     (_, true) => self.multiply_swapped(&part),
                     _ => blocked::multiply(self, &part, is_streamed, &|_, _| {}),
                 }

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 
 use super::elements::{Element, Operand, Stored, with_stored};
 use crate::Matrix;
-use crate::microkernels::DOT_COLUMNS;
+use crate::dots::STREAMS;
 use crate::simd::Vector;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -207,7 +207,7 @@ impl<V: Vector, A: Arithmetic<V>> Vector for Words<V, A> {
 
     /// Only for sums that are floats.
     #[inline(always)]
-    unsafe fn sum_each([a, b, c, d]: [Self; DOT_COLUMNS]) -> Self {
+    unsafe fn sum_each([a, b, c, d]: [Self; STREAMS]) -> Self {
         Words::new(V::sum_each([a.0, b.0, c.0, d.0]))
     }
 }
@@ -216,7 +216,7 @@ impl<V: Vector, A: Arithmetic<V>> Vector for Words<V, A> {
 /// since adding a float zero could change a word.
 macro_rules! word_kernels {
     ($static:ident, $name:literal, $features:literal, $vector:ty, $arithmetic:ty, $mover:ty, $format:ident,
-     vectors $($vectors:literal)+, dot rows $($dot_rows:literal)+) => {
+     vectors $($vectors:literal)+) => {
         pub static $static: Kernels = {
             use $crate::narrow::words::{Format, Words};
 
@@ -224,12 +224,6 @@ macro_rules! word_kernels {
             unsafe fn outer<const R: usize, const W: usize>(tile: &Tile, ahead: &mut [$crate::ahead::Ahead; 2]) {
                 // SAFETY: the caller's promises are passed on.
                 unsafe { microkernels::outer::<Words<$vector, $arithmetic>, R, W>(tile, ahead) }
-            }
-
-            #[target_feature(enable = $features)]
-            unsafe fn inner<const R: usize>(tile: &Tile) {
-                // SAFETY: the caller's promises are passed on.
-                unsafe { microkernels::inner::<Words<$vector, $arithmetic>, R>(tile) }
             }
 
             #[target_feature(enable = $features)]
@@ -245,7 +239,6 @@ macro_rules! word_kernels {
                     outer::<1, $vectors>, outer::<2, $vectors>, outer::<3, $vectors>,
                     outer::<4, $vectors>, outer::<5, $vectors>, outer::<6, $vectors>,
                 ]),+],
-                inner: &[$(inner::<$dot_rows>),+],
                 gather_patches,
                 ..KERNELS
             }

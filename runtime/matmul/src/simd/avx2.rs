@@ -5,10 +5,10 @@ use std::arch::x86_64::*;
 use super::Vector;
 use crate::narrow::words::{Arithmetic, word_kernels};
 
-super::kernels!("AVX2", "avx2,fma,f16c", __m256, vectors 1 2, dot rows 1 2, block depth 384, block bytes 192 << 10);
+super::kernels!("AVX2", "avx2,fma,f16c", __m256, vectors 1 2, block depth 384, block bytes 192 << 10);
 
 word_kernels!(I16_PAIRS, "AVX2, pairs of int16", "avx2,fma,f16c", __m256, I16Pairs, I16Pairs, I16Pair,
-    vectors 1 2, dot rows 1);
+    vectors 1 2);
 
 pub fn is_present() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
@@ -142,9 +142,9 @@ pub mod emulated {
     use super::*;
 
     word_kernels!(BF16_PAIRS, "emulated pairs of bfloat16", "avx2,fma,f16c", __m256, Bf16Pairs, I16Pairs, Bf16Pair,
-        vectors 1 2, dot rows 1 2);
+        vectors 1 2);
     word_kernels!(I8_QUADS, "emulated quads of int8", "avx2,fma,f16c", __m256, I8Quads, I16Pairs, I8Quad,
-        vectors 1 2, dot rows 1);
+        vectors 1 2);
 
     #[derive(Clone, Copy)]
     struct Bf16Pairs;

@@ -5,12 +5,12 @@ use std::arch::x86_64::*;
 use super::Vector;
 use crate::narrow::words::{Arithmetic, word_kernels};
 
-super::kernels!("AVX-512", "avx512f", __m512, vectors 1 2 3 4, dot rows 1 2 3 4, block depth 512, block bytes 384 << 10);
+super::kernels!("AVX-512", "avx512f", __m512, vectors 1 2 3 4, block depth 512, block bytes 384 << 10);
 
 word_kernels!(BF16_PAIRS, "AVX-512, pairs of bfloat16", "avx512f,avx512bf16", __m512, Bf16Pairs, I8Quads, Bf16Pair,
-    vectors 1 2 3 4, dot rows 1 2 3 4);
+    vectors 1 2 3 4);
 word_kernels!(I8_QUADS, "AVX-512, quads of int8", "avx512f,avx512vnni", __m512, I8Quads, I8Quads, I8Quad,
-    vectors 1 2 3 4, dot rows 1);
+    vectors 1 2 3 4);
 
 #[derive(Clone, Copy)]
 struct Bf16Pairs;

@@ -14,8 +14,8 @@ use std::sync::LazyLock;
 use crate::Matrix;
 use crate::ahead::Ahead;
 use crate::convolution::{Depthwise, Filter, Patches};
-use crate::microkernels::{DOT_COLUMNS, ROWS, Tile};
-use crate::narrow::dots::Dots;
+use crate::dots::{Dots, STREAMS};
+use crate::microkernels::{ROWS, Tile};
 use crate::narrow::words::{Conversion, Format};
 use crate::packing::Panels;
 
@@ -33,7 +33,7 @@ pub trait Vector: Copy {
     /// Lanes of the two in turn: their first halves, and their second halves.
     unsafe fn interleave(self, other: Self) -> (Self, Self);
     /// The first lanes get the sum of each vector's lanes, each added in the same order.
-    unsafe fn sum_each(vectors: [Self; DOT_COLUMNS]) -> Self;
+    unsafe fn sum_each(vectors: [Self; STREAMS]) -> Self;
 
     /// `None` where the instruction set cannot widen float16.
     #[inline(always)]
@@ -61,20 +61,18 @@ type Outer = unsafe fn(&Tile, &mut [Ahead; 2]);
 pub struct Kernels {
     pub name: &'static str,
     pub(crate) lanes: usize,
-    /// What `outer` and `inner` multiply.
+    /// What `outer` multiplies.
     pub(crate) format: Format,
     /// The most depth and the most floats in a packed block of `right`.
     pub(crate) block_depth: usize,
     pub(crate) block_floats: usize,
     /// By vectors and then rows, each less one.
     pub(crate) outer: &'static [[Outer; ROWS]],
-    /// By rows, less one.
-    pub(crate) inner: &'static [unsafe fn(&Tile)],
     pub(crate) attention: &'static crate::attention::routines::Routines,
     pub(crate) pack: unsafe fn(Matrix, usize, Panels),
     pub(crate) transpose: unsafe fn(Matrix, Matrix, usize, usize, Option<Matrix>),
     pub(crate) convert: unsafe fn(&Conversion),
-    pub(crate) narrow_dots: unsafe fn(&Dots),
+    pub(crate) dots: unsafe fn(&Dots),
     pub(crate) gather_patches: unsafe fn(&Patches<'_>),
     pub(crate) scatter_patches: unsafe fn(&Patches<'_>),
     pub(crate) depthwise: unsafe fn(&Depthwise<'_>),
@@ -164,7 +162,7 @@ pub fn prefetch(address: *const u8) {
 
 /// Defines `KERNELS`, compiling each generic microkernel for one instruction set.
 macro_rules! kernels {
-    ($name:literal, $features:literal, $vector:ty, vectors $($vectors:literal)+, dot rows $($dot_rows:literal)+,
+    ($name:literal, $features:literal, $vector:ty, vectors $($vectors:literal)+,
      block depth $block_depth:expr, block bytes $block_bytes:expr) => {
         use $crate::convolution::{Depthwise, Filter, Patches};
         use $crate::microkernels::{self, Tile};
@@ -177,12 +175,6 @@ macro_rules! kernels {
         unsafe fn outer<const R: usize, const W: usize>(tile: &Tile, ahead: &mut [$crate::ahead::Ahead; 2]) {
             // SAFETY: the caller's promises are passed on.
             unsafe { microkernels::outer::<$vector, R, W>(tile, ahead) }
-        }
-
-        #[target_feature(enable = $features)]
-        unsafe fn inner<const R: usize>(tile: &Tile) {
-            // SAFETY: the caller's promises are passed on.
-            unsafe { microkernels::inner::<$vector, R>(tile) }
         }
 
         #[target_feature(enable = $features)]
@@ -204,7 +196,7 @@ macro_rules! kernels {
         }
 
         #[target_feature(enable = $features)]
-        unsafe fn narrow_dots(dots: &$crate::narrow::dots::Dots) {
+        unsafe fn dots(dots: &$crate::dots::Dots) {
             // SAFETY: the caller's promises are passed on.
             unsafe { dots.run::<$vector>() }
         }
@@ -237,12 +229,11 @@ macro_rules! kernels {
                 outer::<1, $vectors>, outer::<2, $vectors>, outer::<3, $vectors>,
                 outer::<4, $vectors>, outer::<5, $vectors>, outer::<6, $vectors>,
             ]),+],
-            inner: &[$(inner::<$dot_rows>),+],
             attention: &$crate::attention::routines::routines!($features, $vector, [$($vectors),+].len()),
             pack,
             transpose,
             convert,
-            narrow_dots,
+            dots,
             gather_patches: move_patches::<false>,
             scatter_patches: move_patches::<true>,
             depthwise,

@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 
 use super::Vector;
 
-super::kernels!("NEON", "neon", float32x4_t, vectors 1 2 3 4, dot rows 1 2 3 4, block depth 384, block bytes 192 << 10);
+super::kernels!("NEON", "neon", float32x4_t, vectors 1 2 3 4, block depth 384, block bytes 192 << 10);
 
 #[allow(unsafe_op_in_unsafe_fn, reason = "each method is only instructions, under the trait's conditions")]
 impl Vector for float32x4_t {

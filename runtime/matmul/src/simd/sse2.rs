@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use super::Vector;
 
-super::kernels!("SSE2", "sse2", __m128, vectors 1 2, dot rows 1 2, block depth 256, block bytes 128 << 10);
+super::kernels!("SSE2", "sse2", __m128, vectors 1 2, block depth 256, block bytes 128 << 10);
 
 #[allow(unsafe_op_in_unsafe_fn, reason = "each method is only instructions, under the trait's conditions")]
 impl Vector for __m128 {
