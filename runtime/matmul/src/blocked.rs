@@ -6,6 +6,7 @@ use std::ops::Range;
 use crate::ahead::Ahead;
 use crate::microkernels::{ROWS, TURN, Tile};
 use crate::packing::{Panels, pack_strips};
+use crate::remaining::Remaining;
 use crate::workspace::{Purpose, Workspace};
 use crate::{Block, Finished, Kernels, Matrix, Product, even_length, pieces};
 
@@ -31,9 +32,25 @@ enum Left {
 
 /// A block of `right`.
 #[derive(Clone)]
-struct Span {
-    depth: Range<usize>,
-    columns: Range<usize>,
+pub struct Span {
+    pub depth: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+/// The blocks that a thread takes, each with the one that it is likely to take next.
+pub fn spans(
+    remaining: &Remaining,
+    block_columns: usize,
+    depth: usize,
+    block_depth: usize,
+) -> impl Iterator<Item = (Span, Option<Span>)> {
+    let from = move |start: usize, columns| Span { depth: start..depth.min(start + block_depth), columns };
+    std::iter::from_fn(move || remaining.take(block_columns)).flat_map(move |columns| {
+        (0..depth.max(1)).step_by(block_depth).map(move |start| {
+            let deeper = (start + block_depth < depth).then(|| from(start + block_depth, columns.clone()));
+            (from(start, columns.clone()), deeper.or_else(|| Some(from(0, remaining.peek(block_columns)?))))
+        })
+    })
 }
 
 struct Blocked<'a> {
@@ -51,6 +68,18 @@ struct Blocked<'a> {
 /// # Safety
 /// As [`Kernels::multiply`], for one item. With `streamed`, `right` must have unit column stride.
 pub unsafe fn multiply(kernels: &Kernels, product: &Product, streamed: bool, finished: Finished<'_>) {
+    // SAFETY: as the caller promises.
+    unsafe { multiply_columns(kernels, product, &Remaining::all(product.columns), streamed, finished) }
+}
+
+/// The same, for as many of the columns as this thread gets.
+pub unsafe fn multiply_columns(
+    kernels: &Kernels,
+    product: &Product,
+    remaining: &Remaining,
+    streamed: bool,
+    finished: Finished<'_>,
+) {
     let Product { rows, columns, depth, right, .. } = *product;
     let small = right.column == 1 && right.row.unsigned_abs().saturating_mul(depth) <= SMALL;
     let panel = kernels.panel_width();
@@ -59,7 +88,7 @@ pub unsafe fn multiply(kernels: &Kernels, product: &Product, streamed: bool, fin
     let (step, all_of_left) = (product.left.column.unsigned_abs(), rows.next_multiple_of(BAND) * depth);
     let (left, left_floats) = if step <= 1 || step.saturating_mul(block_depth) <= SMALL {
         (Left::InPlace, 0)
-    } else if columns > block_columns && all_of_left <= KEPT {
+    } else if (columns > block_columns || remaining.is_shared) && all_of_left <= KEPT {
         (Left::Kept, all_of_left)
     } else {
         (Left::Copied, BAND * block_depth)
@@ -73,12 +102,8 @@ pub unsafe fn multiply(kernels: &Kernels, product: &Product, streamed: bool, fin
         right_copy: Workspace::new(Purpose::Right, block_columns * block_depth),
         ahead: [Ahead::NOTHING, Ahead::NOTHING],
     };
-    let depths = || pieces(depth, block_depth).chain((depth == 0).then_some(0..0));
-    let spans = pieces(columns, block_columns)
-        .flat_map(|columns| depths().map(move |depth| Span { depth, columns: columns.clone() }));
-    let mut spans = spans.peekable();
-    while let Some(span) = spans.next() {
-        let next = spans.peek();
+    for (span, next) in spans(remaining, block_columns, depth, block_depth) {
+        let next = next.as_ref();
         let turns = |rows| turns(kernels, rows, span.columns.len(), span.depth.len());
         if let Some(Span { depth, columns }) = next.filter(|_| !streamed) {
             blocked.ahead[1] =

@@ -16,6 +16,7 @@ mod method;
 mod microkernels;
 mod narrow;
 mod packing;
+mod remaining;
 mod share;
 mod simd;
 mod swapped;
@@ -156,20 +157,25 @@ impl Kernels {
             tuned.as_ref().map_or_else(|| (self, product.method(self)), |tuned| (&tuned.0, tuned.1));
         let Product { batches, rows, columns, depth, .. } = *product;
         let work = Work { batches, rows, columns, units: [microkernels::ROWS, self.lanes], row_weight: 1, depth };
-        if method == Method::Dots { work.of_dots() } else { work }.share(pool, &|block| {
+        let work = if method == Method::Dots { work.of_dots() } else { work };
+        let panel = (method == Method::Blocked).then(|| kernels.panel_width());
+        // SAFETY: each part lies within the caller's matrices, and no other thread has its output.
+        work.share_columns(pool, panel.or(Some(LEAST_TAKEN)), &|block, columns| unsafe {
             let part = product.part(&block);
-            // SAFETY: the part lies within the caller's matrices, and no other thread has its output.
-            unsafe {
-                match method {
-                    Method::Blocked => blocked::multiply(kernels, &part, false, &|_, _| {}),
-                    Method::Streamed => blocked::multiply(kernels, &part, true, &|_, _| {}),
-                    Method::Dots => dots::multiply(kernels, &Narrow::of(&part), part.addend),
-                    Method::Swapped => swapped::multiply(kernels, &part),
-                }
+            let pieces = std::iter::from_fn(|| columns.take(usize::MAX));
+            let pieces = pieces.map(|columns| part.part(&Block { item: 0, rows: 0..part.rows, columns }));
+            match method {
+                Method::Blocked => blocked::multiply_columns(kernels, &part, columns, false, &|_, _| {}),
+                Method::Streamed => pieces.for_each(|piece| blocked::multiply(kernels, &piece, true, &|_, _| {})),
+                Method::Dots => pieces.for_each(|piece| dots::multiply(kernels, &Narrow::of(&piece), piece.addend)),
+                Method::Swapped => pieces.for_each(|piece| swapped::multiply(kernels, &piece)),
             }
         });
     }
 }
+
+/// Columns that a thread takes at once, where each piece is a product of its own that packs `left` again.
+const LEAST_TAKEN: usize = 96;
 
 fn pieces_of(range: &Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> + Clone + use<> {
     let start = range.start;

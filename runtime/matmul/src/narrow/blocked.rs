@@ -6,9 +6,10 @@ use super::Narrow;
 use super::elements::Operand;
 use super::words::{Conversion, Format};
 use crate::ahead::Ahead;
-use crate::blocked::{BAND, KEPT, multiply_strips, turns};
+use crate::blocked::{BAND, KEPT, Span, multiply_strips, spans, turns};
 use crate::microkernels::ROWS;
 use crate::packing::{Panels, pack_strips};
+use crate::remaining::Remaining;
 use crate::workspace::{Purpose, Workspace};
 use crate::{Finished, Kernels, Matrix, Product, even_length, pieces};
 
@@ -40,29 +41,32 @@ unsafe fn words(
 
 /// # Safety
 /// As [`Kernels::multiply_narrow`], for one item whose depth is not zero.
-pub unsafe fn multiply(kernels: &Kernels, product: &Narrow, is_streamed: bool, finished: Finished<'_>) {
+pub unsafe fn multiply(
+    kernels: &Kernels,
+    product: &Narrow,
+    remaining: &Remaining,
+    is_streamed: bool,
+    finished: Finished<'_>,
+) {
     let Narrow { rows, columns, depth, left, out, .. } = *product;
     let (right, format, panel) = (product.right.transposed(), kernels.format, kernels.panel_width());
     let per_word = format.per_word();
     let block_words = even_length(depth.div_ceil(per_word), if is_streamed { STREAMS } else { kernels.block_depth }, 1);
     let block_columns = even_length(columns, (kernels.block_floats / block_words / panel).max(1) * panel, panel);
-    let depths = pieces(depth, block_words * per_word);
 
     let band_floats = BAND * block_words;
-    let all_bands = rows.div_ceil(BAND) * depths.clone().count();
-    let is_kept = columns > block_columns && all_bands * band_floats <= KEPT;
+    let all_bands = rows.div_ceil(BAND) * depth.div_ceil(block_words * per_word);
+    let is_kept = (columns > block_columns || remaining.is_shared) && all_bands * band_floats <= KEPT;
     let mut bands = Workspace::new(Purpose::Left, if is_kept { all_bands } else { 1 } * band_floats);
     let mut staging =
         Workspace::new(Purpose::Staging, block_words * if is_streamed { block_columns } else { panel.max(BAND) });
     let mut packed = Workspace::new(Purpose::Right, block_columns * block_words);
 
-    let spans =
-        pieces(columns, block_columns).flat_map(|columns| depths.clone().map(move |depth| (columns.clone(), depth)));
-    let (mut spans, mut ahead, mut bands_done) = (spans.peekable(), [Ahead::NOTHING, Ahead::NOTHING], 0);
-    while let Some((columns, span)) = spans.next() {
-        let (next, length) = (spans.peek(), span.len().div_ceil(per_word));
+    let (mut ahead, mut bands_done) = ([Ahead::NOTHING, Ahead::NOTHING], 0);
+    for (Span { columns, depth: span }, next) in spans(remaining, block_columns, depth, block_words * per_word) {
+        let (next, length) = (next.as_ref(), span.len().div_ceil(per_word));
         let turns = |rows| turns(kernels, rows, columns.len(), length);
-        if let Some((columns, span)) = next.filter(|_| !is_streamed) {
+        if let Some(Span { columns, depth: span }) = next.filter(|_| !is_streamed) {
             ahead[1] = Ahead::of(right.from(columns.start, span.start), columns.len(), span.len(), turns(rows));
         }
         let block = |part: &Range<usize>, room| {
@@ -83,7 +87,7 @@ pub unsafe fn multiply(kernels: &Kernels, product: &Narrow, is_streamed: bool, f
         };
 
         for band in pieces(rows, BAND) {
-            let next_band = if band.end < rows { Some((band.end, &span)) } else { next.map(|next| (0, &next.1)) };
+            let next_band = if band.end < rows { Some((band.end, &span)) } else { next.map(|next| (0, &next.depth)) };
             if let Some((top, span)) = next_band {
                 ahead[0] = Ahead::of(left.from(top, span.start), BAND.min(rows - top), span.len(), turns(band.len()));
             }

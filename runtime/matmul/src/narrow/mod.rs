@@ -9,9 +9,10 @@ use std::sync::LazyLock;
 use self::elements::{Element, Operand};
 use crate::dots::{self, FEW};
 use crate::microkernels::ROWS;
+use crate::remaining::Remaining;
 use crate::share::Work;
 use crate::workspace::{Purpose, Workspace};
-use crate::{Block, Kernels, Matrix, Pool, Product, even_length, pieces, swapped};
+use crate::{Block, Kernels, LEAST_TAKEN, Matrix, Pool, Product, even_length, pieces, swapped};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sums {
@@ -123,15 +124,17 @@ impl Kernels {
             right.row == 1 && rows <= swapped::MOST_ROWS && fills_vectors && columns.min(depth) >= 4 * rows;
         let is_streamed = blocked::streams(self, product);
         let work = Work { batches, rows, columns, units: [ROWS, self.lanes], row_weight: 1, depth };
-        if is_dots { work.of_dots() } else { work }.share(pool, &|block| {
+        let work = if is_dots { work.of_dots() } else { work };
+        let panel = if is_dots || is_swapped { LEAST_TAKEN } else { self.panel_width() };
+        // SAFETY: each part lies within the caller's matrices, and no other thread has its output.
+        work.share_columns(pool, Some(panel), &|block, columns| unsafe {
             let part = product.part(&block);
-            // SAFETY: the part lies within the caller's matrices, and no other thread has its output.
-            unsafe {
-                match (is_dots, is_swapped) {
-                    (true, _) => dots::multiply(self, &part, None),
-                    (_, true) => self.multiply_swapped(&part),
-                    _ => blocked::multiply(self, &part, is_streamed, &|_, _| {}),
-                }
+            let pieces = std::iter::from_fn(|| columns.take(usize::MAX));
+            let pieces = pieces.map(|columns| part.part(&Block { item: 0, rows: 0..part.rows, columns }));
+            match (is_dots, is_swapped) {
+                (true, _) => pieces.for_each(|piece| dots::multiply(self, &piece, None)),
+                (_, true) => pieces.for_each(|piece| self.multiply_swapped(&piece)),
+                _ => blocked::multiply(self, &part, columns, is_streamed, &|_, _| {}),
             }
         });
     }
@@ -146,10 +149,22 @@ impl Kernels {
             let part = product.part(&Block { item: 0, rows: 0..rows, columns });
             // SAFETY: the part lies within the product, and the workspace has room for its transposed result.
             unsafe {
-                blocked::multiply(self, &Narrow { out: result, ..part.transposed() }, false, &|done, across| {
-                    let source = result.transposed().from(across.start, done.start);
-                    (self.transpose)(source, part.out.from(across.start, done.start), across.len(), done.len(), None);
-                });
+                blocked::multiply(
+                    self,
+                    &Narrow { out: result, ..part.transposed() },
+                    &Remaining::all(rows),
+                    false,
+                    &|done, across| {
+                        let source = result.transposed().from(across.start, done.start);
+                        (self.transpose)(
+                            source,
+                            part.out.from(across.start, done.start),
+                            across.len(),
+                            done.len(),
+                            None,
+                        );
+                    },
+                );
             }
         }
     }
