@@ -2,7 +2,6 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-SHARED := ../shared
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find actors compiler config host ops python runtime storage workers -type f \
 		-not -path '*/tests/*' -not -path 'python/stoker/*' \( -path '*/src/*' -o -name '*.rs' -o -name '*.toml' \))
@@ -12,8 +11,8 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 
-.PHONY: demo test test-matrix test-packages test-cuda test-pretrained fuzz soak bench build shared-tools fleet clean
-.PHONY: lint lint-rust lint-python
+.PHONY: demo test test-conformance test-scenarios test-matrix test-packages test-cuda test-pretrained fuzz soak
+.PHONY: bench build libraries fleet clean lint lint-rust lint-python
 
 demo: build
 	$(BIN)/python examples/train_gpt2.py
@@ -24,6 +23,13 @@ test: build
 		cargo test --locked --workspace --exclude stoker-python --features stoker-cli/tls -- $(CARGO_TEST_FLAGS)
 	$(BIN)/pytest -q
 
+test-conformance: build libraries
+	$(BIN)/python tests/conformance/run.py $(or $(ARGS),--engine stoker-first)
+
+# Some of these start valkey-server and jaeger-all-in-one.
+test-scenarios: build libraries
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest -q --confcutdir tests/scenarios tests/scenarios $(ARGS)
+
 test-matrix: build
 	$(BIN)/python ops/matrix.py $(ARGS)
 
@@ -31,8 +37,7 @@ test-packages: .venv/tools.stamp
 	$(BIN)/python ops/packaging/check.py
 
 # Downloads GPT-2 from the Hugging Face hub.
-test-pretrained: build
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check accelerate
+test-pretrained: build libraries
 	$(BIN)/pytest -q tests/pretrained/check_gpt2.py
 
 fuzz: build
@@ -43,7 +48,7 @@ soak: build
 	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python tests/soak/run.py --minutes $(or $(MINUTES),5) $(ARGS)
 
 # With WHEEL=<file> it needs no Rust. Cargo gets the same flags as above, so that it reuses that build.
-test-cuda: $(if $(WHEEL),.venv/tools.stamp,build) $(if $(wildcard $(SHARED)/bench),shared-tools)
+test-cuda: $(if $(WHEEL),.venv/tools.stamp,build) libraries
 ifdef WHEEL
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps $(WHEEL)
 	rm -f .venv/build.stamp
@@ -63,9 +68,8 @@ lint-python: .venv/tools.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: build shared-tools
-	$(BIN)/python $(SHARED)/bench/run.py --json target/bench.json $(ARGS)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check matplotlib
+bench: build libraries
+	$(BIN)/python benchmarks/run.py --json target/bench.json $(ARGS)
 	$(BIN)/python benchmarks/chart.py target/bench.json docs/speed.svg
 
 fleet: build
@@ -73,7 +77,7 @@ fleet: build
 
 build: .venv/build.stamp
 
-shared-tools: .venv/shared.stamp
+libraries: .venv/libraries.stamp
 
 clean:
 	cargo clean
@@ -86,7 +90,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r $<
 	touch $@
 
-.venv/shared.stamp: $(SHARED)/requirements.txt .venv/tools.stamp
+.venv/libraries.stamp: requirements-libraries.txt .venv/tools.stamp
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r $<
 	touch $@
 

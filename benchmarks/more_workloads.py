@@ -1,6 +1,6 @@
-"""Workloads of other kinds than the shared ones, at odd sizes.
+"""Workloads of other kinds than the standard ones, at odd sizes.
 
-python ../shared/bench/run.py --workloads benchmarks/more_workloads.py
+python benchmarks/run.py --workloads benchmarks/more_workloads.py
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Runs the tests on other Pythons and other releases of torch, each in an environment of its own under target/matrix.
 
-Interpreters come from conda-forge, through micromamba. The shared conformance cases run too, where they are present.
+Interpreters come from conda-forge, through micromamba. The conformance cases run too.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
-CONFORMANCE = ROOT.parent / "shared/conformance/run.py"
+CONFORMANCE = ROOT / "tests/conformance/run.py"
 
 # `make test` covers the pair of Python 3.11 and the newest torch, and each of these changes one of the two.
 PYTHONS = [f"python-3.{minor}" for minor in range(12, 16)]
@@ -79,8 +79,7 @@ class Entry:
             self.run(*pytest, "tests/test_unknown_versions.py", "-k", "python")
             return
         self.run(*pytest, *(QUICK_TESTS if quick else []))
-        if CONFORMANCE.exists():
-            self.run(self.python, CONFORMANCE)
+        self.run(self.python, CONFORMANCE)
 
     def passes(self, quick: bool) -> bool:
         self.folder.mkdir(parents=True, exist_ok=True)

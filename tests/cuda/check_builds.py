@@ -17,10 +17,9 @@ from pathlib import Path
 import pytest
 import stoker
 import torch
-from models import PROGRAMS
 from stoker import _native
 
-WORKLOADS = Path(__file__).resolve().parents[3] / "shared/bench/workloads.py"
+WORKLOADS = Path(__file__).resolve().parents[2] / "benchmarks/workloads.py"
 BATCH = 48
 USAGE = re.compile(r"Function properties for (kernel_\w+)\n.*?(\d+) bytes spill stores, (\d+) bytes spill loads", re.S)
 
@@ -29,23 +28,16 @@ def traced(target):
     return stoker.compile(target, backend="eager", background=False)
 
 
-def run_own(build):
-    function, args = build("cpu")
-    traced(function)(*args)
-
-
 def workloads():
-    """By name, a function that traces it. The project's own programs stand in where the shared ones are absent."""
-    if not WORKLOADS.exists():
-        return {name: lambda build=build: run_own(build) for name, build in PROGRAMS.items()}
+    """By name, a function that traces it."""
 
     def run(workload):
         step = workload.build(traced)
         for index in range(workload.period):
             step(index)
 
-    shared = runpy.run_path(str(WORKLOADS))["WORKLOADS"]
-    return {name: lambda workload=workload: run(workload) for name, workload in shared.items()}
+    standard = runpy.run_path(str(WORKLOADS))["WORKLOADS"]
+    return {name: lambda workload=workload: run(workload) for name, workload in standard.items()}
 
 
 @pytest.fixture(scope="module")
