@@ -11,8 +11,10 @@ use std::ops::Range;
 
 use bincode::{Decode, Encode};
 
+use crate::attention::Attention;
 use crate::history::Backward;
-use crate::{Cond, DType, Device, Float, Real, RealSym, Size, Sym, TensorType};
+use crate::operators::Parameter;
+use crate::{Cond, DType, Device, Float, Operator, Real, RealSym, Size, Sym, TensorType};
 
 crate::index_type!(
     /// A tensor in a graph.
@@ -115,8 +117,7 @@ pub enum Binds {
 /// An operator of torch's dispatcher. It comes with every argument of its schema, in order, defaults filled in.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct Aten {
-    /// As `aten.add.Tensor` or `aten.relu.default`.
-    pub name: String,
+    pub operator: Operator,
     /// Positions of the arguments that it writes. In a graph it writes copies of them, which are the node's
     /// first results. The returned tensors that are not those arguments follow, with lists flattened.
     pub mutated: Vec<usize>,
@@ -124,9 +125,22 @@ pub struct Aten {
     pub binds: Vec<Binds>,
 }
 
+impl Aten {
+    pub fn pure(operator: Operator) -> Aten {
+        Aten { operator, mutated: Vec::new(), effect: Effect::Pure, binds: Vec::new() }
+    }
+
+    /// A call that writes its first argument.
+    pub fn in_place(operator: Operator) -> Aten {
+        Aten { mutated: vec![0], ..Aten::pure(operator) }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub enum Op {
     Aten(Aten),
+    /// Its arguments are the tensors that it reads, and its results those that it writes. Only the passes make one.
+    Attention(Box<Attention<()>>),
     /// One argument.
     View(View),
     /// Arguments `base, source`. A copy of `base` in which the elements that these views select, applied in
@@ -146,7 +160,34 @@ pub struct Node {
     pub results: Vec<Option<Value>>,
 }
 
+impl Op {
+    pub fn pure(operator: Operator) -> Op {
+        Op::Aten(Aten::pure(operator))
+    }
+}
+
 impl Node {
+    pub fn operator(&self) -> Option<Operator> {
+        if let Op::Aten(aten) = &self.op { Some(aten.operator) } else { None }
+    }
+
+    pub fn calls(&self, operator: Operator) -> bool {
+        self.operator() == Some(operator)
+    }
+
+    pub fn arg(&self, parameter: Parameter) -> Option<&Arg<Value>> {
+        self.args.get(self.operator()?.position(parameter)?)
+    }
+
+    pub fn tensor(&self, parameter: Parameter) -> Option<Value> {
+        if let Arg::Tensor(value) = self.arg(parameter)? { Some(*value) } else { None }
+    }
+
+    /// The first.
+    pub fn result(&self) -> Option<Value> {
+        *self.results.first()?
+    }
+
     pub fn operands(&self) -> Vec<Value> {
         let mut operands = Vec::new();
         self.args.iter().for_each(|arg| arg.visit_tensors(&mut |value| operands.push(*value)));
@@ -162,7 +203,7 @@ impl Node {
                 Effect::Random | Effect::Opaque => true,
             },
             Op::Assert(_) => true,
-            Op::View(_) | Op::Update(_) | Op::Constant(_) => false,
+            Op::Attention(_) | Op::View(_) | Op::Update(_) | Op::Constant(_) => false,
         }
     }
 }

@@ -15,7 +15,7 @@ use std::ops::Range;
 use bincode::{Decode, Encode};
 
 use crate::graph::{Arg, Base, Value};
-use crate::{Size, TensorType};
+use crate::{Operator, Size, TensorType};
 
 /// Where a gradient goes when it leaves a part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
@@ -48,17 +48,17 @@ pub struct Slot {
 pub enum Callee {
     /// An operator that computes new tensors, and may write the arguments at these positions.
     Operator {
-        name: String,
+        operator: Operator,
         mutated: Vec<usize>,
     },
     /// An operator that leaves its result in its first argument. If that is a view, the node is its base's.
     /// One that `restrides` changes only sizes and strides, as `t_` does.
     InPlace {
-        name: String,
+        operator: Operator,
         within: Option<Box<Within>>,
         restrides: bool,
     },
-    View(String),
+    View(Operator),
     /// An `autograd.Function`, as this one of the graph's objects describes it.
     Function(u32),
 }

@@ -8,6 +8,7 @@ pub mod graph;
 pub mod guard;
 pub mod history;
 pub mod loops;
+pub mod operators;
 pub mod plan;
 pub mod program;
 pub mod scalar;
@@ -16,6 +17,7 @@ pub mod size;
 mod text;
 pub mod types;
 
+pub use operators::Operator;
 pub use scalar::{Bindings, Compare, Cond, Float, Real, RealSym};
 pub use size::{Size, Sym};
 pub use types::{DType, Device, TensorType};

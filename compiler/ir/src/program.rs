@@ -58,10 +58,18 @@ pub struct Launch {
     pub work: Size,
     /// The operators fused here, for people to read.
     pub label: String,
+    /// What eager raises where one of its checks fails.
+    pub raises: Raises,
     /// The values of the graph that it computes, by which `explain` finds its source lines.
     pub values: Vec<Value>,
     /// Set if the kernel may run on each part of the previous step's result as soon as that part is done.
     pub epilogue: Option<Epilogue>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum Raises {
+    IndexError,
+    RuntimeError,
 }
 
 /// How a kernel reads the product or convolution just before it. The two steps share no other written memory.

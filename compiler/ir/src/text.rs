@@ -85,7 +85,7 @@ impl Display for Aten {
         if !self.mutated.is_empty() {
             write!(f, "writes[{}] ", listed(&self.mutated))?;
         }
-        f.write_str(&self.name)
+        self.operator.fmt(f)
     }
 }
 
@@ -100,6 +100,7 @@ impl Graph {
         }
         match &node.op {
             Op::Aten(aten) => aten.fmt(f),
+            Op::Attention(_) => f.write_str("attention"),
             Op::View(view) => view.fmt(f),
             Op::Update(path) => write!(f, "update[{}]", listed(path.iter().map(|(view, ty)| format!("{view}: {ty}")))),
             Op::Constant(_) => f.write_str("constant"),
@@ -157,7 +158,7 @@ impl Step {
             Step::MatMul(_) => Some("matmul"),
             Step::Convolution(_) => Some("convolution"),
             Step::Attention(_) => Some("attention"),
-            Step::Aten { op, .. } => Some(&op.name),
+            Step::Aten { op, .. } => Some(op.operator.base()),
             Step::Assert(_) | Step::Commit | Step::Release(_) => None,
         }
     }
@@ -187,7 +188,7 @@ impl Display for Step {
                 if !results.is_empty() {
                     write!(f, "{} = ", listed(results.iter().map(|result| or_blank(result.as_ref()))))?;
                 }
-                write!(f, "{}({})", op.name, listed(args))
+                write!(f, "{}({})", op.operator, listed(args))
             }
             Step::Assert(cond) => write!(f, "assert {cond}"),
             Step::Commit => f.write_str("commit"),

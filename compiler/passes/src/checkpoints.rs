@@ -4,15 +4,15 @@
 //! copies of the checkpoint's nodes instead, placed before their first use.
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Graph, Node, Op, Value};
 use stoker_ir::{Bindings, TensorType};
 
 use crate::facts::Facts;
-use crate::split::rewrite::{name, pure};
 use crate::split::usage::can_repeat;
 
 /// A copy that stays a step of its own. What is computed from it is neither shared with the first pass nor moved there.
-const BARRIER: &str = "aten.alias_copy.default";
+const BARRIER: Operator = Operator::AliasCopy;
 
 /// The values that a backward is to compute again, with the positions of their nodes.
 fn repeatable(graph: &Graph, in_backward: &[bool]) -> FxHashMap<Value, usize> {
@@ -28,7 +28,7 @@ fn repeatable(graph: &Graph, in_backward: &[bool]) -> FxHashMap<Value, usize> {
         node.results.iter().flatten().for_each(|it| bases[it.index()] = viewed.unwrap_or((*it, checkpoints[position])));
         // Values that are tested for equality must come from the same code.
         let keeps = |checkpoint| {
-            if in_backward[position] { name(node) == "aten.eq.Tensor" } else { checkpoint != checkpoints[position] }
+            if in_backward[position] { node.calls(Operator::EqTensor) } else { checkpoint != checkpoints[position] }
         };
         kept.extend(
             read.iter().filter(|(_, checkpoint)| viewed.is_none() && keeps(*checkpoint)).map(|(base, _)| *base),
@@ -77,7 +77,7 @@ impl Repeater<'_> {
                 let copy = graph.add_value(TensorType::contiguous(dtype, device, sizes));
                 let laid_out = graph.add_value(graph.ty(*operand).clone());
                 graph.nodes.push(Node {
-                    op: Op::Aten(pure(BARRIER)),
+                    op: Op::pure(BARRIER),
                     args: vec![Arg::Tensor(*operand)],
                     results: vec![Some(copy)],
                 });

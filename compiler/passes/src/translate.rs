@@ -6,6 +6,7 @@ use rustc_hash::FxHashSet;
 use stoker_ir::graph::{Arg, Aten, Binds, Effect, Graph, Node, Op, Value, View};
 use stoker_ir::{Size, TensorType};
 
+use crate::attention;
 use crate::decompose::decompose;
 use crate::facts::Facts;
 use crate::prim::{Builder, Call, Id, Kind, Prims, Strided, Tensor, is_dense, same_layout, span};
@@ -114,6 +115,10 @@ impl<'b> Translator<'b> {
         let result = node.results.first().copied().flatten();
         match (&node.op, result) {
             (Op::Aten(aten), _) => self.aten(node, aten),
+            (Op::Attention(attention), _) => {
+                let results = attention::step::decompose(self.builder, self.graph, node, attention, self);
+                node.results.iter().zip(results).for_each(|(value, tensor)| self.define(*value, tensor));
+            }
             (Op::Assert(cond), _) => self.builder.keep(self.builder.action(Kind::Assert(cond.clone()))),
             (_, None) => {}
             (Op::Constant(bytes), Some(value)) => {

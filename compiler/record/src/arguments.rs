@@ -3,14 +3,15 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyComplex, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Op, Value};
 use stoker_ir::{Cond, DType, Device, Size, TensorType};
 use stoker_torch::TensorRef;
 
 use crate::numbers::{Number, Symbols, from_python, to_python};
-use crate::operator::Operator;
+use crate::schema::Schema;
 use crate::session::Session;
-use crate::tape::{Tape, pure};
+use crate::tape::Tape;
 use crate::torch::Torch;
 use crate::{Failure, Obj, TensorId, layout, unsupported};
 
@@ -79,7 +80,7 @@ pub fn plain_argument<'py>(
 /// Every argument of the schema, in order.
 pub fn parse<'py>(
     session: &Session,
-    operator: &Operator,
+    operator: &Schema,
     args: &Bound<'py, PyTuple>,
     kwargs: Option<&Bound<'py, PyDict>>,
 ) -> Result<Vec<Arg<Operand>>, Failure> {
@@ -98,7 +99,7 @@ pub fn parse<'py>(
             }),
             None => parameter.default.clone(),
         };
-        let refusal = || Failure::Unsupported(format!("this value of `{}` for {}", parameter.name, operator.name));
+        let refusal = || Failure::Unsupported(format!("this value of `{}` for {}", parameter.name, operator.id));
         let arg = arg.ok_or_else(|| failure.unwrap_or_else(refusal))?;
         // These ask for sparse gradients, or for memory that a graph's results do not have.
         if arg == Arg::Bool(true) && matches!(parameter.name.as_str(), "sparse" | "sparse_grad" | "pin_memory") {
@@ -188,7 +189,7 @@ pub fn category(dtype: DType) -> u8 {
 }
 
 /// C++ can pass a number for any tensor, but the runtime calls through Python, which mostly cannot.
-fn wrap_numbers(session: &Session, py: Python<'_>, operator: &Operator, args: &mut [Arg<Operand>]) -> PyResult<()> {
+fn wrap_numbers(session: &Session, py: Python<'_>, operator: &Schema, args: &mut [Arg<Operand>]) -> PyResult<()> {
     for position in (0..args.len()).filter(|&position| operator.parameters[position].is_tensor()) {
         let (own, widest) = match &args[position] {
             Arg::Bool(_) => (DType::Bool, DType::Bool),
@@ -207,11 +208,8 @@ fn wrap_numbers(session: &Session, py: Python<'_>, operator: &Operator, args: &m
         let options = [Arg::DType(dtype), Arg::Named("strided".into()), Arg::Device(Device::Cpu), Arg::None];
         let mut tape = session.tape();
         let scalar = read_all(&mut tape, &args[position..=position]).into_iter().chain(options).collect();
-        let value = tape.emit_one(
-            pure("aten.scalar_tensor.default"),
-            scalar,
-            TensorType::contiguous(dtype, Device::Cpu, vec![]),
-        );
+        let value =
+            tape.emit_one(Op::pure(Operator::ScalarTensor), scalar, TensorType::contiguous(dtype, Device::Cpu, vec![]));
         drop(tape);
         let (_, tensor) = session.holding(py, value)?;
         args[position] = Arg::Tensor(Operand::of(&session.tape(), tensor));
@@ -247,7 +245,7 @@ pub fn to_object<'py, T>(
 }
 
 /// Calls `function` with one object for each of the operator's parameters.
-pub fn call_as<'py>(function: &Obj<'py>, operator: &Operator, objects: Vec<Obj<'py>>) -> PyResult<Obj<'py>> {
+pub fn call_as<'py>(function: &Obj<'py>, operator: &Schema, objects: Vec<Obj<'py>>) -> PyResult<Obj<'py>> {
     let (mut args, kwargs) = (Vec::new(), PyDict::new(function.py()));
     for (parameter, object) in operator.parameters.iter().zip(objects) {
         if parameter.keyword_only {

@@ -5,7 +5,7 @@ use stoker_ir::graph::Arg;
 
 use crate::arguments::{Operand, call_as, to_object};
 use crate::infer::{Inferred, new_results};
-use crate::operator::Operator;
+use crate::schema::Schema;
 use crate::session::Session;
 use crate::torch::Torch;
 use crate::{Failure, Obj, layout, unsupported};
@@ -45,10 +45,10 @@ pub fn admit(callable: &Obj<'_>, needs_grad: bool) -> Result<(), Failure> {
     if needs_grad { Err(Failure::NeedsCallOut) } else { Ok(()) }
 }
 
-pub fn infer(this: &Bound<'_, Session>, operator: &Operator, args: &[Arg<Operand>]) -> Result<Inferred, Failure> {
+pub fn infer(this: &Bound<'_, Session>, operator: &Schema, args: &[Arg<Operand>]) -> Result<Inferred, Failure> {
     let (py, session) = (this.py(), this.get());
     let Some(fake) = fake_of(&operator.object.bind(py).call_method0("name")?)? else {
-        return unsupported(format!("the operator {}, which has no register_fake function", operator.name));
+        return unsupported(format!("the operator {}, which has no register_fake function", operator.id));
     };
     session.tape().flush_assertions();
     let (nodes, ints) = (session.tape().draft().graph.nodes.len(), session.symbols.int_count());
@@ -61,7 +61,7 @@ pub fn infer(this: &Bound<'_, Session>, operator: &Operator, args: &[Arg<Operand
         })?);
     }
     let result = Session::record(this, || call_as(&fake, operator, objects)).map_err(|failure| {
-        Failure::Unsupported(format!("the register_fake function of {} failed: {failure}", operator.name))
+        Failure::Unsupported(format!("the register_fake function of {} failed: {failure}", operator.id))
     })?;
     let mut tape = session.tape();
     tape.flush_assertions();
@@ -69,7 +69,7 @@ pub fn infer(this: &Bound<'_, Session>, operator: &Operator, args: &[Arg<Operand
     tape.draft().graph.unseen_writes.retain(|write| write.node < nodes);
     let dropped = tape.draft().graph.nodes.split_off(nodes);
     if session.symbols.int_count() != ints {
-        return Err(Failure::DataDependent(format!("the sizes of the result of {} depend on data", operator.name)));
+        return Err(Failure::DataDependent(format!("the sizes of the result of {} depend on data", operator.id)));
     }
     let assertions = dropped.into_iter().filter(|node| matches!(node.op, stoker_ir::graph::Op::Assert(_)));
     tape.draft().graph.nodes.extend(assertions);
@@ -78,7 +78,7 @@ pub fn infer(this: &Bound<'_, Session>, operator: &Operator, args: &[Arg<Operand
         types.push(match tape.find(&result) {
             Some(tensor) => Some(layout::like(&session.symbols, &Operand::of(&tape, tensor).ty)),
             None if result.is_none() => None,
-            None => return unsupported(format!("{} returns something other than tensors", operator.name)),
+            None => return unsupported(format!("{} returns something other than tensors", operator.id)),
         });
     }
     Ok(Inferred { types, binds: Vec::new(), by_rule: false })

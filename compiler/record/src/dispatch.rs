@@ -2,7 +2,10 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyTuple};
+use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Aten, Binds, Effect, Op, Value, View};
+use stoker_ir::operators::Shape;
+use stoker_ir::operators::parameters::MEMORY_FORMAT;
 use stoker_ir::{Cond, DType, Real, Size};
 use stoker_torch::TensorRef;
 
@@ -10,21 +13,21 @@ use crate::arguments::{Operand, category, operands, parse, read_all, type_of};
 use crate::history::origins::{self, Maker, Origin};
 use crate::infer::{Inferred, assemble, trial};
 use crate::numbers::{Number, eq, ge, le, ne, to_python};
-use crate::operator::{Kind, Operator};
 use crate::rules::{self, Call, ViewRule, Viewed};
+use crate::schema::{Kind, Schema};
 use crate::session::Session;
-use crate::tape::{Tape, WindowId, pure};
+use crate::tape::{Tape, WindowId};
 use crate::{Failure, Obj, custom, layout, mutation, unsupported};
 
 pub fn handle<'py>(
     this: &Bound<'py, Session>,
-    operator: &'static Operator,
+    operator: &'static Schema,
     args: &Bound<'py, PyTuple>,
     kwargs: Option<&Bound<'py, PyDict>>,
 ) -> Result<Obj<'py>, Failure> {
     let (py, session) = (this.py(), this.get());
     if matches!(operator.kind, Kind::Refused) {
-        return unsupported(format!("the operator {}", operator.name));
+        return unsupported(format!("the operator {}", operator.id));
     }
     let writes = operator.parameters.iter().any(|parameter| parameter.written);
     if writes && session.tape().open_lists == 0 {
@@ -53,7 +56,7 @@ pub fn handle<'py>(
 
 fn apply<'py>(
     this: &Bound<'py, Session>,
-    operator: &'static Operator,
+    operator: &'static Schema,
     args: Vec<Arg<Operand>>,
 ) -> Result<Obj<'py>, Failure> {
     let (py, session) = (this.py(), this.get());
@@ -61,9 +64,9 @@ fn apply<'py>(
         windows.into_iter().map(|window| Ok(session.stand_in(py, window)?.0)).collect()
     };
     let (args, new) = match operator.kind {
-        Kind::Refused | Kind::Foreach => return Err(Failure::Fault(format!("{} cannot be applied", operator.name))),
+        Kind::Refused | Kind::Foreach => return Err(Failure::Fault(format!("{} cannot be applied", operator.id))),
         // C++ that cannot take symbols asks for the sizes in this way.
-        Kind::Compute if operator.name == "aten.size.default" => {
+        Kind::Compute if operator.id == Operator::Sizes => {
             let sizes = first(&args)?.ty.sizes.iter().map(|size| session.symbols.fix(size)).collect::<Option<Vec<_>>>();
             return Ok(PyTuple::new(py, sizes.ok_or_else(Failure::needs_value)?)?.into_any());
         }
@@ -84,7 +87,7 @@ fn apply<'py>(
             let window = session.tape().window_of(first(&args)?.id);
             (args, stand_ins(vec![window])?)
         }
-        Kind::Compute if operator.name == "aten.as_strided_scatter.default" => {
+        Kind::Compute if operator.id == Operator::AsStridedScatter => {
             let values = mutation::scatter_strided(session, py, operator, &args)?;
             (args, new_tensors(session, py, values)?)
         }
@@ -92,7 +95,7 @@ fn apply<'py>(
             let (canonical, args) = canonical(py, operator, args)?;
             let values = mutation::compute(session, py, canonical, &args)?;
             let new = new_tensors(session, py, values)?;
-            if operator.name == "aten.clone.default" && may_stand_for_view(session, operator, &args) {
+            if operator.id == Operator::CloneTensor && may_stand_for_view(session, operator, &args) {
                 note_maybe_shared(session, first(&args)?, &new[0]);
             }
             (args, new)
@@ -120,8 +123,8 @@ fn apply<'py>(
             mutation::resize(session, py, first(&args)?, &args[1..])?;
             (args, Vec::new())
         }
-        Kind::Lazy(name) => {
-            let window = eager_copy(session, name, first(&args)?);
+        Kind::Lazy(at_once) => {
+            let window = eager_copy(session, at_once, first(&args)?);
             (args, stand_ins(vec![window])?)
         }
     };
@@ -144,11 +147,11 @@ fn new_tensors<'py>(session: &Session, py: Python<'py>, values: Vec<Option<Value
 }
 
 /// Whether a `clone` may be that of `reshape` or `contiguous`, which had to guess that a late size is not 1.
-fn may_stand_for_view(session: &Session, operator: &Operator, args: &[Arg<Operand>]) -> bool {
+fn may_stand_for_view(session: &Session, operator: &Schema, args: &[Arg<Operand>]) -> bool {
     let (symbols, call) = (&session.symbols, Call::new(session, operator, args));
     let is_late = |size: &Size| symbols.is_late(&Number::Int(size.clone()));
     !session.tape().in_backward
-        && matches!(call.arg("memory_format"), Arg::Named(format) if format != "preserve_format")
+        && matches!(call.arg(MEMORY_FORMAT), Arg::Named(format) if format != "preserve_format")
         && call.first().is_some_and(|ty| ty.sizes.iter().any(is_late) && call.in_asked_format(ty).as_ref() != Some(ty))
 }
 
@@ -164,32 +167,32 @@ fn note_maybe_shared(session: &Session, source: &Operand, copy: &Obj<'_>) {
 /// Replaces autograd's private spellings by the public ones.
 fn canonical(
     py: Python<'_>,
-    operator: &'static Operator,
+    operator: &'static Schema,
     mut args: Vec<Arg<Operand>>,
-) -> Result<(&'static Operator, Vec<Arg<Operand>>), Failure> {
-    let name = match operator.name.as_str() {
-        "aten._efficientzerotensor.default" => "aten.zeros.default",
-        "aten._unsafe_index.Tensor" => "aten.index.Tensor",
-        "aten._unsafe_index_put.default" => "aten.index_put.default",
-        "aten._index_put_impl_.default" => {
+) -> Result<(&'static Schema, Vec<Arg<Operand>>), Failure> {
+    let public = match operator.id {
+        Operator::EfficientZeros => Operator::Zeros,
+        Operator::UnsafeIndexTensor => Operator::IndexTensor,
+        Operator::UnsafeIndexPut => Operator::IndexPut,
+        Operator::IndexPutImplInPlace => {
             args.pop();
-            "aten.index_put_.default"
+            Operator::IndexPutInPlace
         }
         // In training it ignores the running statistics, which the next step changes.
-        "aten.native_batch_norm_backward.default" if args[7] == Arg::Bool(true) => {
+        Operator::BatchNormBackward if args[7] == Arg::Bool(true) => {
             args[3..5].fill(Arg::None);
             return Ok((operator, args));
         }
         _ => return Ok((operator, args)),
     };
-    Ok((Operator::named(py, name)?, args))
+    Ok((Schema::find(py, public)?, args))
 }
 
 /// Appends the call, and makes its writes. Gives its other results.
 pub fn record(
     session: &Session,
     py: Python<'_>,
-    operator: &Operator,
+    operator: &Schema,
     args: &[Arg<Operand>],
     Inferred { types, mut binds, by_rule }: Inferred,
 ) -> Result<Vec<Option<Value>>, Failure> {
@@ -201,7 +204,7 @@ pub fn record(
         _ if operator.is_random => Effect::Random,
         // A gradient that nobody wants is not computed by eager either.
         _ if tape.in_backward => Effect::Pure,
-        _ if !by_rule || rules::checks_values(operator, args) => Effect::Checks,
+        _ if !by_rule || rules::checks_values(&Call::new(session, operator, args)) => Effect::Checks,
         _ => Effect::Pure,
     };
     for bind in &mut binds {
@@ -211,7 +214,7 @@ pub fn record(
     }
     let (values, untracked) = read_with_tracking(session, py, &mut tape, args);
     let types = targets.iter().map(|target| Some(target.ty.clone())).chain(types).collect();
-    let mut results = tape.emit(Op::Aten(Aten { name: operator.name.clone(), mutated, effect, binds }), values, types);
+    let mut results = tape.emit(Op::Aten(Aten { operator: operator.id, mutated, effect, binds }), values, types);
     let graph = &mut tape.draft().graph;
     let node = graph.nodes.len() - 1;
     graph.untracked.extend(untracked.into_iter().map(|value| (node, value)));
@@ -257,7 +260,7 @@ fn read_with_tracking(
 fn views(
     session: &Session,
     py: Python<'_>,
-    operator: &Operator,
+    operator: &Schema,
     rule: Option<ViewRule>,
     args: &[Arg<Operand>],
 ) -> Result<Vec<WindowId>, Failure> {
@@ -265,14 +268,14 @@ fn views(
     let call = Call::new(session, operator, args);
     let viewed = match rule.and_then(|rule| rule(&call, source)) {
         Some(viewed) => viewed,
-        None if operator.base.starts_with("as_strided") => return unsupported("as_strided with these arguments"),
+        None if operator.id.shape() == Shape::AsStrided => return unsupported("as_strided with these arguments"),
         None => tried_views(session, py, operator, source, args)?,
     };
     let mut tape = session.tape();
     let (whole, _) = tape.geometry(tape.storage(tape.storage_of(source.id)).whole);
     let mut windows = Vec::new();
     for Viewed { view, ty, offset } in viewed {
-        if operator.base.starts_with("as_strided") && !symbols.holds(eq(ty.numel(), 0)) {
+        if operator.id.shape() == Shape::AsStrided && !symbols.holds(eq(ty.numel(), 0)) {
             let end = (&offset + layout::span(&ty)) * ty.dtype.bytes() as i64;
             let inside = vec![ge(&offset, 0), le(end, layout::span(&whole) * whole.dtype.bytes() as i64)];
             if symbols.expect(Cond::All(inside)).is_none() {
@@ -288,7 +291,7 @@ fn views(
 fn tried_views(
     session: &Session,
     py: Python<'_>,
-    operator: &Operator,
+    operator: &Schema,
     source: &Operand,
     args: &[Arg<Operand>],
 ) -> Result<Vec<Viewed>, Failure> {
@@ -300,14 +303,14 @@ fn tried_views(
     let found: Option<Vec<Viewed>> = trial(session, py, operator, args)?.iter().map(viewed).collect();
     match found {
         Some(found) if !matches!(operator.kind, Kind::Restride(_)) => Ok(found),
-        _ => unsupported(format!("{} with these arguments", operator.name)),
+        _ => unsupported(format!("{} with these arguments", operator.id)),
     }
 }
 
-fn eager_copy(session: &Session, name: &str, source: &Operand) -> WindowId {
+fn eager_copy(session: &Session, at_once: Operator, source: &Operand) -> WindowId {
     let mut tape = session.tape();
     let value = tape.read_tensor(source.id);
-    let value = tape.emit_one(pure(name), vec![Arg::Tensor(value)], layout::like(&session.symbols, &source.ty));
+    let value = tape.emit_one(Op::pure(at_once), vec![Arg::Tensor(value)], layout::like(&session.symbols, &source.ty));
     let window = tape.add_storage(value);
     for storage in [tape.storage_of(source.id), tape.window(window).storage] {
         tape.storage_mut(storage).frozen = true;
@@ -352,9 +355,8 @@ pub fn item<'py>(session: &Session, py: Python<'py>, source: &Operand) -> Result
             (Binds::Int(sym), Number::Int(sym.into()))
         }
     };
-    let name = "aten._local_scalar_dense.default".into();
     let value = tape.read_tensor(source.id);
-    let op = Op::Aten(Aten { name, mutated: Vec::new(), effect: Effect::Pure, binds: vec![binds] });
+    let op = Op::Aten(Aten { binds: vec![binds], ..Aten::pure(Operator::LocalScalarDense) });
     tape.emit(op, vec![Arg::Tensor(value)], Vec::new());
     Ok(to_python(py, symbols, &number)?)
 }
@@ -362,7 +364,7 @@ pub fn item<'py>(session: &Session, py: Python<'py>, source: &Operand) -> Result
 /// Runs the kernel that loops over the lists, so that the graph gets operators that can be fused.
 fn expand_foreach<'py>(
     this: &Bound<'py, Session>,
-    operator: &Operator,
+    operator: &Schema,
     args: &Bound<'py, PyTuple>,
     kwargs: Option<&Bound<'py, PyDict>>,
 ) -> Result<Obj<'py>, Failure> {

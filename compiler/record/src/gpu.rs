@@ -2,23 +2,20 @@
 
 use pyo3::exceptions::PyNotImplementedError;
 use pyo3::prelude::*;
+use stoker_ir::Operator;
 use stoker_ir::graph::Arg;
+use stoker_ir::operators::parameters::*;
 use stoker_ir::{Device, Size, TensorType};
 
 use crate::arguments::{Operand, category, type_of};
 use crate::numbers::{Number, to_python};
-use crate::operator::Operator;
 use crate::rules::{Call, Types};
+use crate::schema::Schema;
 use crate::session::Session;
 use crate::{Failure, Obj, layout, unsupported};
 
 /// The efficient kernel pads each head's log-sums to a multiple of this.
 const SUMS_ALIGNMENT: i64 = 32;
-
-pub fn is_fused_attention(operator: &Operator) -> bool {
-    let kernel = operator.base.trim_end_matches("_backward").strip_prefix("_scaled_dot_product_");
-    matches!(kernel, Some("flash_attention" | "efficient_attention" | "cudnn_attention"))
-}
 
 /// The results of a fused attention kernel, or of its backward.
 ///
@@ -26,27 +23,25 @@ pub fn is_fused_attention(operator: &Operator) -> bool {
 /// tries the real kernel at the traced sizes, and each result's sizes are then put in terms of the arguments'.
 pub fn attention<'py>(
     session: &Session,
-    operator: &Operator,
+    operator: &Schema,
     args: &[Arg<Operand>],
     run: impl FnOnce(&[Arg<Operand>]) -> Result<Vec<Obj<'py>>, Failure>,
 ) -> Result<Types, Failure> {
     let (symbols, call) = (&session.symbols, Call::new(session, operator, args));
-    let unusual = || unsupported(format!("{} with these arguments", operator.name));
+    let unusual = || unsupported(format!("{} with these arguments", operator.id));
     let sizes = |name| call.tensor(name).map(|ty| ty.sizes.clone());
-    let (Some(query), Some(value), Some(dropout)) = (sizes("query"), sizes("value"), operator.position("dropout_p"))
-    else {
+    let (Some(query), Some(value), Some(dropout)) = (sizes(QUERY), sizes(VALUE), operator.position(DROPOUT_P)) else {
         return unusual();
     };
-    let ([batch, heads, length, _], [.., width], false) = (&query[..], &value[..], call.flag("return_debug_mask"))
-    else {
+    let ([batch, heads, length, _], [.., width], false) = (&query[..], &value[..], call.flag(RETURN_DEBUG_MASK)) else {
         return unusual();
     };
     let rows = |length: Size, rest: &[Size]| Some([&[batch.clone(), heads.clone(), length], rest].concat());
-    let expected = if operator.base.ends_with("_backward") {
-        vec![vec![Some(query.clone())], vec![sizes("key")], vec![Some(value.clone())], vec![sizes("attn_bias")]]
+    let expected = if call.has(GRAD_OUT) || call.has(GRAD_OUT_) {
+        vec![vec![Some(query.clone())], vec![sizes(KEY)], vec![Some(value.clone())], vec![sizes(ATTN_BIAS)]]
     } else {
         let padded = length.ceil_div(&SUMS_ALIGNMENT.into()) * SUMS_ALIGNMENT;
-        let length_of_sums = if operator.base.contains("efficient") { padded } else { length.clone() };
+        let length_of_sums = if operator.id == Operator::EfficientAttention { padded } else { length.clone() };
         let sums = [(&length_of_sums, &[][..]), (&length_of_sums, &[Size::ONE]), (&Size::ZERO, &[])];
         let sums = sums.map(|(length, rest)| rows(length.clone(), rest));
         vec![vec![rows(length.clone(), std::slice::from_ref(width))], sums.to_vec()]
@@ -80,11 +75,11 @@ pub fn attention<'py>(
 pub fn attention_lengths<'py>(
     session: &Session,
     py: Python<'py>,
-    operator: &Operator,
+    operator: &Schema,
     args: &[Arg<Operand>],
 ) -> Result<Vec<Obj<'py>>, Failure> {
     let call = Call::new(session, operator, args);
-    let lengths = ["query", "key"].into_iter().filter_map(|name| call.tensor(name)?.sizes.get(2).cloned());
+    let lengths = [QUERY, KEY].into_iter().filter_map(|name| call.tensor(name)?.sizes.get(2).cloned());
     lengths.map(|length| Ok(to_python(py, &session.symbols, &Number::Int(length))?)).collect()
 }
 

@@ -8,13 +8,16 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyList, PyTuple};
 use rustc_hash::FxHashMap;
+use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Binds};
+use stoker_ir::operators::Trait;
+use stoker_ir::operators::parameters::{GENERATOR, UNSAFE};
 use stoker_ir::{DType, Device, Size, TensorType};
 
 use crate::arguments::{Operand, call_as, operands, to_object, type_of};
 use crate::numbers::{Number, Symbols};
-use crate::operator::{Operator, Returned};
 use crate::rules::{Call, Dtypes, Types, changing_fill_fits};
+use crate::schema::{Returned, Schema};
 use crate::session::Session;
 use crate::{Failure, Obj, gpu, layout, unsupported};
 
@@ -28,16 +31,11 @@ pub struct Inferred {
     pub by_rule: bool,
 }
 
-pub fn infer(
-    session: &Session,
-    py: Python<'_>,
-    operator: &Operator,
-    args: &[Arg<Operand>],
-) -> Result<Inferred, Failure> {
+pub fn infer(session: &Session, py: Python<'_>, operator: &Schema, args: &[Arg<Operand>]) -> Result<Inferred, Failure> {
     if let Some(inferred) = by_rule(session, py, operator, args)? {
         return Ok(inferred);
     }
-    if gpu::is_fused_attention(operator) {
+    if operator.id.has(Trait::GpuAttention) {
         let types = gpu::attention(session, operator, args, |args| {
             let hinted_type = |ty: &TensorType| {
                 let all = |sizes: &[Size]| sizes.iter().map(|size| session.symbols.hint(size).into()).collect();
@@ -53,14 +51,14 @@ pub fn infer(
     }
     let results = trial(session, py, operator, args)?;
     if operator.sizes_depend_on_data(args) {
-        return Err(Failure::DataDependent(format!("the sizes of the result of {} depend on data", operator.name)));
+        return Err(Failure::DataDependent(format!("the sizes of the result of {} depend on data", operator.id)));
     }
     let mut types = Vec::new();
     for result in results {
         types.push(match type_of(&result) {
             Some(ty) => Some(layout::like(&session.symbols, &ty)),
             None if result.is_none() => None,
-            None => return unsupported(format!("{} returns something other than a dense tensor", operator.name)),
+            None => return unsupported(format!("{} returns something other than a dense tensor", operator.id)),
         });
     }
     Ok(Inferred { types, binds: Vec::new(), by_rule: false })
@@ -69,7 +67,7 @@ pub fn infer(
 fn by_rule(
     session: &Session,
     py: Python<'_>,
-    operator: &Operator,
+    operator: &Schema,
     args: &[Arg<Operand>],
 ) -> Result<Option<Inferred>, Failure> {
     let Some(rule) = operator.rule else { return Ok(None) };
@@ -140,7 +138,7 @@ fn hinted(symbols: &Symbols, number: Number) -> Number {
 fn sample(
     session: &Session,
     py: Python<'_>,
-    operator: &Operator,
+    operator: &Schema,
     args: &[Arg<Operand>],
 ) -> Result<Option<Vec<Option<DType>>>, Failure> {
     let symbols = &session.symbols;
@@ -166,7 +164,7 @@ fn sample(
 pub fn trial<'py>(
     session: &Session,
     py: Python<'py>,
-    operator: &Operator,
+    operator: &Schema,
     args: &[Arg<Operand>],
 ) -> Result<Vec<Obj<'py>>, Failure> {
     let symbols = &session.symbols;
@@ -182,7 +180,7 @@ pub fn trial<'py>(
     let (objects, results) = run(session, py, operator, &fixed_args).map_err(|failure| match failure {
         // Its values may be to blame, unless a rule has already found the arguments wanting.
         Failure::Raised(error) if operator.rule.is_none() && !operands(args).is_empty() && !operator.is_view() => {
-            Failure::Unsupported(format!("{} could not be tried on placeholder values: {error}", operator.name))
+            Failure::Unsupported(format!("{} could not be tried on placeholder values: {error}", operator.id))
         }
         _ => failure,
     })?;
@@ -190,7 +188,7 @@ pub fn trial<'py>(
         if let Arg::Tensor(before) = &fixed_args[position]
             && type_of(&objects[position]).is_none_or(|after| after.sizes != before.sizes)
         {
-            return unsupported(format!("{} resizes one of its arguments", operator.name));
+            return unsupported(format!("{} resizes one of its arguments", operator.id));
         }
     }
     Ok(results)
@@ -204,15 +202,12 @@ fn fix(symbols: &Symbols, size: &Size) -> Result<Size, Failure> {
 fn run<'py>(
     session: &Session,
     py: Python<'py>,
-    operator: &Operator,
+    operator: &Schema,
     args: &[Arg<TensorType>],
 ) -> Result<(Vec<Obj<'py>>, Vec<Obj<'py>>), Failure> {
-    let (torch, generator) = (session.torch, operator.position("generator"));
-    if operator.is_random && generator.is_none() && !gpu::is_fused_attention(operator) {
-        return unsupported(format!(
-            "{} with these arguments, since trying it would move the generator",
-            operator.name
-        ));
+    let (torch, generator) = (session.torch, operator.position(GENERATOR));
+    if operator.is_random && generator.is_none() && !operator.id.has(Trait::GpuAttention) {
+        return unsupported(format!("{} with these arguments, since trying it would move the generator", operator.id));
     }
     let _below = torch.below_autograd();
     let call = |args: &[Arg<TensorType>], first: bool| -> PyResult<PyResult<_>> {
@@ -235,7 +230,7 @@ fn run<'py>(
             })?);
         }
         // Skips a check that the lengths of the segments add up. Zeros are safe without it.
-        if let (true, "segment_reduce", Some(position)) = (first, operator.base.as_str(), operator.position("unsafe")) {
+        if let (true, Operator::SegmentReduce, Some(position)) = (first, operator.id, operator.position(UNSAFE)) {
             objects[position] = PyBool::new(py, true).to_owned().into_any();
         }
         if let Some(position) = generator {
@@ -244,7 +239,7 @@ fn run<'py>(
         }
         Ok(call_as(operator.object.bind(py), operator, objects.clone()).map(|result| (objects, result)))
     };
-    let rehearsal = gpu::rehearsal(args).filter(|_| !gpu::is_fused_attention(operator));
+    let rehearsal = gpu::rehearsal(args).filter(|_| !operator.id.has(Trait::GpuAttention));
     let attempt = |first| match rehearsal.as_ref().map(|on_cpu| call(on_cpu, first)).transpose()? {
         Some(Err(error)) if !gpu::is_gpu_only(py, &error) => Ok(Err(error)),
         _ => call(args, first),
@@ -257,7 +252,7 @@ fn run<'py>(
 }
 
 /// What a call returned, without its own arguments and with lists flattened.
-pub fn new_results<'py>(operator: &Operator, result: Obj<'py>) -> PyResult<Vec<Obj<'py>>> {
+pub fn new_results<'py>(operator: &Schema, result: Obj<'py>) -> PyResult<Vec<Obj<'py>>> {
     let parts = if operator.returns.len() > 1 { result.cast_into::<PyTuple>()?.iter().collect() } else { vec![result] };
     let mut flat = Vec::new();
     for (returned, part) in operator.returns.iter().zip(parts) {
@@ -274,15 +269,15 @@ pub fn new_results<'py>(operator: &Operator, result: Obj<'py>) -> PyResult<Vec<O
 pub fn assemble<'py>(
     session: &Session,
     py: Python<'py>,
-    operator: &Operator,
+    operator: &Schema,
     args: &[Arg<Operand>],
     new: Vec<Obj<'py>>,
 ) -> Result<Obj<'py>, Failure> {
     let count = |kind| operator.returns.iter().filter(|returned| **returned == kind).count();
-    let is_attention = gpu::is_fused_attention(operator);
+    let is_attention = operator.id.has(Trait::GpuAttention);
     let mut numbers = if is_attention { gpu::attention_lengths(session, py, operator, args)? } else { Vec::new() };
     if count(Returned::List) > 1 || count(Returned::Other) > numbers.len() {
-        return unsupported(format!("the kind of result that {} has", operator.name));
+        return unsupported(format!("the kind of result that {} has", operator.id));
     }
     let list_length = new.len().saturating_sub(count(Returned::Tensor));
     let mut new = new.into_iter();
@@ -294,7 +289,7 @@ pub fn assemble<'py>(
             })?,
             Returned::Other => numbers.remove(0),
             Returned::List => PyList::new(py, new.by_ref().take(list_length).collect::<Vec<_>>())?.into_any(),
-            _ => new.next().ok_or_else(|| Failure::Fault(format!("too few results for {}", operator.name)))?,
+            _ => new.next().ok_or_else(|| Failure::Fault(format!("too few results for {}", operator.id)))?,
         });
     }
     Ok(match parts.len() {

@@ -1,7 +1,10 @@
 //! Operators that write: in place, into `out` arguments, or to a tensor's sizes.
 
 use pyo3::prelude::*;
+use stoker_ir::Operator;
+use stoker_ir::graph::Op;
 use stoker_ir::graph::{Arg, Value, View};
+use stoker_ir::operators::parameters::{SIZE, STORAGE_OFFSET, STRIDE};
 use stoker_ir::{Cond, Size, TensorType};
 use stoker_torch::TensorRef;
 
@@ -10,17 +13,17 @@ use crate::dispatch::record;
 use crate::infer::{infer, trial};
 use crate::layout::{self, Format};
 use crate::numbers::{Symbols, eq, ge, le, lt};
-use crate::operator::Operator;
 use crate::rules::Call;
+use crate::schema::Schema;
 use crate::session::Session;
-use crate::tape::{WindowId, pure};
+use crate::tape::WindowId;
 use crate::{Failure, TensorId, unseen, unsupported};
 
 /// Records any ATen operator that is not a view, and gives its new results.
 pub fn compute(
     session: &Session,
     py: Python<'_>,
-    operator: &Operator,
+    operator: &Schema,
     args: &[Arg<Operand>],
 ) -> Result<Vec<Option<Value>>, Failure> {
     let mutated = operator.mutated(args);
@@ -40,16 +43,15 @@ pub fn compute(
 pub fn scatter_strided(
     session: &Session,
     py: Python<'_>,
-    operator: &Operator,
+    operator: &Schema,
     args: &[Arg<Operand>],
 ) -> Result<Vec<Option<Value>>, Failure> {
     let (symbols, call) = (&session.symbols, Call::new(session, operator, args));
-    let ([Arg::Tensor(base), Arg::Tensor(source), ..], Some(offset)) = (args, call.size("storage_offset")) else {
+    let ([Arg::Tensor(base), Arg::Tensor(source), ..], Some(offset)) = (args, call.size(STORAGE_OFFSET)) else {
         return compute(session, py, operator, args);
     };
     let offset = offset - &base.offset;
-    let window =
-        call.lengths("size").zip(call.lengths("stride")).filter(|(sizes, strides)| sizes.len() == strides.len());
+    let window = call.lengths(SIZE).zip(call.lengths(STRIDE)).filter(|(sizes, strides)| sizes.len() == strides.len());
     let suits = |ty: &TensorType| {
         layout::is_dense(symbols, &base.ty)
             && same_sizes(symbols, &ty.sizes, &source.ty.sizes)
@@ -70,12 +72,7 @@ pub fn scatter_strided(
 }
 
 /// Eager rejects these writes, or gives a result that depends on the order of its loops.
-fn check_overlap(
-    session: &Session,
-    operator: &Operator,
-    target: &Operand,
-    args: &[Arg<Operand>],
-) -> Result<(), Failure> {
+fn check_overlap(session: &Session, operator: &Schema, target: &Operand, args: &[Arg<Operand>]) -> Result<(), Failure> {
     let (symbols, tape) = (&session.symbols, session.tape());
     if layout::overlaps_itself(symbols, &target.ty) {
         return unsupported("a write to a tensor whose elements share memory");
@@ -84,12 +81,14 @@ fn check_overlap(
     for other in operands(args).into_iter().filter(|other| tape.storage_of(other.id) == storage) {
         let same = other.ty == target.ty && other.offset == target.offset;
         let is_addend =
-            matches!(&args[0], Arg::Tensor(first) if std::ptr::eq(first, other)) && operator.base.contains("add");
-        if std::ptr::eq(other, target) || same && (operator.is_pointwise || operator.base == "copy_" || is_addend) {
+            matches!(&args[0], Arg::Tensor(first) if std::ptr::eq(first, other)) && operator.adds_to_first();
+        if std::ptr::eq(other, target)
+            || same && (operator.is_pointwise || operator.id == Operator::CopyInPlace || is_addend)
+        {
             continue;
         }
         if may_meet(symbols, target, other) {
-            return unsupported(format!("{} on tensors that overlap in memory", operator.name));
+            return unsupported(format!("{} on tensors that overlap in memory", operator.id));
         }
     }
     Ok(())
@@ -119,8 +118,8 @@ fn may_meet(symbols: &Symbols, target: &Operand, other: &Operand) -> bool {
 fn through_twin(
     session: &Session,
     py: Python<'_>,
-    operator: &Operator,
-    twin: &Operator,
+    operator: &Schema,
+    twin: &Schema,
     args: &[Arg<Operand>],
     targets: &[&Operand],
 ) -> Result<(), Failure> {
@@ -132,13 +131,13 @@ fn through_twin(
     for (target, ty) in targets.iter().zip(&mut inferred.types) {
         let converts = |ty: &TensorType| {
             let widens = category(ty.dtype) <= category(target.ty.dtype);
-            ty.dtype == target.ty.dtype || widens && (twin.is_pointwise || twin.base.starts_with("cum"))
+            ty.dtype == target.ty.dtype || widens && (twin.is_pointwise || twin.accumulates())
         };
         let resizes = has_out && target.ty.sizes.contains(&Size::ZERO);
         let fits = |ty: &&mut TensorType| converts(ty) && (resizes || same_sizes(symbols, &ty.sizes, &target.ty.sizes));
         let Some(ty) = ty.as_mut().filter(fits) else {
             return match trial(session, py, operator, args) {
-                Ok(_) => unsupported(format!("{} into a tensor of another size or dtype", operator.name)),
+                Ok(_) => unsupported(format!("{} into a tensor of another size or dtype", operator.id)),
                 Err(failure) => Err(failure),
             };
         };
@@ -154,7 +153,7 @@ fn through_twin(
         let value = if ty.dtype == target.ty.dtype {
             value
         } else if resized {
-            return unsupported(format!("{} into an empty tensor of another dtype", operator.name));
+            return unsupported(format!("{} into an empty tensor of another dtype", operator.id));
         } else {
             let old = tape.read(window);
             tape.emit_copy(old, value, layout::like(symbols, &target.ty))
@@ -235,7 +234,7 @@ pub fn resize(session: &Session, py: Python<'_>, target: &Operand, args: &[Arg<O
     }
     let sizes = Arg::List(ty.sizes.iter().cloned().map(Arg::Int).collect());
     let args = vec![sizes, Arg::DType(ty.dtype), Arg::None, Arg::Device(ty.device), Arg::None, Arg::None];
-    let value = tape.emit_one(pure("aten.empty.memory_format"), args, ty);
+    let value = tape.emit_one(Op::pure(Operator::Empty), args, ty);
     let window = tape.add_storage(value);
     drop(tape);
     replace_memory(session, py, target, window)

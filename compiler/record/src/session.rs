@@ -12,7 +12,7 @@ use stoker_torch::{State, TensorRef};
 
 use crate::infer::Samples;
 use crate::numbers::Symbols;
-use crate::operator::Operator;
+use crate::schema::Schema;
 use crate::tape::{Tape, WindowId};
 use crate::torch::{Context, NO_DATA, Torch};
 use crate::{Failure, Obj, TensorId, dispatch};
@@ -44,7 +44,7 @@ impl Session {
         stoker_process::pace::give_way(|rest| this.py().detach(rest));
         let settings = this.get().check_settings();
         settings
-            .and_then(|()| Operator::of(operator))
+            .and_then(|()| Schema::of(operator))
             .and_then(|operator| dispatch::handle(this, operator, args, kwargs))
             .map_err(|failure| this.get().symbols.raise(failure))
     }

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Aten, Effect, Graph, Node, Op, Value, View};
 use stoker_ir::{DType, Size, TensorType};
 
@@ -123,10 +124,6 @@ pub struct Tape {
     pub lines: crate::lines::Lines,
     /// How many `torch.func` transforms are open.
     pub transforms: usize,
-}
-
-pub fn pure(name: &str) -> Op {
-    Op::Aten(Aten { name: name.into(), mutated: Vec::new(), effect: Effect::Pure, binds: Vec::new() })
 }
 
 impl Tape {
@@ -482,6 +479,10 @@ impl Tape {
 
     /// `source`, broadcast and converted to the type of the tensor that it replaces.
     pub fn emit_copy(&mut self, replaced: Value, source: Value, ty: TensorType) -> Value {
-        self.emit_one(pure("aten.copy.default"), vec![Arg::Tensor(replaced), Arg::Tensor(source), Arg::Bool(false)], ty)
+        self.emit_one(
+            Op::pure(Operator::CopyFrom),
+            vec![Arg::Tensor(replaced), Arg::Tensor(source), Arg::Bool(false)],
+            ty,
+        )
     }
 }

@@ -6,7 +6,7 @@ use stoker_ir::graph::{UnseenWrite, Value};
 use stoker_torch::TensorRef;
 
 use crate::arguments::Operand;
-use crate::operator::Operator;
+use crate::schema::Schema;
 use crate::session::Session;
 use crate::tape::{StorageId, WindowId};
 
@@ -16,7 +16,7 @@ pub struct Pending {
     before: Value,
 }
 
-pub fn start(session: &Session, py: Python<'_>, operator: &Operator, target: &Operand) -> Option<Pending> {
+pub fn start(session: &Session, py: Python<'_>, operator: &Schema, target: &Operand) -> Option<Pending> {
     let tape = session.tape();
     let storage = tape.storage(tape.storage_of(target.id));
     let (owner, before) = (tape.object(py, storage.owner.unwrap_or(target.id)), storage.value);
@@ -24,7 +24,7 @@ pub fn start(session: &Session, py: Python<'_>, operator: &Operator, target: &Op
         return None;
     }
     // Autograd has no formula for the logical operators, and lets them pass.
-    if !operator.base.starts_with("logical_") && session.is_tracked(&tape.object(py, target.id)) {
+    if !operator.is_logical() && session.is_tracked(&tape.object(py, target.id)) {
         return None;
     }
     Some(Pending { window: tape.window_of(target.id), before })

@@ -207,8 +207,10 @@ impl Torch {
     }
 
     /// The `OpOverload` with a name such as `aten.add.Tensor`.
-    pub fn operator<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Obj<'py>> {
-        name.split('.').try_fold(self.module(py).getattr(intern!(py, "ops"))?, |owner, part| owner.getattr(part))
+    pub fn operator<'py>(&self, py: Python<'py>, name: impl std::fmt::Display) -> PyResult<Obj<'py>> {
+        name.to_string()
+            .split('.')
+            .try_fold(self.module(py).getattr(intern!(py, "ops"))?, |owner, part| owner.getattr(part))
     }
 }
 

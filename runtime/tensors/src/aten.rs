@@ -5,6 +5,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyComplex, PyFloat, PyList, PyString, PyTuple};
 use pyo3::{IntoPyObjectExt, ffi, intern};
+use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Aten, Binds, Effect};
 use stoker_ir::{Bindings, Real, Size, program};
 use stoker_torch::{Obj, Tensor, TensorRef, Torch};
@@ -15,7 +16,7 @@ use crate::numbers::Numbers;
 use crate::schedule::{Linker, Window, malformed};
 
 /// An overload, with what its schema says about calling it.
-pub(crate) struct Operator {
+pub(crate) struct Overload {
     callable: Callable,
     positional: usize,
     /// The names of the arguments after the positional ones.
@@ -38,9 +39,9 @@ pub(crate) struct Returned<'py> {
     numbers: Vec<Obj<'py>>,
 }
 
-impl Operator {
-    pub fn find(py: Python<'_>, torch: &Torch, name: &str) -> PyResult<Operator> {
-        let overload = torch.operator(py, name)?;
+impl Overload {
+    pub fn find(py: Python<'_>, torch: &Torch, operator: Operator) -> PyResult<Overload> {
+        let overload = torch.operator(py, operator)?;
         let schema = overload.getattr(intern!(py, "_schema"))?;
         let (mut positional, mut keywords) = (0, Vec::new());
         for argument in schema.getattr(intern!(py, "arguments"))?.try_iter()? {
@@ -56,12 +57,12 @@ impl Operator {
             Ok(!alias.is_none() && alias.getattr(intern!(py, "is_write"))?.is_truthy()?)
         };
         // The overload's own `__call__` is a Python function that only forwards to `_op`.
-        let callable = if name.starts_with("aten.") {
+        let callable = if operator.is_aten() {
             Callable::Aten(overload.getattr(intern!(py, "_op"))?.unbind())
         } else {
-            Callable::Named(format!("{name}._op"))
+            Callable::Named(format!("{operator}._op"))
         };
-        Ok(Operator {
+        Ok(Overload {
             callable,
             positional,
             keywords: (!keywords.is_empty()).then(|| PyTuple::new(py, keywords)).transpose()?.map(Bound::unbind),
@@ -189,15 +190,13 @@ impl<T> Argument<T> {
     }
 }
 
-/// These return the workspace of their backward only in grad mode. Where it was traced, they bind its size.
-const WORKSPACE_IN_GRAD_MODE: [&str; 1] = ["aten.mkldnn_rnn_layer.default"];
-
 /// A linked [`program::Step::Aten`].
 pub(crate) struct Call {
     op: Aten,
-    operator: Arc<Operator>,
+    operator: Arc<Overload>,
     args: Vec<Argument<Window>>,
     results: Vec<Option<Window>>,
+    /// An LSTM returns the workspace of its backward only in grad mode. Where it was traced, it binds that size.
     needs_grad_mode: bool,
     /// The expressions of the table that change with the symbols that this call binds.
     stale: Vec<usize>,
@@ -221,9 +220,9 @@ impl Call {
         Ok(Call {
             args: args.collect::<PyResult<_>>()?,
             op: op.clone(),
-            operator: linker.operator(py, &op.name)?,
+            operator: linker.operator(py, op.operator)?,
             results: results.iter().map(|result| result.as_ref().map(|window| linker.window(window))).collect(),
-            needs_grad_mode: WORKSPACE_IN_GRAD_MODE.contains(&op.name.as_str()) && !op.binds.is_empty(),
+            needs_grad_mode: op.operator == Operator::MkldnnRnnLayer && !op.binds.is_empty(),
             stale: Vec::new(),
         })
     }
@@ -271,7 +270,7 @@ impl Call {
         result: Option<&Obj<'py>>,
         arguments: &[usize],
     ) -> Result<Tensor, Failure> {
-        let (name, memory) = (&self.op.name, &frame.memory);
+        let (name, memory) = (self.op.operator, &frame.memory);
         let Some((result, found)) = result.and_then(|result| Some((result, TensorRef::of(result)?))) else {
             return Err(Failure::Fault(format!("{name} did not return a tensor that was traced")));
         };

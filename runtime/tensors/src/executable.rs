@@ -201,7 +201,7 @@ impl Executable {
         match failure {
             Failure::Fault(reason) => RunError::Fault(reason),
             // Inputs are written only after the last check, so ATen meets the same bad value and words it as eager.
-            Failure::Check(_) if !self.has_effects => {
+            Failure::Check(..) if !self.has_effects => {
                 let _below = self.torch.below_autograd();
                 let rerun = random
                     .restore(py)

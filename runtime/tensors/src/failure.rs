@@ -3,6 +3,7 @@
 use pyo3::exceptions::{PyIndexError, PyRuntimeError};
 use pyo3::prelude::*;
 use stoker_ir::Device;
+use stoker_ir::program::Raises;
 
 pyo3::import_exception!(torch, OutOfMemoryError);
 
@@ -25,7 +26,7 @@ impl From<PyErr> for RunError {
 #[derive(Debug)]
 pub(crate) enum Failure {
     /// A kernel met a bad value. It holds the kernel's label.
-    Check(String),
+    Check(Raises, String),
     Assert,
     OutOfMemory,
     OutOfGpuMemory,
@@ -38,10 +39,6 @@ impl From<PyErr> for Failure {
         Failure::Python(error)
     }
 }
-
-/// Operators that report a bad index as an `IndexError`. The others raise `RuntimeError`.
-const RAISE_INDEX_ERROR: [&str; 8] =
-    ["index", "index_put", "index_select", "index_fill", "index_copy", "embedding", "nll_loss_forward", "take"];
 
 impl Failure {
     pub fn no_room_on(device: Device) -> Failure {
@@ -58,15 +55,11 @@ impl Failure {
     /// For a failure that eager cannot be left to repeat.
     pub fn into_exception(self) -> PyErr {
         match self {
-            Failure::Check(label) => {
-                let mut words = label.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
-                if words.any(|word| RAISE_INDEX_ERROR.contains(&word.trim_end_matches('_'))) {
-                    PyIndexError::new_err(format!("index out of range (in the fused operators: {label})"))
-                } else {
-                    PyRuntimeError::new_err(format!(
-                        "an index or value is out of range (in the fused operators: {label})"
-                    ))
-                }
+            Failure::Check(Raises::IndexError, label) => {
+                PyIndexError::new_err(format!("index out of range (in the fused operators: {label})"))
+            }
+            Failure::Check(Raises::RuntimeError, label) => {
+                PyRuntimeError::new_err(format!("an index or value is out of range (in the fused operators: {label})"))
             }
             Failure::Assert => PyRuntimeError::new_err("a check on a size or number that depends on data failed"),
             // Batch-size finders know these errors by their classes and their first words.

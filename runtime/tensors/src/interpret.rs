@@ -4,12 +4,13 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use rustc_hash::FxHashMap;
+use stoker_ir::Operator;
 use stoker_ir::graph::{Aten, Graph, Node, Op, Value, View};
 use stoker_ir::types::contiguous_strides;
 use stoker_ir::{Bindings, Device, TensorType};
 use stoker_torch::{Obj, Tensor, Torch};
 
-use crate::aten::{Argument, Operator};
+use crate::aten::{Argument, Overload};
 use crate::failure::Failure;
 use crate::schedule::{aligned_copy, malformed};
 use crate::views::{Layout, copy_into};
@@ -21,7 +22,7 @@ pub(crate) struct Interpreter<'a, 'py> {
     objects: &'a [Obj<'py>],
     bindings: &'a mut Bindings,
     values: Vec<Option<Obj<'py>>>,
-    operators: FxHashMap<&'a str, Operator>,
+    operators: FxHashMap<Operator, Overload>,
 }
 
 impl<'a, 'py> Interpreter<'a, 'py> {
@@ -68,6 +69,7 @@ impl<'a, 'py> Interpreter<'a, 'py> {
         let result = || node.results[0].map(|value| graph.ty(value)).ok_or_else(|| malformed("a node has no result"));
         let made = match &node.op {
             Op::Aten(op) => return self.aten(op, node),
+            Op::Attention(_) => return Err(malformed("a traced graph has a node that only the passes make").into()),
             Op::Assert(cond) if cond.eval(self.bindings) => return Ok(Vec::new()),
             Op::Assert(_) => return Err(Failure::Assert),
             Op::View(view) => {
@@ -109,7 +111,7 @@ impl<'a, 'py> Interpreter<'a, 'py> {
             View::Slice { dim, start, step } => {
                 let (start, step) = (start.eval(symbols), step.eval(symbols));
                 let end = start + layout.sizes[*dim] * step;
-                self.torch.operator(py, "aten.slice.Tensor")?.call1((source, dim, start, end, step))
+                self.torch.operator(py, Operator::Slice)?.call1((source, dim, start, end, step))
             }
             View::Select { dim, index } => source.call_method1(intern!(py, "select"), (dim, index.eval(symbols))),
             View::AsStrided { offset } => layout.view_of(source, offset.eval(symbols)),
@@ -118,10 +120,10 @@ impl<'a, 'py> Interpreter<'a, 'py> {
 
     fn aten(&mut self, op: &'a Aten, node: &Node) -> Result<Vec<Obj<'py>>, Failure> {
         let py = self.py;
-        if !self.operators.contains_key(op.name.as_str()) {
-            self.operators.insert(&op.name, Operator::find(py, self.torch, &op.name)?);
+        if !self.operators.contains_key(&op.operator) {
+            self.operators.insert(op.operator, Overload::find(py, self.torch, op.operator)?);
         }
-        let (operator, mutated) = (&self.operators[op.name.as_str()], &op.mutated);
+        let (operator, mutated) = (&self.operators[&op.operator], &op.mutated);
         let mut args = Vec::new();
         for (position, arg) in node.args.iter().enumerate() {
             let mut tensor = |value: &Value| {

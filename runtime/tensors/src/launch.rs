@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
 use stoker_ir::program;
+use stoker_ir::program::Raises;
 use stoker_torch::Block;
 
 use crate::KernelCode;
@@ -27,6 +28,7 @@ pub(crate) struct Launch {
     parameters: Parameters,
     pub work: Number,
     label: String,
+    raises: Raises,
 }
 
 /// Reused from one launch to the next.
@@ -65,6 +67,7 @@ impl Launch {
             code: code.clone(),
             parameters: Parameters::link(launch, kernel, numbers)?,
             work: numbers.add(&launch.work),
+            raises: launch.raises,
             label: launch.label.clone(),
         })
     }
@@ -143,7 +146,7 @@ impl Running<'_> {
     fn finish(&self) -> Result<(), Failure> {
         match (self.starved.load(Ordering::Relaxed), self.failed.load(Ordering::Relaxed)) {
             (true, _) => Err(Failure::OutOfMemory),
-            (_, true) => Err(Failure::Check(self.launch.label.clone())),
+            (_, true) => Err(Failure::Check(self.launch.raises, self.launch.label.clone())),
             _ => Ok(()),
         }
     }

@@ -1,7 +1,9 @@
 //! Dropout's masks, drawn without calling ATen.
 
 use pyo3::prelude::*;
+use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Aten};
+use stoker_ir::program::Raises;
 use stoker_ir::{Device, Real, Size, program};
 use stoker_torch::Bernoulli;
 
@@ -40,8 +42,8 @@ impl Mask {
         args: &[Arg<program::Window>],
         linker: &mut Linker<'_>,
     ) -> PyResult<Option<Mask>> {
-        let ("aten.bernoulli_.float", [Arg::Tensor(window), Arg::Real(probability), Arg::None]) =
-            (op.name.as_str(), args)
+        let (Operator::BernoulliInPlaceFloat, [Arg::Tensor(window), Arg::Real(probability), Arg::None]) =
+            (op.operator, args)
         else {
             return Ok(None);
         };
@@ -61,7 +63,7 @@ impl Mask {
     pub fn run(&self, memory: &Memory<'_>) -> Result<(), Failure> {
         let (count, probability) = (memory.numbers[self.count], self.probability.eval(memory.bindings));
         if !(0.0..=1.0).contains(&probability) {
-            return Err(Failure::Check("bernoulli_".into()));
+            return Err(Failure::Check(Raises::RuntimeError, Operator::BernoulliInPlaceFloat.base().into()));
         }
         if count > 0 {
             // SAFETY: the window is dense, and its buffer is live.

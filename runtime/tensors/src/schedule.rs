@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
+use stoker_ir::Operator;
 use stoker_ir::attention::Attention;
 use stoker_ir::loops::Kernel;
 use stoker_ir::program::{self, BufferId, Place, Program, Step};
@@ -13,7 +14,7 @@ use stoker_ir::{Cond, DType, Device, Size};
 use stoker_torch::{Block, Torch};
 
 use crate::KernelCode;
-use crate::aten::{Call, Operator};
+use crate::aten::{Call, Overload};
 use crate::convolution::Convolution;
 use crate::cuda;
 use crate::launch::Launch;
@@ -92,7 +93,7 @@ pub(crate) struct Linker<'a> {
     program: &'a Program,
     stretches: Vec<Stretch>,
     allocated: Vec<bool>,
-    operators: FxHashMap<String, Arc<Operator>>,
+    operators: FxHashMap<Operator, Arc<Overload>>,
     packed_weights: FxHashMap<Weights, usize>,
 }
 
@@ -112,11 +113,11 @@ impl Linker<'_> {
         }
     }
 
-    pub fn operator(&mut self, py: Python<'_>, name: &str) -> PyResult<Arc<Operator>> {
-        if !self.operators.contains_key(name) {
-            self.operators.insert(name.to_owned(), Arc::new(Operator::find(py, self.torch, name)?));
+    pub fn operator(&mut self, py: Python<'_>, operator: Operator) -> PyResult<Arc<Overload>> {
+        if !self.operators.contains_key(&operator) {
+            self.operators.insert(operator, Arc::new(Overload::find(py, self.torch, operator)?));
         }
-        Ok(self.operators[name].clone())
+        Ok(self.operators[&operator].clone())
     }
 
     fn push(&mut self, step: Native, cost: Option<Number>) {

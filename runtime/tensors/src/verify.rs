@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 use stoker_ir::graph::{Effect, Graph, Op, Write};
+use stoker_ir::operators::Trait;
 use stoker_ir::{Bindings, DType, Device};
 use stoker_torch::{Obj, Torch};
 
@@ -104,10 +105,7 @@ fn noise(py: Python<'_>, graph: &Graph) -> PyResult<f64> {
     }
     let matmul = py.import("torch.backends.cuda")?.getattr("matmul")?;
     let is_narrow = graph.types.iter().any(|ty| ty.dtype.is_float() && ty.dtype.bytes() < 4)
-        || graph
-            .nodes
-            .iter()
-            .any(|node| matches!(&node.op, Op::Aten(op) if op.name.contains("conv") || op.name.contains("cudnn")))
+        || graph.nodes.iter().any(|node| node.operator().is_some_and(|operator| operator.has(Trait::UsesCudnn)))
         || matmul.getattr("fp32_precision")?.eq("tf32")?;
     Ok(if is_narrow { tolerance(Some(DType::BF16)) } else { 0.0 })
 }

@@ -88,6 +88,9 @@ impl Graph {
         node.results.iter().flatten().try_for_each(|result| defined.define(*result))?;
         let sound = match (&node.op, operands.as_slice(), node.results.as_slice()) {
             (Op::Aten(aten), ..) => aten.mutated.iter().all(|position| *position < node.args.len()),
+            (Op::Attention(attention), read, written) => {
+                (read.len(), written.len()) == (attention.read().count(), attention.written().len())
+            }
             (Op::Assert(_), [], []) => true,
             (Op::View(view), [source], [Some(result)]) => fits(view, self.ty(*source), self.ty(*result)),
             (Op::Update(path), [base, source], [Some(_)]) => {

@@ -1,6 +1,8 @@
 //! Writes that replace only a part of an input, as those to a key-value cache do.
 
+use crate::Operator;
 use crate::graph::{Arg, Graph, Node, Op, Value, Write};
+use crate::operators::parameters::ACCUMULATE;
 
 impl Graph {
     /// Each input whose final contents one node makes by replacing some of its first ones, with that node's position.
@@ -24,13 +26,9 @@ impl Graph {
 }
 
 fn replaces_elements(node: &Node) -> bool {
-    match &node.op {
-        Op::Update(_) => true,
-        Op::Aten(aten) => match aten.name.as_str() {
-            "aten.index_copy.default" | "aten.scatter.src" => true,
-            "aten.index_put.default" => node.args[3] == Arg::Bool(false),
-            _ => false,
-        },
-        Op::View(_) | Op::Constant(_) | Op::Assert(_) => false,
+    match node.operator() {
+        Some(Operator::IndexCopy | Operator::ScatterSrc) => true,
+        Some(Operator::IndexPut) => node.arg(ACCUMULATE) == Some(&Arg::Bool(false)),
+        _ => matches!(node.op, Op::Update(_)),
     }
 }

@@ -3,6 +3,7 @@
 //! Operands are taken from before the copies that eager makes to merge batch and heads, and results are laid out as
 //! their readers want them.
 
+use stoker_ir::Operator;
 use stoker_ir::attention::{Attention, HEAD_DIMS, Pass};
 use stoker_ir::graph::{Arg, Node, Op, Value, View};
 use stoker_ir::scalar::RealBinary;
@@ -10,12 +11,11 @@ use stoker_ir::types::contiguous_strides;
 use stoker_ir::{DType, Device, Real, Size, TensorType};
 
 use super::places::Place;
-use super::survey::{Oriented, Survey, combined, one, result, swapping_last};
+use super::survey::{Oriented, Survey, combined, one, swapping_last};
 use super::writer::Writer;
 use super::{Change, Changed, Found, FoundBackward, step};
 use crate::index::exact_quotient;
 use crate::prim::{Kind, is_dense};
-use crate::split::rewrite::pure;
 
 /// A mask that broadcasts to the scores as they are at this place.
 type Placed<'b> = (Value, Place<'b>);
@@ -161,7 +161,7 @@ impl<'b> Emitter<'_, 'b> {
 
     fn without_copies(&mut self, chain: &Ancestry<'_>) -> Value {
         let views = chain.nodes.iter().rev().filter(|node| matches!(node.op, Op::View(_)));
-        let typed: Vec<_> = views.filter_map(|view| Some((view.op.clone(), self.writer.ty(result(view)?)))).collect();
+        let typed: Vec<_> = views.filter_map(|view| Some((view.op.clone(), self.writer.ty(view.result()?)))).collect();
         typed.into_iter().fold(chain.root, |source, (op, ty)| self.writer.push(op, vec![Arg::Tensor(source)], ty))
     }
 
@@ -201,7 +201,7 @@ impl<'b> Emitter<'_, 'b> {
             (None, Change::Shift | Change::Keep(..)) => {
                 let args =
                     vec![Arg::Real(0.0.into()), Arg::DType(DType::F32), Arg::None, Arg::Device(Device::Cpu), Arg::None];
-                self.writer.elementwise(Op::Aten(pure("aten.scalar_tensor.default")), args, DType::F32)
+                self.writer.elementwise(Op::pure(Operator::ScalarTensor), args, DType::F32)
             }
             (Some(bias), _) => self.moved(bias, changed.place)?,
         };
@@ -219,15 +219,11 @@ impl<'b> Emitter<'_, 'b> {
         when: bool,
     ) -> Option<Placed<'b>> {
         if !when {
-            mask = self.writer.elementwise(
-                Op::Aten(pure("aten.logical_not.default")),
-                vec![Arg::Tensor(mask)],
-                DType::Bool,
-            );
+            mask = self.writer.elementwise(Op::pure(Operator::LogicalNot), vec![Arg::Tensor(mask)], DType::Bool);
         }
         if let Some(shown) = shown {
             let args = vec![Arg::Tensor(self.moved(shown, place)?), Arg::Tensor(mask)];
-            mask = self.writer.elementwise(Op::Aten(pure("aten.logical_and.default")), args, DType::Bool);
+            mask = self.writer.elementwise(Op::pure(Operator::LogicalAnd), args, DType::Bool);
         }
         Some((mask, place))
     }
@@ -251,7 +247,7 @@ impl<'b> Emitter<'_, 'b> {
         let follower = |value: &Value| {
             let mut users = survey.users[value.index()].iter().map(|user| &survey.graph.nodes[*user]);
             let scales = |node| survey.scaling(node).is_some_and(|(scaled, _)| scaled == *value);
-            users.find(|node| survey.rearranges(node) || scales(node)).and_then(result)
+            users.find(|node| survey.rearranges(node) || scales(node)).and_then(Node::result)
         };
         let chain: Vec<Value> = std::iter::successors(Some(replaced.value), follower).collect();
         // Where eager's own layout has its columns far apart, the next best is a contiguous one.
@@ -281,7 +277,7 @@ impl<'b> Emitter<'_, 'b> {
         let (op, args) = if is_shared && self.found.group != Size::ONE {
             let by_group = Arg::Tensor(self.writer.reshape(written, &grouped(&sizes, &self.found.group)));
             let dims = Arg::List(vec![Arg::Int(Size::Const(-3))]);
-            (Op::Aten(pure("aten.sum.dim_IntList")), vec![by_group, dims, Arg::Bool(false), Arg::None])
+            (Op::pure(Operator::SumDims), vec![by_group, dims, Arg::Bool(false), Arg::None])
         } else {
             if replaced.transposed {
                 written = self.writer.permute(written, swapping_last(self.heads.len() + 2));

@@ -1,22 +1,23 @@
 //! Attention as torch's flash operator for the CPU.
 
+use stoker_ir::Operator;
 use stoker_ir::attention::Softmax;
 use stoker_ir::graph::{Arg, Node, Value};
 use stoker_ir::scalar::{RealBinary, RealUnary};
 use stoker_ir::{Real, Size};
 
 use super::places::Place;
-use super::survey::{Survey, combined, name, one};
+use super::survey::{Survey, combined, one};
 use super::{Change, Changed, Found, FoundBackward};
 use crate::index::exact_quotient;
 use crate::prim::Builder;
 
 pub fn is_forward(node: &Node) -> bool {
-    name(node) == "_scaled_dot_product_flash_attention_for_cpu"
+    node.calls(Operator::FlashAttentionForCpu)
 }
 
 pub fn is_backward(node: &Node) -> bool {
-    name(node) == "_scaled_dot_product_flash_attention_for_cpu_backward"
+    node.calls(Operator::FlashAttentionForCpuBackward)
 }
 
 pub fn find<'b>(survey: &Survey<'_>, builder: &'b Builder<'b>, position: usize) -> Option<Found<'b>> {

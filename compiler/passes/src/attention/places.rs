@@ -4,7 +4,7 @@ use stoker_ir::graph::{Node, Op, Value, View};
 use stoker_ir::types::contiguous_strides;
 use stoker_ir::{Size, TensorType};
 
-use super::survey::{Survey, result, swapping_last};
+use super::survey::{Survey, swapping_last};
 use crate::prim::{Builder, Kind, Tensor, dim_order, same_layout};
 
 /// A window on the whole of some imaginary memory.
@@ -84,9 +84,9 @@ impl<'g> Survey<'g> {
             for &position in &self.users[operand.index()] {
                 let node = &self.graph.nodes[position];
                 match &node.op {
-                    Op::View(View::Permute(dims)) => open.push((result(node)?, place.permuted(dims))),
+                    Op::View(View::Permute(dims)) => open.push((node.result()?, place.permuted(dims))),
                     _ if self.rearranges(node) => {
-                        open.push((result(node)?, place.reshaped(&self.ty(result(node)?).sizes)?));
+                        open.push((node.result()?, place.reshaped(&self.ty(node.result()?).sizes)?));
                     }
                     _ => readers.push(Reader { position, node, operand, place }),
                 }

@@ -3,21 +3,22 @@
 //! Every reader of every value between the products must belong to it or to its backward. The backward is checked
 //! too, since hooks and custom functions can make it something else than the derivative.
 
+use stoker_ir::Operator;
 use stoker_ir::attention::Softmax;
 use stoker_ir::graph::{Arg, Node, Value};
 use stoker_ir::scalar::RealBinary;
 use stoker_ir::{DType, Real, Size};
 
 use super::places::{Place, Reader};
-use super::survey::{Oriented, Survey, combined, name, one, result};
+use super::survey::{Oriented, Survey, combined, one};
 use super::{Change, Changed, Dropout, Found, FoundBackward};
 use crate::prim::Builder;
 
 /// Its kind and its dim.
 pub fn softmax_of(node: &Node) -> Option<(Softmax, i64)> {
-    match (name(node), &node.args[..]) {
-        ("_softmax", [_, Arg::Int(Size::Const(dim)), Arg::Bool(false)]) => Some((Softmax::Plain, *dim)),
-        ("_safe_softmax", [_, Arg::Int(Size::Const(dim)), Arg::None | Arg::DType(DType::F32)]) => {
+    match (node.operator()?, &node.args[..]) {
+        (Operator::Softmax, [_, Arg::Int(Size::Const(dim)), Arg::Bool(false)]) => Some((Softmax::Plain, *dim)),
+        (Operator::SafeSoftmax, [_, Arg::Int(Size::Const(dim)), Arg::None | Arg::DType(DType::F32)]) => {
             Some((Softmax::Safe, *dim))
         }
         _ => None,
@@ -25,16 +26,18 @@ pub fn softmax_of(node: &Node) -> Option<(Softmax, i64)> {
 }
 
 fn factors(node: &Node) -> Option<[Value; 2]> {
-    match (name(node), &node.args[..]) {
-        ("mm" | "bmm", [Arg::Tensor(left), Arg::Tensor(right)]) => Some([*left, *right]),
+    match (node.operator()?, &node.args[..]) {
+        (Operator::Mm | Operator::Bmm, [Arg::Tensor(left), Arg::Tensor(right)]) => Some([*left, *right]),
         _ => None,
     }
 }
 
 /// The factors of a product, and what it does to their result.
 fn first_product(survey: &Survey<'_>, node: &Node) -> Option<([Value; 2], Vec<Change>)> {
-    let ("addmm" | "baddbmm", [Arg::Tensor(addend), Arg::Tensor(left), Arg::Tensor(right), beta, alpha]) =
-        (name(node), &node.args[..])
+    let (
+        Operator::Addmm | Operator::Baddbmm,
+        [Arg::Tensor(addend), Arg::Tensor(left), Arg::Tensor(right), beta, alpha],
+    ) = (node.operator()?, &node.args[..])
     else {
         return Some((factors(node)?, Vec::new()));
     };
@@ -48,7 +51,9 @@ fn first_product(survey: &Survey<'_>, node: &Node) -> Option<([Value; 2], Vec<Ch
 
 /// The operand of a multiplication that is not the reader's own.
 fn other_factor(reader: Reader<'_, '_>) -> Option<Value> {
-    let ("mul.Tensor", [Arg::Tensor(left), Arg::Tensor(right)]) = (name(reader.node), &reader.node.args[..]) else {
+    let (Operator::MulTensor, [Arg::Tensor(left), Arg::Tensor(right)]) =
+        (reader.node.operator()?, &reader.node.args[..])
+    else {
         return None;
     };
     [*left, *right].into_iter().find(|factor| *factor != reader.operand)
@@ -68,7 +73,7 @@ struct Finder<'s, 'g>(&'s Survey<'g>);
 pub fn find<'b>(survey: &Survey<'_>, builder: &'b Builder<'b>, position: usize) -> Option<Found<'b>> {
     let (finder, node) = (Finder(survey), &survey.graph.nodes[position]);
     let ([left, right], own_changes) = first_product(survey, node)?;
-    let product = result(node).filter(|_| node.operands().into_iter().all(|operand| survey.suits_kernel(operand)))?;
+    let product = node.result().filter(|_| node.operands().into_iter().all(|operand| survey.suits_kernel(operand)))?;
     let place = Place::new(builder, survey.ty(product), survey.ty(product).sizes.clone());
     let (later_changes, readers) = finder.changes(product, place)?;
     let [normalising] = readers[..] else { return None };
@@ -78,9 +83,9 @@ pub fn find<'b>(survey: &Survey<'_>, builder: &'b Builder<'b>, position: usize) 
     let mut orientations = [(place, left, right), (place.transposed(), right, left)].into_iter();
     let (scores, query, key) = orientations.find(|(scores, ..)| scores.along(-1).as_ref() == Some(&keys))?;
 
-    let readers = survey.readers(result(normalising.node)?, normalising.place)?;
+    let readers = survey.readers(normalising.node.result()?, normalising.place)?;
     let (derivatives, mut readers): (Vec<_>, Vec<_>) =
-        readers.into_iter().partition(|reader| name(reader.node) == "_softmax_backward_data");
+        readers.into_iter().partition(|reader| reader.node.calls(Operator::SoftmaxBackwardData));
     let mut dropout = None;
     if let [reader] = readers[..]
         && let Some(noise) = other_factor(reader)
@@ -125,7 +130,7 @@ impl<'g> Finder<'_, 'g> {
     /// The reader's result, if it has the type of its operand.
     fn result_in_place(&self, reader: Reader<'_, '_>) -> Option<Value> {
         let survey = self.0;
-        result(reader.node).filter(|result| {
+        reader.node.result().filter(|result| {
             survey.suits_kernel(*result) && survey.ty(*result).sizes == survey.ty(reader.operand).sizes
         })
     }
@@ -140,19 +145,19 @@ impl<'g> Finder<'_, 'g> {
             survey.suits_kernel(*value) || survey.is_on_cpu(*value) && !survey.ty(*value).dtype.is_float()
         };
         let is_bool = |value: &Value| survey.ty(*value).dtype == DType::Bool;
-        match (name(node), &node.args[..]) {
+        match (node.operator()?, &node.args[..]) {
             _ if !node.operands().iter().all(is_plain) => None,
-            ("add.Tensor", [Arg::Tensor(left), Arg::Tensor(right), Arg::Int(Size::Const(1))]) => {
+            (Operator::AddTensor, [Arg::Tensor(left), Arg::Tensor(right), Arg::Int(Size::Const(1))]) => {
                 let other = if *left == reader.operand { *right } else { *left };
                 Some(if survey.suits_kernel(other) { Change::Add(other) } else { Change::Shift })
             }
-            ("add.Tensor" | "sub.Tensor", [own, ..]) if is_own(own) => Some(Change::Shift),
-            ("masked_fill.Scalar" | "masked_fill.Tensor", [own, Arg::Tensor(mask), _])
+            (Operator::AddTensor | Operator::SubTensor, [own, ..]) if is_own(own) => Some(Change::Shift),
+            (Operator::MaskedFillScalar | Operator::MaskedFillTensor, [own, Arg::Tensor(mask), _])
                 if is_own(own) && is_bool(mask) =>
             {
                 Some(Change::Keep(*mask, false))
             }
-            ("where.self", [Arg::Tensor(mask), then, _]) if is_bool(mask) => Some(Change::Keep(*mask, is_own(then))),
+            (Operator::Where, [Arg::Tensor(mask), then, _]) if is_bool(mask) => Some(Change::Keep(*mask, is_own(then))),
             _ => None,
         }
     }
@@ -172,12 +177,12 @@ impl<'g> Finder<'_, 'g> {
     /// Dropout multiplies by its bools as floats, divided by the share that it keeps.
     fn dropout<'b>(&self, noise: Value, place: Place<'b>) -> Option<Dropout<'b>> {
         let division = self.0.maker(noise).filter(|_| self.0.suits_kernel(noise))?;
-        let ("div.Scalar" | "div.Tensor", [Arg::Tensor(floats), Arg::Real(divisor)]) =
-            (name(division), &division.args[..])
+        let (Operator::DivScalar | Operator::DivTensor, [Arg::Tensor(floats), Arg::Real(divisor)]) =
+            (division.operator()?, &division.args[..])
         else {
             return None;
         };
-        let kept = self.0.maker(*floats).filter(|cast| name(cast) == "_to_copy")?.operands()[0];
+        let kept = self.0.maker(*floats).filter(|cast| cast.calls(Operator::ToCopy))?.operands()[0];
         let is_mask = self.0.ty(kept).dtype == DType::Bool && self.0.is_on_cpu(kept);
         is_mask.then(|| Dropout { kept, divisor: divisor.clone(), place })
     }
@@ -190,7 +195,7 @@ impl<'g> Finder<'_, 'g> {
             let is_transposed = [scores, scores.transposed()].iter().position(|place| *place == reader.place)? == 1;
             let is_right = right == reader.operand;
             let other = self.0.oriented(if is_right { left } else { right }, is_right);
-            let result = Oriented { value: result(reader.node)?, transposed: is_right };
+            let result = Oriented { value: reader.node.result()?, transposed: is_right };
             let product = Contraction { over_keys: is_right == is_transposed, other, result, node: reader.position };
             if found[usize::from(!product.over_keys)].replace(product).is_some() {
                 return None;
@@ -222,7 +227,7 @@ impl<'g> Finder<'_, 'g> {
         let (left, right) = (survey.oriented(left, false), survey.oriented(right, true));
         let mut orientations = [(found.scores, left, right), (found.scores.transposed(), right, left)].into_iter();
         let (place, upstream, _) = orientations.find(|(.., value)| *value == found.value)?;
-        let product = result(&survey.graph.nodes[source]).filter(|value| survey.ty(*value).sizes == place.sizes())?;
+        let product = survey.graph.nodes[source].result().filter(|value| survey.ty(*value).sizes == place.sizes())?;
         let mut reader = survey.only_reader(product, place)?;
         if let Some(dropout) = &found.dropout {
             let drops_alike = other_factor(reader) == noise && reader.place == dropout.place;

@@ -1,75 +1,19 @@
 //! The node that stands for an attention step in a graph, and its primitives.
 
 use stoker_ir::Size;
-use stoker_ir::attention::{Attention, Pass, Softmax};
+use stoker_ir::attention::Attention;
 use stoker_ir::graph::{Arg, Graph, Node, Op, Value};
 use stoker_ir::types::contiguous_strides;
 
 use crate::prim::{Builder, Kind, Tensor};
-use crate::split::rewrite::pure;
 use crate::translate::Operands;
 
-/// No operator of torch's, so it must never become a call.
-const NAME: &str = "stoker.attention.step";
-const SOFTMAXES: [Softmax; 3] = [Softmax::Plain, Softmax::Safe, Softmax::Flash];
-
 pub(super) fn node(attention: &Attention<Value>) -> Node {
-    let tensor = |value: Option<Value>| value.map_or(Arg::None, Arg::Tensor);
-    let scaled = |pair: &Option<_>| pair.clone().map_or(Arg::None, |(_, scale)| Arg::Real(scale));
-    let softmax = SOFTMAXES.iter().take_while(|softmax| **softmax != attention.softmax).count();
-    let mut args = vec![
-        Arg::Tensor(attention.query),
-        Arg::Tensor(attention.key),
-        Arg::Tensor(attention.value),
-        Arg::Real(attention.scale.clone()),
-        tensor(attention.bias),
-        tensor(attention.shown),
-        Arg::Bool(attention.causal),
-        Arg::Int(Size::Const(softmax as i64)),
-        tensor(attention.kept.as_ref().map(|(kept, _)| *kept)),
-        scaled(&attention.kept),
-    ];
-    let results = match &attention.pass {
-        Pass::Forward(output) => vec![Some(*output)],
-        Pass::Backward { upstream, gradients } => {
-            args.extend([Arg::Tensor(*upstream)].into_iter().chain(gradients.iter().map(scaled)));
-            gradients.iter().map(|gradient| gradient.as_ref().map(|(value, _)| *value)).collect()
-        }
-    };
-    Node { op: Op::Aten(pure(NAME)), args, results }
-}
-
-pub fn is_step(node: &Node) -> bool {
-    matches!(&node.op, Op::Aten(aten) if aten.name == NAME)
-}
-
-fn parse(node: &Node) -> Option<Attention<Value>> {
-    let ([query, key, value, Arg::Real(scale), bias, shown, causal, Arg::Int(softmax), kept, divisor], rest) =
-        node.args.split_first_chunk().filter(|_| is_step(node))?
-    else {
-        return None;
-    };
-    let tensor = |arg: &Arg<Value>| if let Arg::Tensor(value) = arg { Some(*value) } else { None };
-    let real = |arg: &Arg<Value>| if let Arg::Real(real) = arg { Some(real.clone()) } else { None };
-    let pass = match rest {
-        [] => Pass::Forward(node.results[0]?),
-        [upstream, scales @ ..] => Pass::Backward {
-            upstream: tensor(upstream)?,
-            gradients: [0, 1, 2].map(|which| node.results[which].zip(real(&scales[which]))),
-        },
-    };
-    Some(Attention {
-        query: tensor(query)?,
-        key: tensor(key)?,
-        value: tensor(value)?,
-        scale: scale.clone(),
-        bias: tensor(bias),
-        shown: tensor(shown),
-        causal: *causal == Arg::Bool(true),
-        softmax: SOFTMAXES[softmax.as_const()? as usize],
-        kept: tensor(kept).zip(real(divisor)),
-        pass,
-    })
+    Node {
+        op: Op::Attention(Box::new(attention.map(|_| ()))),
+        args: attention.read().copied().map(Arg::Tensor).collect(),
+        results: attention.written().into_iter().copied().map(Some).collect(),
+    }
 }
 
 /// A window in which what is broadcast is stored only once.
@@ -100,14 +44,16 @@ fn with_unit_columns(window: Tensor<'_>) -> Tensor<'_> {
     distinct.stored(&contiguous_strides(&distinct.sizes())).expand(&sizes)
 }
 
-/// By the node's results. `None` for any other node.
+/// By the node's results.
 pub fn decompose<'b>(
     builder: &'b Builder<'b>,
     graph: &Graph,
     node: &Node,
+    attention: &Attention<()>,
     operands: &dyn Operands<'b>,
-) -> Option<Vec<Option<Tensor<'b>>>> {
-    let attention = parse(node)?;
+) -> Vec<Tensor<'b>> {
+    let mut values = node.operands().into_iter().chain(node.results.iter().flatten().copied());
+    let attention = attention.map(|()| values.next().expect("the graph was verified"));
     let masks = [attention.bias, attention.shown, attention.kept.as_ref().map(|(kept, _)| *kept)];
     let windows = attention.map(|value| match Some(*value) {
         written if node.results.contains(&written) => builder.memory(Kind::Empty, graph.ty(*value)).id,
@@ -115,8 +61,8 @@ pub fn decompose<'b>(
         _ => in_memory(operands.tensor(*value)).id,
     });
     let written: Vec<Tensor<'b>> = windows.written().into_iter().map(|id| builder.tensor(*id)).collect();
-    let mut roots = written.into_iter().map(|window| window.position().expect("a window is in memory").root);
+    let roots = written.into_iter().map(|window| window.position().expect("a window is in memory").root);
     let after = Some(builder.action(Kind::Attention(Box::new(windows))));
-    let mut result = |value: Value| Some(builder.memory(Kind::Reuse { memory: roots.next()?, after }, graph.ty(value)));
-    Some(node.results.iter().map(|value| value.and_then(&mut result)).collect())
+    let result = |(memory, value): (_, &Value)| builder.memory(Kind::Reuse { memory, after }, graph.ty(*value));
+    roots.zip(attention.written()).map(result).collect()
 }

@@ -1,5 +1,6 @@
 //! Who makes and who reads each value of a graph, and the small patterns that attention is built from.
 
+use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Graph, Node, Op, Value, View, Write};
 use stoker_ir::scalar::{RealBinary, RealUnary};
 use stoker_ir::{Bindings, DType, Real, Size, TensorType};
@@ -29,16 +30,6 @@ pub struct Survey<'g> {
     pub users: Vec<Vec<usize>>,
     pub leaves_graph: Vec<bool>,
     makers: Vec<Option<usize>>,
-}
-
-/// As `mm` or `add.Tensor`.
-pub fn name(node: &Node) -> &str {
-    let Op::Aten(aten) = &node.op else { return "" };
-    aten.name.strip_prefix("aten.").unwrap_or_default().trim_end_matches(".default")
-}
-
-pub fn result(node: &Node) -> Option<Value> {
-    node.results.first().copied().flatten()
 }
 
 pub fn one() -> Real {
@@ -141,9 +132,9 @@ impl<'g> Survey<'g> {
 
     /// Whether the node's result equals its only operand.
     pub fn copies(&self, node: &Node) -> bool {
-        let ([operand], Some(result)) = (&node.operands()[..], result(node)) else { return false };
+        let ([operand], Some(result)) = (&node.operands()[..], node.result()) else { return false };
         let (from, to) = (self.ty(*operand), self.ty(result));
-        (matches!(name(node), "clone" | "_to_copy") || node.op == Op::View(View::Expand))
+        (matches!(node.operator(), Some(Operator::CloneTensor | Operator::ToCopy)) || node.op == Op::View(View::Expand))
             && (from.dtype, from.device, &from.sizes) == (to.dtype, to.device, &to.sizes)
     }
 
@@ -159,20 +150,20 @@ impl<'g> Survey<'g> {
         let (node, dtype) = (self.maker(value)?, self.ty(value).dtype);
         let is_float = matches!(dtype, DType::F32 | DType::F64);
         let known = |number: f64| Some(Real::Const(number.into()));
-        match (&node.op, name(node), &node.args[..]) {
+        match (&node.op, node.operator(), &node.args[..]) {
             (Op::Constant(bytes), ..) => match dtype {
                 DType::F32 => known(f32::from_ne_bytes(bytes[..].try_into().ok()?).into()),
                 DType::F64 => known(f64::from_ne_bytes(bytes[..].try_into().ok()?)),
                 DType::I64 => known(i64::from_ne_bytes(bytes[..].try_into().ok()?) as f64),
                 _ => None,
             },
-            (Op::View(View::Reshape | View::Expand), _, [source]) | (_, "clone" | "lift_fresh_copy", [source, ..]) => {
-                self.number(source)
-            }
+            (Op::View(View::Reshape | View::Expand), _, [source])
+            | (_, Some(Operator::CloneTensor | Operator::LiftFreshCopy), [source, ..]) => self.number(source),
             _ if !is_float => None,
-            (_, "scalar_tensor" | "_to_copy", [source, ..]) | (_, "full", [_, source, ..]) => self.number(source),
-            (_, "sqrt", [source]) => Some(Real::Unary(RealUnary::Sqrt, self.number(source)?.into())),
-            (_, "pow.Tensor_Scalar", [base, power]) => {
+            (_, Some(Operator::ScalarTensor | Operator::ToCopy), [source, ..])
+            | (_, Some(Operator::Full), [_, source, ..]) => self.number(source),
+            (_, Some(Operator::Sqrt), [source]) => Some(Real::Unary(RealUnary::Sqrt, self.number(source)?.into())),
+            (_, Some(Operator::PowTensorScalar), [base, power]) => {
                 Some(combined(RealBinary::Pow, self.number(base)?, self.number(power)?))
             }
             _ => None,
@@ -183,12 +174,12 @@ impl<'g> Survey<'g> {
     pub fn scaling(&self, node: &Node) -> Option<(Value, Real)> {
         let by = |tensor: &Arg<Value>, number: &Arg<Value>| {
             let Arg::Tensor(tensor) = *tensor else { return None };
-            let (from, to) = (self.ty(tensor), self.ty(result(node)?));
+            let (from, to) = (self.ty(tensor), self.ty(node.result()?));
             Some((tensor, self.number(number)?)).filter(|_| (from.dtype, &from.sizes) == (to.dtype, &to.sizes))
         };
-        match (name(node), &node.args[..]) {
-            ("mul.Tensor" | "mul.Scalar", [left, right]) => by(left, right).or_else(|| by(right, left)),
-            ("div.Tensor" | "div.Scalar", [left, right]) => {
+        match (node.operator()?, &node.args[..]) {
+            (Operator::MulTensor | Operator::MulScalar, [left, right]) => by(left, right).or_else(|| by(right, left)),
+            (Operator::DivTensor | Operator::DivScalar, [left, right]) => {
                 by(left, right).map(|(tensor, divisor)| (tensor, combined(RealBinary::Div, one(), divisor)))
             }
             _ => None,

@@ -1,13 +1,14 @@
 //! Puts casts around torch's flash operator in a half type, so that it is recognised as one in `F32`.
 
 use rustc_hash::FxHashMap;
-use stoker_ir::graph::{Arg, Graph, Node, Value};
+use stoker_ir::Operator;
+use stoker_ir::graph::{Arg, Aten, Graph, Node, Value};
 use stoker_ir::{DType, TensorType};
 
 use super::flash::{is_backward, is_forward};
 use crate::Options;
 use crate::facts::Facts;
-use crate::split::rewrite::{Rewriter, cast_arguments, pure};
+use crate::split::rewrite::{Rewriter, cast_arguments};
 
 /// Where the backward operator takes the forward's result.
 const RESULT_IN_BACKWARD: usize = 4;
@@ -57,7 +58,7 @@ pub fn flash_operators(graph: &mut Graph, facts: &Facts, options: &Options) {
         rewriter.graph.nodes.push(node);
         for (half, sums) in rounded {
             let args = cast_arguments(sums, rewriter.graph.ty(half).dtype);
-            rewriter.define(half, pure("aten._to_copy.default"), args);
+            rewriter.define(half, Aten::pure(Operator::ToCopy), args);
         }
         moved_to.push(rewriter.graph.nodes.len());
     }

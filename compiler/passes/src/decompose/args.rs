@@ -1,8 +1,9 @@
-//! An ATen call's arguments, by their positions in its schema, with eager's type promotion.
+//! An ATen call's arguments, by name, with eager's type promotion.
 
 use stoker_ir::graph::{Arg, Graph, Node, Value};
 use stoker_ir::loops::wrap_int;
-use stoker_ir::{DType, Real, Size, TensorType};
+use stoker_ir::operators::Parameter;
+use stoker_ir::{DType, Operator, Real, Size, TensorType};
 
 use crate::Options;
 use crate::prim::{Builder, Kind, Tensor};
@@ -14,8 +15,7 @@ pub struct Args<'a, 'b> {
     pub node: &'a Node,
     pub operands: &'a dyn Operands<'b>,
     pub options: &'a Options,
-    /// As `add.Tensor` or `relu`.
-    pub name: &'a str,
+    pub operator: Operator,
     /// The first result that is defined.
     pub result: &'a TensorType,
 }
@@ -50,21 +50,27 @@ fn holds(dtype: DType, value: f64) -> bool {
 }
 
 impl<'a, 'b> Args<'a, 'b> {
-    pub fn get(&self, position: usize) -> Option<&'a Arg<Value>> {
-        self.node.args.get(position)
+    pub fn get(&self, parameter: Parameter) -> Option<&'a Arg<Value>> {
+        let position = self.operator.position(parameter);
+        self.node.args.get(position.unwrap_or_else(|| panic!("{} has no {parameter:?}", self.operator)))
     }
 
-    pub fn is_none(&self, position: usize) -> bool {
-        matches!(self.get(position), Some(Arg::None))
+    /// Whether the operator has this parameter, and the call passes something other than `None`.
+    pub fn is_given(&self, parameter: Parameter) -> bool {
+        self.node.arg(parameter).is_some_and(|arg| *arg != Arg::None)
     }
 
-    pub fn value(&self, position: usize) -> Option<Value> {
-        let Arg::Tensor(value) = self.get(position)? else { return None };
+    pub fn is_none(&self, parameter: Parameter) -> bool {
+        matches!(self.get(parameter), Some(Arg::None))
+    }
+
+    pub fn value(&self, parameter: Parameter) -> Option<Value> {
+        let Arg::Tensor(value) = self.get(parameter)? else { return None };
         Some(*value)
     }
 
-    pub fn ty(&self, position: usize) -> Option<&'a TensorType> {
-        Some(self.graph.ty(self.value(position)?))
+    pub fn ty(&self, parameter: Parameter) -> Option<&'a TensorType> {
+        Some(self.graph.ty(self.value(parameter)?))
     }
 
     pub fn tensor_of(&self, arg: &Arg<Value>) -> Option<Tensor<'b>> {
@@ -72,22 +78,22 @@ impl<'a, 'b> Args<'a, 'b> {
         self.options.fuses(self.graph.ty(*value)).then(|| self.operands.tensor(*value))
     }
 
-    pub fn tensor(&self, position: usize) -> Option<Tensor<'b>> {
-        self.tensor_of(self.get(position)?)
+    pub fn tensor(&self, parameter: Parameter) -> Option<Tensor<'b>> {
+        self.tensor_of(self.get(parameter)?)
     }
 
     /// A tensor of floats, ready for arithmetic.
-    pub fn float(&self, position: usize) -> Option<Tensor<'b>> {
-        Some(self.tensor(position).filter(|tensor| tensor.dtype().is_float())?.widened())
+    pub fn float(&self, parameter: Parameter) -> Option<Tensor<'b>> {
+        Some(self.tensor(parameter).filter(|tensor| tensor.dtype().is_float())?.widened())
     }
 
-    pub fn optional_float(&self, position: usize) -> Option<Option<Tensor<'b>>> {
-        if self.is_none(position) { Some(None) } else { self.float(position).map(Some) }
+    pub fn optional_float(&self, parameter: Parameter) -> Option<Option<Tensor<'b>>> {
+        if self.is_none(parameter) { Some(None) } else { self.float(parameter).map(Some) }
     }
 
     /// A number, or a tensor without rounding it, in `dtype`.
-    pub fn exactly_as(&self, position: usize, dtype: DType) -> Option<Tensor<'b>> {
-        match self.get(position)? {
+    pub fn exactly_as(&self, parameter: Parameter, dtype: DType) -> Option<Tensor<'b>> {
+        match self.get(parameter)? {
             Arg::Bool(value) => Some(self.builder.int(&i64::from(*value).into(), dtype)),
             Arg::Int(Size::Const(value)) if dtype != DType::I64 && !holds(dtype, *value as f64) => None,
             Arg::Int(value) => Some(self.builder.int(value, dtype)),
@@ -98,18 +104,18 @@ impl<'a, 'b> Args<'a, 'b> {
     }
 
     /// A number or a tensor, rounded to `dtype` and ready for arithmetic.
-    pub fn operand(&self, position: usize, dtype: DType) -> Option<Tensor<'b>> {
-        Some(self.exactly_as(position, dtype)?.widened())
+    pub fn operand(&self, parameter: Parameter, dtype: DType) -> Option<Tensor<'b>> {
+        Some(self.exactly_as(parameter, dtype)?.widened())
     }
 
     /// A number that a formula takes, in the type of this tensor.
-    pub fn beside(&self, position: usize, tensor: Tensor<'b>) -> Option<Tensor<'b>> {
-        self.exactly_as(position, tensor.dtype())
+    pub fn beside(&self, parameter: Parameter, tensor: Tensor<'b>) -> Option<Tensor<'b>> {
+        self.exactly_as(parameter, tensor.dtype())
     }
 
     /// A number that is known now.
-    pub fn number(&self, position: usize) -> Option<f64> {
-        match self.get(position)? {
+    pub fn number(&self, parameter: Parameter) -> Option<f64> {
+        match self.get(parameter)? {
             Arg::Bool(value) => Some(f64::from(u8::from(*value))),
             Arg::Int(value) => Some(value.as_const()? as f64),
             Arg::Real(Real::Const(value)) => Some(value.get()),
@@ -117,45 +123,45 @@ impl<'a, 'b> Args<'a, 'b> {
         }
     }
 
-    pub fn flag(&self, position: usize) -> Option<bool> {
-        Some(self.number(position)? != 0.0)
+    pub fn flag(&self, parameter: Parameter) -> Option<bool> {
+        Some(self.number(parameter)? != 0.0)
     }
 
-    pub fn size(&self, position: usize) -> Option<&'a Size> {
-        let Arg::Int(size) = self.get(position)? else { return None };
+    pub fn size(&self, parameter: Parameter) -> Option<&'a Size> {
+        let Arg::Int(size) = self.get(parameter)? else { return None };
         Some(size)
     }
 
-    pub fn int(&self, position: usize) -> Option<i64> {
-        self.size(position)?.as_const()
+    pub fn int(&self, parameter: Parameter) -> Option<i64> {
+        self.size(parameter)?.as_const()
     }
 
-    pub fn text(&self, position: usize) -> Option<&'a str> {
-        let Arg::Str(text) = self.get(position)? else { return None };
+    pub fn text(&self, parameter: Parameter) -> Option<&'a str> {
+        let Arg::Str(text) = self.get(parameter)? else { return None };
         Some(text)
     }
 
-    pub fn list(&self, position: usize) -> Option<&'a [Arg<Value>]> {
-        let Arg::List(items) = self.get(position)? else { return None };
+    pub fn list(&self, parameter: Parameter) -> Option<&'a [Arg<Value>]> {
+        let Arg::List(items) = self.get(parameter)? else { return None };
         Some(items)
     }
 
-    pub fn sizes(&self, position: usize) -> Option<Vec<Size>> {
+    pub fn sizes(&self, parameter: Parameter) -> Option<Vec<Size>> {
         let size = |arg: &Arg<Value>| if let Arg::Int(size) = arg { Some(size.clone()) } else { None };
-        self.list(position).unwrap_or(std::slice::from_ref(self.get(position)?)).iter().map(size).collect()
+        self.list(parameter).unwrap_or(std::slice::from_ref(self.get(parameter)?)).iter().map(size).collect()
     }
 
-    pub fn ints(&self, position: usize) -> Option<Vec<i64>> {
-        self.sizes(position)?.iter().map(Size::as_const).collect()
+    pub fn ints(&self, parameter: Parameter) -> Option<Vec<i64>> {
+        self.sizes(parameter)?.iter().map(Size::as_const).collect()
     }
 
-    pub fn dim(&self, position: usize, rank: usize) -> Option<usize> {
-        wrap_dim(self.int(position)?, rank)
+    pub fn dim(&self, parameter: Parameter, rank: usize) -> Option<usize> {
+        wrap_dim(self.int(parameter)?, rank)
     }
 
     /// Distinct dims, in order. None at all means every dim.
-    pub fn dims(&self, position: usize, rank: usize) -> Option<Vec<usize>> {
-        let listed = if self.is_none(position) { Vec::new() } else { self.ints(position)? };
+    pub fn dims(&self, parameter: Parameter, rank: usize) -> Option<Vec<usize>> {
+        let listed = if self.is_none(parameter) { Vec::new() } else { self.ints(parameter)? };
         let mut dims: Vec<usize> = listed.iter().map(|dim| wrap_dim(*dim, rank.max(1))).collect::<Option<_>>()?;
         dims.sort_unstable();
         dims.dedup();
@@ -165,16 +171,16 @@ impl<'a, 'b> Args<'a, 'b> {
 
     /// The type in which eager combines these arguments. Tensors with dims decide it, unless one without, or a
     /// number, is of a higher category.
-    pub fn common(&self, positions: &[usize]) -> Option<DType> {
+    pub fn common(&self, parameters: &[Parameter]) -> Option<DType> {
         let mut by_weight: [Option<DType>; 3] = [None; 3];
-        for position in positions {
-            let (weight, dtype) = match self.get(*position)? {
+        for parameter in parameters {
+            let (weight, dtype) = match self.get(*parameter)? {
                 Arg::Tensor(value) => {
                     (usize::from(self.graph.ty(*value).sizes.is_empty()), self.graph.ty(*value).dtype)
                 }
                 Arg::Bool(_) => (2, DType::Bool),
                 Arg::Int(_) => (2, DType::I64),
-                Arg::Real(_) => (2, self.default_float(*position)?),
+                Arg::Real(_) => (2, self.default_float(*parameter)?),
                 Arg::None => continue,
                 _ => return None,
             };
@@ -185,15 +191,15 @@ impl<'a, 'b> Args<'a, 'b> {
     }
 
     /// What a Python float makes of integers. Only the result tells, unless every float type would agree.
-    fn default_float(&self, position: usize) -> Option<DType> {
+    fn default_float(&self, parameter: Parameter) -> Option<DType> {
         let has_floats = self.node.operands().iter().any(|value| self.graph.ty(*value).dtype.is_float());
-        let plain = self.number(position).is_some_and(|value| value.abs() < 64.0 && (value * 2.0).fract() == 0.0);
+        let plain = self.number(parameter).is_some_and(|value| value.abs() < 64.0 && (value * 2.0).fract() == 0.0);
         if self.result.dtype.is_float() { Some(self.result.dtype) } else { (has_floats || plain).then_some(DType::F32) }
     }
 
     /// As [`Args::common`], for an operator that turns integers into floats.
-    pub fn common_float(&self, positions: &[usize]) -> Option<DType> {
-        [self.common(positions)?, self.result.dtype].into_iter().find(|dtype| dtype.is_float())
+    pub fn common_float(&self, parameters: &[Parameter]) -> Option<DType> {
+        [self.common(parameters)?, self.result.dtype].into_iter().find(|dtype| dtype.is_float())
     }
 
     /// Fails the run unless all of `holds` is true, whether or not the operator's result is used.

@@ -2,6 +2,9 @@
 //!
 //! Their images are channels-last. What is computed from those keeps that order, so a whole network runs in it.
 
+use stoker_ir::Operator::*;
+use stoker_ir::operators::Parameter;
+use stoker_ir::operators::parameters::*;
 use stoker_ir::program::{Convolved, Sliding};
 use stoker_ir::{DType, Device, Size, TensorType};
 
@@ -33,13 +36,11 @@ struct Layer<'a, 'b> {
     sliding: Sliding,
     /// Its input and output are then the output and input of a plain convolution.
     transposed: bool,
-    weight: usize,
 }
 
 impl<'a, 'b> Layer<'a, 'b> {
-    /// The arguments from `stride` on follow the bias, or its sizes, which follow the weight.
-    fn of(args: &'a Args<'a, 'b>, weight: usize) -> Option<Layer<'a, 'b>> {
-        let sizes = &args.ty(weight)?.sizes;
+    fn of(args: &'a Args<'a, 'b>) -> Option<Layer<'a, 'b>> {
+        let sizes = &args.ty(WEIGHT)?.sizes;
         let dtype = args.result.dtype;
         let suits = |ty: &TensorType| ty.dtype == dtype && args.options.has_prebuilt(ty);
         let all_suit = args.node.operands().iter().all(|value| suits(args.graph.ty(*value)));
@@ -47,25 +48,25 @@ impl<'a, 'b> Layer<'a, 'b> {
         if !is_ours || !all_suit || !(3..=5).contains(&sizes.len()) {
             return None;
         }
-        for position in 0..=weight {
-            let ty = args.ty(position).filter(|ty| ty.sizes.len() == sizes.len())?;
+        for parameter in [GRAD_OUTPUT, INPUT, WEIGHT].into_iter().filter(|parameter| args.is_given(*parameter)) {
+            let ty = args.ty(parameter).filter(|ty| ty.sizes.len() == sizes.len())?;
             ty.sizes.iter().for_each(|size| args.builder.require_positive(size));
         }
-        let triple = |position, neutral: i64| {
-            let given = match &args.ints(position)?[..] {
+        let triple = |parameter, neutral: i64| {
+            let given = match &args.ints(parameter)?[..] {
                 &[all] => vec![all; sizes.len() - 2],
                 each => Some(each.to_vec()).filter(|each| each.len() == sizes.len() - 2)?,
             };
             let triple: [i64; 3] = [vec![neutral; 3 - given.len()], given].concat().try_into().ok()?;
             triple.iter().all(|value| *value >= neutral).then(|| triple.map(|value| value as usize))
         };
-        let groups = args.int(weight + 7).filter(|groups| *groups > 0)?;
+        let groups = args.int(GROUPS).filter(|groups| *groups > 0)?;
         let [outputs, inputs] = [args.builder.facts.hint(&sizes[0]) / groups, args.builder.facts.hint(&sizes[1])];
         let is_depthwise = (outputs, inputs) == (1, 1) && sizes.len() < 5;
         let fills_vectors = groups == 1 || is_depthwise || outputs.min(inputs) >= FEWEST_IN_GROUP;
-        let (stride, padding, dilation) = (triple(weight + 2, 1)?, triple(weight + 3, 0)?, triple(weight + 4, 1)?);
+        let (stride, padding, dilation) = (triple(STRIDE, 1)?, triple(PADDING, 0)?, triple(DILATION, 1)?);
         let sliding = Sliding { stride, padding, dilation, groups: groups as usize };
-        fills_vectors.then_some(Layer { args, sliding, transposed: args.flag(weight + 5)?, weight })
+        fills_vectors.then_some(Layer { args, sliding, transposed: args.flag(TRANSPOSED)? })
     }
 
     fn five_dims(window: Tensor<'b>) -> Tensor<'b> {
@@ -76,22 +77,22 @@ impl<'a, 'b> Layer<'a, 'b> {
         Self::five_dims(tensor.stored(&channels_last(&tensor.sizes())))
     }
 
-    fn images(&self, position: usize) -> Option<Tensor<'b>> {
-        Some(Self::channels_last(self.args.float(position)?))
+    fn images(&self, parameter: Parameter) -> Option<Tensor<'b>> {
+        Some(Self::channels_last(self.args.float(parameter)?))
     }
 
     fn weights(&self) -> Option<Tensor<'b>> {
         Some(Self::five_dims(match self.args.result.dtype {
-            DType::F32 => self.args.operands.in_memory(self.args.value(self.weight)?),
-            _ => self.args.float(self.weight)?.stored_anyhow(),
+            DType::F32 => self.args.operands.in_memory(self.args.value(WEIGHT)?),
+            _ => self.args.float(WEIGHT)?.stored_anyhow(),
         }))
     }
 
     /// The input and the weights of a forward convolution, if they can stay `BF16`.
     fn in_pairs(&self) -> Option<[Tensor<'b>; 2]> {
-        let channels = self.args.ty(self.weight)?.sizes[1].as_const()?;
+        let channels = self.args.ty(WEIGHT)?.sizes[1].as_const()?;
         let fits = self.args.result.dtype == DType::BF16 && channels % 2 == 0 && channels >= FEWEST_IN_GROUP;
-        let [input, weights] = [self.args.tensor(0)?, self.args.tensor(self.weight)?];
+        let [input, weights] = [self.args.tensor(INPUT)?, self.args.tensor(WEIGHT)?];
         // Pairs must start at an even element, which only memory of our own is known to do.
         let aligned = |tensor: Tensor<'b>| {
             let (window, strides) = (tensor.stored(&channels_last(&tensor.sizes())), channels_last(&tensor.sizes()));
@@ -128,8 +129,8 @@ impl<'a, 'b> Layer<'a, 'b> {
     }
 
     fn forward(&self) -> Option<Tensor<'b>> {
-        let (bias, like) = (self.args.optional_float(2)?, self.args.result);
-        let widened = || Some([self.images(0)?, self.weights()?]);
+        let (bias, like) = (self.args.optional_float(BIAS)?, self.args.result);
+        let widened = || Some([self.images(INPUT)?, self.weights()?]);
         let [input, weights] = (!self.transposed).then(|| self.in_pairs()).flatten().or_else(widened)?;
         if bias.is_some_and(|bias| bias.sizes() != like.sizes[1..2]) {
             None
@@ -142,7 +143,7 @@ impl<'a, 'b> Layer<'a, 'b> {
     }
 
     fn backward(&self) -> Option<Results<'b>> {
-        let (gradient, input, weights) = (self.images(0)?, self.images(1)?, self.weights()?);
+        let (gradient, input, weights) = (self.images(GRAD_OUTPUT)?, self.images(INPUT)?, self.weights()?);
         let [for_input, for_weight, for_bias] = self.args.node.results[..] else { return None };
         let ty = |value| self.args.graph.ty(value);
         let (writes, given) = match self.transposed {
@@ -159,9 +160,9 @@ impl<'a, 'b> Layer<'a, 'b> {
 }
 
 pub fn decompose_several<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
-    match args.name {
-        "convolution" => Some(vec![Some(Layer::of(args, 1)?.forward()?)]),
-        "convolution_backward" => Layer::of(args, 2)?.backward(),
+    match args.operator {
+        Convolution => Some(vec![Some(Layer::of(args)?.forward()?)]),
+        ConvolutionBackward => Layer::of(args)?.backward(),
         _ => None,
     }
 }

@@ -1,6 +1,8 @@
 //! Reads at indices that come from data. Every index is checked.
 
+use stoker_ir::Operator::*;
 use stoker_ir::graph::Arg;
+use stoker_ir::operators::parameters::*;
 use stoker_ir::{DType, Size};
 
 use super::args::Args;
@@ -9,18 +11,18 @@ use crate::prim::Tensor;
 
 pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     let sizes = &args.result.sizes;
-    match args.name {
-        "embedding" if args.ty(0)?.sizes.len() == 2 => take(args, args.tensor(0)?, 0, args.tensor(1)?),
-        "index_select" if args.ty(2)?.sizes.len() == 1 => {
-            take(args, args.tensor(0)?, args.dim(1, sizes.len())?, args.tensor(2)?)
+    match args.operator {
+        Embedding if args.ty(WEIGHT)?.sizes.len() == 2 => take(args, args.tensor(WEIGHT)?, 0, args.tensor(INDICES)?),
+        IndexSelect if args.ty(INDEX)?.sizes.len() == 1 => {
+            take(args, args.tensor(SELF)?, args.dim(DIM, sizes.len())?, args.tensor(INDEX)?)
         }
-        "gather" => {
-            let (x, dim) = (args.tensor(0)?, args.dim(1, sizes.len())?);
+        Gather => {
+            let (x, dim) = (args.tensor(SELF)?, args.dim(DIM, sizes.len())?);
             let fits =
                 |other: usize| other == dim || args.builder.facts.never_negative(&(x.size(other) - &sizes[other]));
-            (x.rank() == sizes.len() && (0..x.rank()).all(fits)).then(|| gather(args, x, dim, args.tensor(2)?))?
+            (x.rank() == sizes.len() && (0..x.rank()).all(fits)).then(|| gather(args, x, dim, args.tensor(INDEX)?))?
         }
-        "index.Tensor" | "_unsafe_index.Tensor" => index(args),
+        IndexTensor | UnsafeIndexTensor => index(args),
         _ => None,
     }
 }
@@ -50,7 +52,7 @@ pub fn take<'b>(args: &Args<'_, 'b>, x: Tensor<'b>, dim: usize, indices: Tensor<
 }
 
 fn index<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
-    let (x, listed, sizes) = (args.tensor(0)?, args.list(1)?, &args.result.sizes);
+    let (x, listed, sizes) = (args.tensor(SELF)?, args.list(INDICES)?, &args.result.sizes);
     let indexed: Vec<usize> = (0..listed.len()).filter(|dim| listed[*dim] != Arg::None).collect();
     let (first, last) = (*indexed.first()?, *indexed.last().filter(|last| **last < x.rank())?);
     // The indices' dims stand where the indexed ones did if those are adjacent, and otherwise come first.

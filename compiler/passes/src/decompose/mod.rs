@@ -19,8 +19,9 @@ mod reductions;
 mod resampling;
 mod shapes;
 
-use stoker_ir::Size;
 use stoker_ir::graph::{Effect, Graph, Node, Op, Value};
+use stoker_ir::operators::{Lowering, Trait};
+use stoker_ir::{Operator, Size};
 
 use self::args::Args;
 pub use self::convolution::channels_last;
@@ -32,6 +33,26 @@ use crate::translate::Operands;
 /// By the node's results. They are then cast and broadcast to their traced types.
 type Results<'b> = Vec<Option<Tensor<'b>>>;
 
+fn by_family<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
+    let one = |tensor: Option<Tensor<'b>>| Some(vec![Some(tensor?)]);
+    match args.operator.lowering() {
+        Lowering::Arithmetic => one(pointwise::decompose(args)),
+        Lowering::Activation => one(activations::decompose(args)).or_else(|| activations::decompose_several(args)),
+        Lowering::Reduction => one(reductions::decompose(args)).or_else(|| reductions::decompose_several(args)),
+        Lowering::Norm => one(norms::decompose(args)).or_else(|| norms::decompose_several(args)),
+        Lowering::Loss => one(losses::decompose(args)).or_else(|| losses::decompose_several(args)),
+        Lowering::Factory => one(factories::decompose(args)),
+        Lowering::Shaping => one(shapes::decompose(args)),
+        Lowering::Indexing => one(indexing::decompose(args)),
+        Lowering::Pooling => one(pooling::decompose(args)).or_else(|| pooling::decompose_several(args)),
+        Lowering::Resampling => one(resampling::decompose(args)),
+        Lowering::Product => one(matmul::decompose(args)),
+        Lowering::Convolution => convolution::decompose_several(args),
+        // An attention that the passes take has become a node of its own by now.
+        Lowering::Attention | Lowering::View | Lowering::Aten => None,
+    }
+}
+
 pub fn decompose<'b>(
     builder: &'b Builder<'b>,
     graph: &Graph,
@@ -39,44 +60,18 @@ pub fn decompose<'b>(
     operands: &dyn Operands<'b>,
     options: &Options,
 ) -> Option<Results<'b>> {
-    if let Some(results) = crate::attention::step::decompose(builder, graph, node, operands) {
-        return Some(results);
-    }
     let Op::Aten(aten) = &node.op else { return None };
-    let name = aten.name.strip_prefix("aten.")?;
-    let first = graph.ty(*node.results.iter().flatten().next()?);
-    if name == "clone.default" {
+    let (operator, first) = (aten.operator, graph.ty(*node.results.iter().flatten().next()?));
+    if operator == Operator::CloneTensor {
         return Some(vec![Some(operands.tensor(*node.operands().first()?))]);
     }
-    let mutates = !aten.mutated.is_empty() && !norms::updates_statistics(name);
+    let mutates = !aten.mutated.is_empty() && !operator.has(Trait::UpdatesStatistics);
     if !options.fuses(first) || mutates || !aten.binds.is_empty() || aten.effect == Effect::Opaque {
         return None;
     }
-    let args = Args { builder, graph, node, operands, options, name: name.trim_end_matches(".default"), result: first };
-    let single = [
-        pointwise::decompose,
-        activations::decompose,
-        matmul::decompose,
-        factories::decompose,
-        shapes::decompose,
-        indexing::decompose,
-        reductions::decompose,
-        norms::decompose,
-        losses::decompose,
-        pooling::decompose,
-        resampling::decompose,
-    ];
-    let several = [
-        convolution::decompose_several,
-        norms::decompose_several,
-        reductions::decompose_several,
-        losses::decompose_several,
-        pooling::decompose_several,
-        activations::decompose_several,
-    ];
+    let args = Args { builder, graph, node, operands, options, operator, result: first };
     builder.attempt(|| {
-        let only = single.iter().find_map(|family| family(&args)).map(|tensor| vec![Some(tensor)]);
-        let results = only.or_else(|| several.iter().find_map(|family| family(&args)))?;
+        let results = by_family(&args)?;
         let typed = |(value, tensor): (&Option<Value>, Option<Tensor<'b>>)| match value.map(|value| graph.ty(value)) {
             None => Some(None),
             Some(ty) if ty.sizes.contains(&Size::ZERO) => Some(Some(builder.memory(Kind::Empty, ty))),
@@ -116,6 +111,7 @@ pub fn classify(graph: &Graph, node: &Node, facts: &Facts, options: &Options) ->
         Op::View(_) => return Class::View,
         Op::Update(_) | Op::Assert(_) => return Class::Fused,
         Op::Constant(_) => return Class::Elementwise(0),
+        Op::Attention(_) => return Class::Library,
         Op::Aten(_) => {}
     }
     let builder = Builder::new(facts);
@@ -124,7 +120,7 @@ pub fn classify(graph: &Graph, node: &Node, facts: &Facts, options: &Options) ->
     }
     (0..builder.node_count()).fold(Class::Elementwise(0), |class, number| {
         match (class, &builder.tensor(Id::new(number)).node().kind) {
-            (_, Kind::MatMul { .. } | Kind::Convolution { .. } | Kind::Attention(_)) => Class::Library,
+            (_, Kind::MatMul { .. } | Kind::Convolution { .. }) => Class::Library,
             (Class::Elementwise(cost), Kind::Map(op, _)) => Class::Elementwise(cost + op.cost()),
             (
                 Class::Elementwise(_),

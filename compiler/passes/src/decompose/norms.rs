@@ -1,56 +1,55 @@
 //! Softmax, and layer, batch and group normalisation.
 
+use stoker_ir::Operator::*;
 use stoker_ir::Size;
 use stoker_ir::loops::Reduce;
+use stoker_ir::operators::parameters::*;
 
 use super::Results;
 use super::args::Args;
 use crate::prim::Tensor;
 
-/// Whether the arguments that this operator writes are running statistics.
-pub fn updates_statistics(name: &str) -> bool {
-    matches!(name, "native_batch_norm.default" | "_native_batch_norm_legit.default")
-}
-
 pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
-    let along = |position| args.dim(position, args.result.sizes.len()).map(|dim| [dim]);
-    Some(match args.name {
-        "_softmax" => {
-            let (x, dims) = (args.float(0)?, along(1)?);
+    let along = |parameter| args.dim(parameter, args.result.sizes.len()).map(|dim| [dim]);
+    Some(match args.operator {
+        Softmax => {
+            let (x, dims) = (args.float(SELF)?, along(DIM)?);
             let grown = (x - x.reduce(Reduce::Max, &dims)).exp();
             grown * (1.0 / grown.sum(&dims))
         }
         // A row that is masked out altogether gives zeros.
-        "_safe_softmax" if args.is_none(2) => {
-            let (x, dims) = (args.float(0)?, along(1)?);
+        SafeSoftmax if args.is_none(DTYPE) => {
+            let (x, dims) = (args.float(SELF)?, along(DIM)?);
             let peak = x.reduce(Reduce::Max, &dims);
             let masked_out = peak.equals(f64::NEG_INFINITY);
             let grown = (x - peak.masked(masked_out, 0.0)).exp();
             grown * (1.0 / grown.sum(&dims)).masked(masked_out, 0.0)
         }
-        "_log_softmax" => {
-            let (x, dims) = (args.float(0)?, along(1)?);
+        LogSoftmax => {
+            let (x, dims) = (args.float(SELF)?, along(DIM)?);
             let shifted = x - x.reduce(Reduce::Max, &dims);
             shifted - shifted.exp().sum(&dims).log()
         }
-        "_softmax_backward_data" => {
-            let (grad, y) = (args.float(0)?, args.float(1)?);
-            (grad - (grad * y).sum(&along(2)?)) * y
+        SoftmaxBackwardData => {
+            let (grad, y) = (args.float(GRAD_OUTPUT)?, args.float(OUTPUT)?);
+            (grad - (grad * y).sum(&along(DIM)?)) * y
         }
-        "_log_softmax_backward_data" => args.float(0)? - args.float(1)?.exp() * args.float(0)?.sum(&along(2)?),
+        LogSoftmaxBackwardData => {
+            args.float(GRAD_OUTPUT)? - args.float(OUTPUT)?.exp() * args.float(GRAD_OUTPUT)?.sum(&along(DIM)?)
+        }
         _ => return None,
     })
 }
 
 pub fn decompose_several<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
-    match args.name {
-        "native_layer_norm" => layer_norm(args),
-        "native_layer_norm_backward" => layer_norm_backward(args),
-        "native_batch_norm" | "_native_batch_norm_legit" => batch_norm(args, args.flag(5)?, 7),
-        "_native_batch_norm_legit_no_training" => batch_norm(args, false, 6),
-        "native_batch_norm_backward" => batch_norm_backward(args),
-        "native_group_norm" => group_norm(args),
-        "native_group_norm_backward" => group_norm_backward(args),
+    match args.operator {
+        LayerNorm => layer_norm(args),
+        LayerNormBackward => layer_norm_backward(args),
+        BatchNorm | BatchNormLegit => batch_norm(args, args.flag(TRAINING)?),
+        BatchNormEvaluating => batch_norm(args, false),
+        BatchNormBackward => batch_norm_backward(args),
+        GroupNorm => group_norm(args),
+        GroupNormBackward => group_norm_backward(args),
         _ => None,
     }
 }
@@ -78,20 +77,20 @@ fn as_result<'b>(args: &Args<'_, 'b>, position: usize, tensor: Tensor<'b>) -> Op
 }
 
 fn layer_norm<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
-    let x = args.float(0)?;
-    let dims: Vec<usize> = (x.rank().checked_sub(args.list(1)?.len())?..x.rank()).collect();
+    let x = args.float(INPUT)?;
+    let dims: Vec<usize> = (x.rank().checked_sub(args.list(NORMALIZED_SHAPE)?.len())?..x.rank()).collect();
     let (mean, variance) = moments(x, &dims);
-    let scale = (variance + args.beside(4, x)?).rsqrt();
-    let y = affine((x - mean) * scale, args.optional_float(2)?, args.optional_float(3)?);
+    let scale = (variance + args.beside(EPS, x)?).rsqrt();
+    let y = affine((x - mean) * scale, args.optional_float(WEIGHT)?, args.optional_float(BIAS)?);
     Some(vec![Some(y), Some(mean), Some(scale)])
 }
 
 fn layer_norm_backward<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
-    let (grad, x, scale) = (args.float(0)?, args.float(1)?, args.float(4)?);
+    let (grad, x, scale) = (args.float(GRAD_OUT)?, args.float(INPUT)?, args.float(RSTD)?);
     let all = x.all_dims();
-    let (rows, dims) = all.split_at(x.rank().checked_sub(args.list(2)?.len())?);
-    let normal = (x - args.float(3)?) * scale;
-    let grad_x = through_normal(affine(grad, args.optional_float(5)?, None), normal, scale, dims);
+    let (rows, dims) = all.split_at(x.rank().checked_sub(args.list(NORMALIZED_SHAPE)?.len())?);
+    let normal = (x - args.float(MEAN)?) * scale;
+    let grad_x = through_normal(affine(grad, args.optional_float(WEIGHT)?, None), normal, scale, dims);
     Some(vec![Some(grad_x), as_result(args, 1, (grad * normal).sum(rows)), as_result(args, 2, grad.sum(rows))])
 }
 
@@ -99,21 +98,22 @@ fn all_but_channels(x: Tensor<'_>) -> Option<Vec<usize>> {
     (x.rank() >= 2).then(|| (0..x.rank()).filter(|dim| *dim != 1).collect())
 }
 
-fn batch_norm<'b>(args: &Args<'_, 'b>, training: bool, epsilon: usize) -> Option<Results<'b>> {
-    let x = args.float(0)?;
+fn batch_norm<'b>(args: &Args<'_, 'b>, training: bool) -> Option<Results<'b>> {
+    let x = args.float(INPUT)?;
     let dims = all_but_channels(x)?;
-    let per_channel = |position| Some(args.optional_float(position)?.map(|tensor| tensor.along(1, x.rank())));
-    let (mean, variance) = if training { moments(x, &dims) } else { (per_channel(3)??, per_channel(4)??) };
-    let scale = (variance + args.beside(epsilon, x)?).rsqrt();
-    let y = affine(x - mean, Some(affine(scale, per_channel(1)?, None)), per_channel(2)?);
+    let per_channel = |parameter| Some(args.optional_float(parameter)?.map(|tensor| tensor.along(1, x.rank())));
+    let (mean, variance) =
+        if training { moments(x, &dims) } else { (per_channel(RUNNING_MEAN)??, per_channel(RUNNING_VAR)??) };
+    let scale = (variance + args.beside(EPS, x)?).rsqrt();
+    let y = affine(x - mean, Some(affine(scale, per_channel(WEIGHT)?, None)), per_channel(BIAS)?);
 
     let mut results = Vec::new();
     let count = x.count(&dims);
     let unbiased = variance * &count / &(&count - 1);
     let stoker_ir::graph::Op::Aten(aten) = &args.node.op else { return None };
-    for position in aten.mutated.iter().copied().filter(|position| !args.is_none(*position)) {
-        let (old, momentum) = (per_channel(position)??, args.beside(6, x)?);
-        let observed = if position == 3 { mean } else { unbiased };
+    for parameter in aten.mutated.iter().map(|at| args.operator.parameters()[*at]).filter(|it| args.is_given(*it)) {
+        let (old, momentum) = (per_channel(parameter)??, args.beside(MOMENTUM, x)?);
+        let observed = if parameter == RUNNING_MEAN { mean } else { unbiased };
         let new = if training { observed * momentum + old * (1.0 - momentum) } else { old };
         results.push(as_result(args, results.len(), new));
     }
@@ -125,42 +125,42 @@ fn batch_norm<'b>(args: &Args<'_, 'b>, training: bool, epsilon: usize) -> Option
 }
 
 fn batch_norm_backward<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
-    let (grad, x, training) = (args.float(0)?, args.float(1)?, args.flag(7)?);
+    let (grad, x, training) = (args.float(GRAD_OUT)?, args.float(INPUT)?, args.flag(TRAIN)?);
     let dims = all_but_channels(x)?;
-    let per_channel = |position| Some(args.optional_float(position)?.map(|tensor| tensor.along(1, x.rank())));
+    let per_channel = |parameter| Some(args.optional_float(parameter)?.map(|tensor| tensor.along(1, x.rank())));
     let (mean, scale) = match training {
-        true => (per_channel(5)??, per_channel(6)??),
-        false => (per_channel(3)??, (per_channel(4)?? + args.beside(8, x)?).rsqrt()),
+        true => (per_channel(SAVE_MEAN)??, per_channel(SAVE_INVSTD)??),
+        false => (per_channel(RUNNING_MEAN)??, (per_channel(RUNNING_VAR)?? + args.beside(EPS, x)?).rsqrt()),
     };
-    let (normal, slope) = ((x - mean) * scale, affine(scale, per_channel(2)?, None));
+    let (normal, slope) = ((x - mean) * scale, affine(scale, per_channel(WEIGHT)?, None));
     let grad_x = if training { through_normal(grad, normal, slope, &dims) } else { grad * slope };
     Some(vec![Some(grad_x), as_result(args, 1, (grad * normal).sum(&dims)), as_result(args, 2, grad.sum(&dims))])
 }
 
-/// Batch, group, channel within the group, and the rest, from the arguments `N, C, HxW, group` at this position.
-fn grouped_sizes(args: &Args<'_, '_>, first: usize) -> Option<Vec<Size>> {
-    let groups = args.size(first + 3)?.clone();
-    let channels = crate::index::exact_quotient(args.size(first + 1)?, &groups)?;
-    Some(vec![args.size(first)?.clone(), groups, channels, args.size(first + 2)?.clone()])
+/// Batch, group, channel within the group, and the rest.
+fn grouped_sizes(args: &Args<'_, '_>) -> Option<Vec<Size>> {
+    let groups = args.size(GROUP)?.clone();
+    let channels = crate::index::exact_quotient(args.size(C)?, &groups)?;
+    Some(vec![args.size(N)?.clone(), groups, channels, args.size(HXW)?.clone()])
 }
 
 fn group_norm<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
-    let sizes = grouped_sizes(args, 3)?;
-    let x = args.float(0)?.reshape(&sizes);
+    let sizes = grouped_sizes(args)?;
+    let x = args.float(INPUT)?.reshape(&sizes);
     let channels = [sizes[1].clone(), sizes[2].clone(), Size::ONE];
-    let per_channel = |position| Some(args.optional_float(position)?.map(|tensor| tensor.reshape(&channels)));
+    let per_channel = |parameter| Some(args.optional_float(parameter)?.map(|tensor| tensor.reshape(&channels)));
     let (mean, variance) = moments(x, &[2, 3]);
-    let scale = (variance + args.beside(7, x)?).rsqrt();
-    let y = affine((x - mean) * scale, per_channel(1)?, per_channel(2)?);
+    let scale = (variance + args.beside(EPS, x)?).rsqrt();
+    let y = affine((x - mean) * scale, per_channel(WEIGHT)?, per_channel(BIAS)?);
     Some(vec![as_result(args, 0, y), as_result(args, 1, mean), as_result(args, 2, scale)])
 }
 
 fn group_norm_backward<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
-    let sizes = grouped_sizes(args, 5)?;
-    let (grad, x) = (args.float(0)?.reshape(&sizes), args.float(1)?.reshape(&sizes));
-    let per_group = |position| Some(args.float(position)?.reshape(&[&sizes[..2], &[Size::ONE, Size::ONE]].concat()));
-    let weight = args.optional_float(4)?.map(|weight| weight.reshape(&[&sizes[1..3], &[Size::ONE]].concat()));
-    let (mean, scale) = (per_group(2)?, per_group(3)?);
+    let sizes = grouped_sizes(args)?;
+    let (grad, x) = (args.float(GRAD_OUT)?.reshape(&sizes), args.float(INPUT)?.reshape(&sizes));
+    let per_group = |parameter| Some(args.float(parameter)?.reshape(&[&sizes[..2], &[Size::ONE, Size::ONE]].concat()));
+    let weight = args.optional_float(WEIGHT)?.map(|weight| weight.reshape(&[&sizes[1..3], &[Size::ONE]].concat()));
+    let (mean, scale) = (per_group(MEAN)?, per_group(RSTD)?);
     let normal = (x - mean) * scale;
     let grad_x = through_normal(affine(grad, weight, None), normal, scale, &[2, 3]);
     let sums = [(grad * normal).sum(&[0, 3]), grad.sum(&[0, 3])];

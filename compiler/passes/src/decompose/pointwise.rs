@@ -1,6 +1,9 @@
 //! Arithmetic, comparisons and logic.
 
+use stoker_ir::Operator::*;
 use stoker_ir::loops::Unary;
+use stoker_ir::operators::Parameter;
+use stoker_ir::operators::parameters::*;
 use stoker_ir::{Compare, DType};
 
 use super::args::Args;
@@ -11,70 +14,73 @@ pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
 }
 
 fn pair<'b>(args: &Args<'_, 'b>, dtype: DType) -> Option<(Tensor<'b>, Tensor<'b>)> {
-    Some((args.operand(0, dtype)?, args.operand(1, dtype)?))
+    Some((args.operand(SELF, dtype)?, args.operand(OTHER, dtype)?))
 }
 
 /// Eager multiplies and divides half types by a single number without rounding that number first.
 fn with_factor<'b>(args: &Args<'_, 'b>, dtype: DType) -> Option<(Tensor<'b>, Tensor<'b>)> {
-    let single = args.ty(1).is_none_or(|ty| ty.sizes.is_empty());
-    Some((args.operand(0, dtype)?, args.operand(1, if single { dtype.computed_as() } else { dtype })?))
+    let single = args.ty(OTHER).is_none_or(|ty| ty.sizes.is_empty());
+    Some((args.operand(SELF, dtype)?, args.operand(OTHER, if single { dtype.computed_as() } else { dtype })?))
 }
 
-/// `tensor` times the number at this position, which may not be a float unless the tensor is.
-fn scaled<'b>(args: &Args<'_, 'b>, position: usize, tensor: Tensor<'b>, dtype: DType) -> Option<Tensor<'b>> {
-    if args.number(position) == Some(1.0) {
+/// `tensor` times the number that this parameter has, which may not be a float unless the tensor is.
+fn scaled<'b>(args: &Args<'_, 'b>, parameter: Parameter, tensor: Tensor<'b>, dtype: DType) -> Option<Tensor<'b>> {
+    if args.number(parameter) == Some(1.0) {
         return Some(tensor);
     }
-    (dtype.is_float() || args.size(position).is_some()).then_some(tensor * args.operand(position, dtype)?)
+    (dtype.is_float() || args.size(parameter).is_some()).then_some(tensor * args.operand(parameter, dtype)?)
 }
 
 fn arithmetic<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
-    let common = || args.common(&[0, 1]);
-    Some(match args.name {
-        "add.Tensor" | "add.Scalar" => {
+    let common = || args.common(&[SELF, OTHER]);
+    Some(match args.operator {
+        AddTensor | AddScalar => {
             let (a, b) = pair(args, common()?)?;
-            a + scaled(args, 2, b, common()?)?
+            a + scaled(args, ALPHA, b, common()?)?
         }
-        "sub.Tensor" | "sub.Scalar" | "rsub.Tensor" | "rsub.Scalar" => {
-            if (0..2).any(|position| args.common(&[position]) == Some(DType::Bool)) {
+        SubTensor | SubScalar | RsubTensor | RsubScalar => {
+            if [SELF, OTHER].into_iter().any(|parameter| args.common(&[parameter]) == Some(DType::Bool)) {
                 return None;
             }
             let (a, b) = pair(args, common()?)?;
-            let (a, b) = if args.name.starts_with('r') { (b, a) } else { (a, b) };
-            a - scaled(args, 2, b, common()?)?
+            let (a, b) = if matches!(args.operator, RsubTensor | RsubScalar) { (b, a) } else { (a, b) };
+            a - scaled(args, ALPHA, b, common()?)?
         }
-        "mul.Tensor" | "mul.Scalar" => with_factor(args, common()?).map(|(a, b)| a * b)?,
-        "native_dropout_backward" => {
-            let grad = args.float(0)?;
-            grad * args.tensor(1)?.cast(grad.dtype()) * args.beside(2, grad)?
+        MulTensor | MulScalar => with_factor(args, common()?).map(|(a, b)| a * b)?,
+        DropoutBackward => {
+            let grad = args.float(GRAD_OUTPUT)?;
+            grad * args.tensor(MASK)?.cast(grad.dtype()) * args.beside(SCALE, grad)?
         }
-        "div.Tensor" | "div.Scalar" => with_factor(args, args.common_float(&[0, 1])?).map(|(a, b)| a / b)?,
-        "div.Tensor_mode" | "div.Scalar_mode" => match args.text(2) {
-            None => with_factor(args, args.common_float(&[0, 1])?).map(|(a, b)| a / b)?,
+        DivTensor | DivScalar => with_factor(args, args.common_float(&[SELF, OTHER])?).map(|(a, b)| a / b)?,
+        DivTensorMode | DivScalarMode => match args.text(ROUNDING_MODE) {
+            None => with_factor(args, args.common_float(&[SELF, OTHER])?).map(|(a, b)| a / b)?,
             Some("floor") => floor_divide(args)?,
             Some("trunc") => integer_division(args).map(|(a, b)| a / b)?,
             Some(_) => return None,
         },
-        "floor_divide" | "floor_divide.Scalar" => floor_divide(args)?,
-        "fmod.Tensor" | "fmod.Scalar" => integer_division(args).map(|(a, b)| a.fmod(b))?,
-        "remainder.Tensor" | "remainder.Scalar" | "remainder.Scalar_Tensor" => {
+        FloorDivide | FloorDivideScalar => floor_divide(args)?,
+        FmodTensor | FmodScalar => integer_division(args).map(|(a, b)| a.fmod(b))?,
+        RemainderTensor | RemainderScalar | RemainderScalarTensor => {
             let (a, b) = integer_division(args)?;
             let rest = a.fmod(b);
             wrong_sign(rest, b).choose(rest + b, rest)
         }
-        "pow.Tensor_Scalar" => power(args, args.operand(0, common()?)?)?,
-        "pow.Tensor_Tensor" | "pow.Scalar" => pair(args, common()?).map(|(a, b)| a.pow(b))?,
-        "maximum" => pair(args, common()?).map(|(a, b)| a.max(b))?,
-        "minimum" => pair(args, common()?).map(|(a, b)| a.min(b))?,
-        "addcmul" | "addcdiv" => {
-            let dtype = args.common(&[0, 1, 2]).filter(|dtype| dtype.is_float())?;
-            let (base, a) = pair(args, dtype)?;
-            let (a, b) = (scaled(args, 3, a, dtype.computed_as())?, args.operand(2, dtype)?);
-            base + if args.name == "addcmul" { a * b } else { a / b }
+        PowTensorScalar => power(args, args.operand(SELF, args.common(&[SELF, EXPONENT])?)?)?,
+        PowTensorTensor | PowScalar => {
+            let dtype = args.common(&[SELF, EXPONENT])?;
+            args.operand(SELF, dtype)?.pow(args.operand(EXPONENT, dtype)?)
         }
-        "lerp.Scalar" | "lerp.Tensor" => {
-            let (start, end) = (args.float(0)?, args.float(1)?);
-            let weight = args.beside(2, start)?;
+        Maximum => pair(args, common()?).map(|(a, b)| a.max(b))?,
+        Minimum => pair(args, common()?).map(|(a, b)| a.min(b))?,
+        Addcmul | Addcdiv => {
+            let dtype = args.common(&[SELF, TENSOR1, TENSOR2]).filter(|dtype| dtype.is_float())?;
+            let (base, a) = (args.operand(SELF, dtype)?, args.operand(TENSOR1, dtype)?);
+            let (a, b) = (scaled(args, VALUE, a, dtype.computed_as())?, args.operand(TENSOR2, dtype)?);
+            base + if args.operator == Addcmul { a * b } else { a / b }
+        }
+        LerpScalar | LerpTensor => {
+            let (start, end) = (args.float(SELF)?, args.float(END)?);
+            let weight = args.beside(WEIGHT, start)?;
             let near_start = weight.abs().lt(0.5);
             near_start.choose(weight, weight - 1.0) * (end - start) + near_start.choose(start, end)
         }
@@ -83,8 +89,8 @@ fn arithmetic<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
 }
 
 fn integer_division<'b>(args: &Args<'_, 'b>) -> Option<(Tensor<'b>, Tensor<'b>)> {
-    let (a, b) = pair(args, args.common(&[0, 1]).filter(|dtype| !dtype.is_float())?)?;
-    if args.number(1).is_none_or(|divisor| divisor == 0.0) {
+    let (a, b) = pair(args, args.common(&[SELF, OTHER]).filter(|dtype| !dtype.is_float())?)?;
+    if args.number(OTHER).is_none_or(|divisor| divisor == 0.0) {
         // On a GPU eager does not fail, and its result is the hardware's.
         if args.builder.facts.on_gpu() {
             return None;
@@ -108,7 +114,7 @@ fn power<'b>(args: &Args<'_, 'b>, x: Tensor<'b>) -> Option<Tensor<'b>> {
     let is_float = x.dtype().is_float();
     // Eager rounds the square on the way in bfloat16, but not in float16.
     let square = || if args.result.dtype == DType::BF16 { (x * x).rounded_to(DType::BF16) } else { x * x };
-    Some(match args.number(1) {
+    Some(match args.number(EXPONENT) {
         Some(0.0) => args.builder.int(&1.into(), x.dtype()),
         Some(1.0) => x,
         Some(2.0) => x * x,
@@ -118,36 +124,36 @@ fn power<'b>(args: &Args<'_, 'b>, x: Tensor<'b>) -> Option<Tensor<'b>> {
         Some(-0.5) => x.rsqrt(),
         Some(-1.0) => 1.0 / x,
         Some(-2.0) => 1.0 / square(),
-        _ => x.pow(args.operand(1, args.result.dtype)?),
+        _ => x.pow(args.operand(EXPONENT, args.result.dtype)?),
     })
 }
 
 fn function<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
-    let float = || args.operand(0, args.common_float(&[0])?);
-    let number = || Some(args.tensor(0).filter(|x| x.dtype() != DType::Bool)?.widened());
+    let float = || args.operand(SELF, args.common_float(&[SELF])?);
+    let number = || Some(args.tensor(SELF).filter(|x| x.dtype() != DType::Bool)?.widened());
     let rounded = |op| number().map(|x| if x.dtype().is_float() { x.unary(op) } else { x });
-    Some(match args.name {
-        "neg" => -number()?,
-        "abs" => number()?.abs(),
-        "sign" | "sgn" => number().map(|x| x.gt(0.0).cast(x.dtype()) - x.lt(0.0).cast(x.dtype()))?,
-        "floor" => rounded(Unary::Floor)?,
-        "ceil" => rounded(Unary::Ceil)?,
-        "trunc" => rounded(Unary::Trunc)?,
-        "round" => rounded(Unary::Round)?,
-        "frac" => args.float(0).map(|x| x - x.unary(Unary::Trunc))?,
-        "reciprocal" => 1.0 / float()?,
-        "sqrt" => float()?.sqrt(),
-        "rsqrt" => float()?.rsqrt(),
-        "exp" => float()?.exp(),
-        "expm1" => float()?.expm1(),
-        "log" => float()?.log(),
-        "log1p" => float()?.log1p(),
-        "sin" => float()?.unary(Unary::Sin),
-        "cos" => float()?.unary(Unary::Cos),
-        "tanh" => float()?.tanh(),
-        "erf" => float()?.erf(),
-        "xlogy.Tensor" | "xlogy.Scalar_Other" | "xlogy.Scalar_Self" => {
-            let (x, y) = pair(args, args.common_float(&[0, 1])?)?;
+    Some(match args.operator {
+        Neg => -number()?,
+        Abs => number()?.abs(),
+        Sign | Sgn => number().map(|x| x.gt(0.0).cast(x.dtype()) - x.lt(0.0).cast(x.dtype()))?,
+        Floor => rounded(Unary::Floor)?,
+        Ceil => rounded(Unary::Ceil)?,
+        Trunc => rounded(Unary::Trunc)?,
+        Round => rounded(Unary::Round)?,
+        Frac => args.float(SELF).map(|x| x - x.unary(Unary::Trunc))?,
+        Reciprocal => 1.0 / float()?,
+        Sqrt => float()?.sqrt(),
+        Rsqrt => float()?.rsqrt(),
+        Exp => float()?.exp(),
+        Expm1 => float()?.expm1(),
+        Log => float()?.log(),
+        Log1p => float()?.log1p(),
+        Sin => float()?.unary(Unary::Sin),
+        Cos => float()?.unary(Unary::Cos),
+        Tanh => float()?.tanh(),
+        Erf => float()?.erf(),
+        XlogyTensor | XlogyScalarOther | XlogyScalarSelf => {
+            let (x, y) = pair(args, args.common_float(&[SELF, OTHER])?)?;
             (x * y.log().rounded_to(args.result.dtype)).masked(x.equals(0.0) & !y.is_nan(), 0.0)
         }
         _ => return None,
@@ -155,58 +161,59 @@ fn function<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
 }
 
 fn logic<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
-    let compare = |op: Compare| pair(args, args.common(&[0, 1])?).map(|(a, b)| a.compare(op, b));
-    let bits = || pair(args, args.common(&[0, 1])?);
-    let truth = |position| Some(args.tensor(position)?.cast(DType::Bool));
-    Some(match args.name {
-        "eq.Tensor" | "eq.Scalar" => compare(Compare::Eq)?,
-        "ne.Tensor" | "ne.Scalar" => compare(Compare::Ne)?,
-        "lt.Tensor" | "lt.Scalar" => compare(Compare::Lt)?,
-        "le.Tensor" | "le.Scalar" => compare(Compare::Le)?,
-        "gt.Tensor" | "gt.Scalar" => compare(Compare::Gt)?,
-        "ge.Tensor" | "ge.Scalar" => compare(Compare::Ge)?,
-        "bitwise_and.Tensor" | "bitwise_and.Scalar" => bits().map(|(a, b)| a & b)?,
-        "bitwise_or.Tensor" | "bitwise_or.Scalar" => bits().map(|(a, b)| a | b)?,
-        "bitwise_xor.Tensor" | "bitwise_xor.Scalar" => bits().map(|(a, b)| a ^ b)?,
-        "bitwise_not" => !args.tensor(0)?,
-        "logical_and" => truth(0)? & truth(1)?,
-        "logical_or" => truth(0)? | truth(1)?,
-        "logical_xor" => truth(0)? ^ truth(1)?,
-        "logical_not" => !truth(0)?,
-        "isnan" => args.float(0)?.is_nan(),
-        "isinf" => args.float(0)?.abs().equals(f64::INFINITY),
-        "isposinf" => args.float(0)?.equals(f64::INFINITY),
-        "isneginf" => args.float(0)?.equals(f64::NEG_INFINITY),
+    let compare = |op: Compare| pair(args, args.common(&[SELF, OTHER])?).map(|(a, b)| a.compare(op, b));
+    let bits = || pair(args, args.common(&[SELF, OTHER])?);
+    let truth = |parameter| Some(args.tensor(parameter)?.cast(DType::Bool));
+    Some(match args.operator {
+        EqTensor | EqScalar => compare(Compare::Eq)?,
+        NeTensor | NeScalar => compare(Compare::Ne)?,
+        LtTensor | LtScalar => compare(Compare::Lt)?,
+        LeTensor | LeScalar => compare(Compare::Le)?,
+        GtTensor | GtScalar => compare(Compare::Gt)?,
+        GeTensor | GeScalar => compare(Compare::Ge)?,
+        BitwiseAndTensor | BitwiseAndScalar => bits().map(|(a, b)| a & b)?,
+        BitwiseOrTensor | BitwiseOrScalar => bits().map(|(a, b)| a | b)?,
+        BitwiseXorTensor | BitwiseXorScalar => bits().map(|(a, b)| a ^ b)?,
+        BitwiseNot => !args.tensor(SELF)?,
+        LogicalAnd => truth(SELF)? & truth(OTHER)?,
+        LogicalOr => truth(SELF)? | truth(OTHER)?,
+        LogicalXor => truth(SELF)? ^ truth(OTHER)?,
+        LogicalNot => !truth(SELF)?,
+        Isnan => args.float(SELF)?.is_nan(),
+        Isinf => args.float(SELF)?.abs().equals(f64::INFINITY),
+        Isposinf => args.float(SELF)?.equals(f64::INFINITY),
+        Isneginf => args.float(SELF)?.equals(f64::NEG_INFINITY),
         _ => return None,
     })
 }
 
 fn selection<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     let dtype = args.result.dtype;
-    let mask = |position| args.tensor(position).filter(|mask| mask.dtype() == DType::Bool);
-    let clamp = |low: Option<usize>, high: Option<usize>| {
-        let given = |position: Option<usize>| position.filter(|position| !args.is_none(*position));
+    let mask = |parameter| args.tensor(parameter).filter(|mask| mask.dtype() == DType::Bool);
+    let clamp = |low: Option<Parameter>, high: Option<Parameter>| {
+        let given = |parameter: Option<Parameter>| parameter.filter(|parameter| !args.is_none(*parameter));
         let (low, high) = (given(low), given(high));
-        let dtype = args.common(&[0, low.or(high)?, high.or(low)?]).filter(|dtype| *dtype != DType::Bool)?;
-        let x = args.operand(0, dtype)?;
+        let dtype = args.common(&[SELF, low.or(high)?, high.or(low)?]).filter(|dtype| *dtype != DType::Bool)?;
+        let x = args.operand(SELF, dtype)?;
         let x = low.map_or(Some(x), |low| Some(x.max(args.operand(low, dtype)?)))?;
         high.map_or(Some(x), |high| Some(x.min(args.operand(high, dtype)?)))
     };
-    Some(match args.name {
-        "where.self" => mask(0)?.choose(args.exactly_as(1, dtype)?, args.exactly_as(2, dtype)?),
-        "masked_fill.Scalar" => args.tensor(0)?.masked(mask(1)?, args.exactly_as(2, dtype)?),
-        "masked_fill.Tensor" if args.ty(2)?.sizes.is_empty() && args.ty(2)?.dtype == dtype => {
-            args.tensor(0)?.masked(mask(1)?, args.tensor(2)?)
+    Some(match args.operator {
+        Where => mask(CONDITION)?.choose(args.exactly_as(SELF, dtype)?, args.exactly_as(OTHER, dtype)?),
+        MaskedFillScalar => args.tensor(SELF)?.masked(mask(MASK)?, args.exactly_as(VALUE, dtype)?),
+        MaskedFillTensor if args.ty(VALUE)?.sizes.is_empty() && args.ty(VALUE)?.dtype == dtype => {
+            args.tensor(SELF)?.masked(mask(MASK)?, args.tensor(VALUE)?)
         }
-        "clamp" | "clamp.Tensor" => clamp(Some(1), Some(2))?,
-        "clamp_min" | "clamp_min.Tensor" => clamp(Some(1), None)?,
-        "clamp_max" | "clamp_max.Tensor" => clamp(None, Some(1))?,
-        "tril" | "triu" => {
-            let x = args.tensor(0)?;
+        Clamp | ClampTensor => clamp(Some(MIN), Some(MAX))?,
+        ClampMin | ClampMinTensor => clamp(Some(MIN), None)?,
+        ClampMax | ClampMaxTensor => clamp(None, Some(MAX))?,
+        Tril | Triu => {
+            let x = args.tensor(SELF)?;
             let rows = x.rank().checked_sub(2)?;
-            let diagonal = args.size(1).filter(|size| size.as_const().is_none_or(|k| k.unsigned_abs() < 1 << 40))?;
+            let diagonal =
+                args.size(DIAGONAL).filter(|size| size.as_const().is_none_or(|k| k.unsigned_abs() < 1 << 40))?;
             let (column, edge) = (x.positions(rows + 1), x.positions(rows) + diagonal);
-            if args.name == "tril" { column.le(edge) } else { column.ge(edge) }.choose(x, 0.0)
+            if args.operator == Tril { column.le(edge) } else { column.ge(edge) }.choose(x, 0.0)
         }
         _ => return None,
     })

@@ -1,7 +1,9 @@
 //! Pooling over small windows, written out tap by tap.
 
+use stoker_ir::Operator::*;
 use stoker_ir::Size;
 use stoker_ir::loops::Reduce;
+use stoker_ir::operators::parameters::*;
 
 use super::Results;
 use super::args::Args;
@@ -20,18 +22,17 @@ struct Windows {
 }
 
 impl Windows {
-    /// From the arguments `kernel_size, stride, padding`, which follow the one at this position.
-    fn of(args: &Args<'_, '_>, input: usize) -> Option<Windows> {
-        let pair = |position: usize| match args.ints(input + position)?[..] {
+    fn of(args: &Args<'_, '_>) -> Option<Windows> {
+        let pair = |parameter| match args.ints(parameter)?[..] {
             [both] => Some([both, both]),
             [rows, columns] => Some([rows, columns]),
             _ => None,
         };
         // With a plane of unknown size, every tap's index makes a kernel that is slow to build.
-        args.ty(input)?.sizes.iter().skip(1).try_for_each(|size| size.as_const().map(drop))?;
-        let size = pair(1).filter(|size| size.iter().all(|length| (1..=MOST_TAPS).contains(length)))?;
-        let stride = if args.ints(input + 2)?.is_empty() { size } else { pair(2)? };
-        (size[0] * size[1] <= MOST_TAPS).then_some(Windows { size, stride, padding: pair(3)? })
+        args.ty(SELF)?.sizes.iter().skip(1).try_for_each(|size| size.as_const().map(drop))?;
+        let size = pair(KERNEL_SIZE).filter(|size| size.iter().all(|length| (1..=MOST_TAPS).contains(length)))?;
+        let stride = if args.ints(STRIDE)?.is_empty() { size } else { pair(STRIDE)? };
+        (size[0] * size[1] <= MOST_TAPS).then_some(Windows { size, stride, padding: pair(PADDING)? })
     }
 
     /// For each tap, its values and their positions in the plane. `filler` stands in for the padding.
@@ -60,27 +61,29 @@ impl Windows {
 
 pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     let sizes = &args.result.sizes;
-    match args.name {
-        "avg_pool2d" if !args.flag(4)? && args.is_none(6) => {
-            let windows =
-                Windows::of(args, 0).filter(|windows| windows.padding == [0, 0] || args.flag(5) == Some(true))?;
-            let taps = windows.taps(args.float(0)?, 0.0, sizes);
+    match args.operator {
+        AvgPool2d if !args.flag(CEIL_MODE)? && args.is_none(DIVISOR_OVERRIDE) => {
+            let windows = Windows::of(args)
+                .filter(|windows| windows.padding == [0, 0] || args.flag(COUNT_INCLUDE_PAD) == Some(true))?;
+            let taps = windows.taps(args.float(SELF)?, 0.0, sizes);
             Some(taps.iter().map(|tap| tap.0).reduce(|sum, tap| sum + tap)? / taps.len() as f64)
         }
-        "_adaptive_avg_pool2d" => {
-            let (x, rows) = (args.float(0)?, sizes.len().checked_sub(2)?);
+        AdaptiveAvgPool2d => {
+            let (x, rows) = (args.float(SELF)?, sizes.len().checked_sub(2)?);
             let window = |dim: usize| exact_quotient(&x.size(dim), &sizes[dim]);
             let split = [sizes[rows].clone(), window(rows)?, sizes[rows + 1].clone(), window(rows + 1)?];
             let tiled = x.reshape(&[&sizes[..rows], &split].concat());
             Some((tiled.reduce(Reduce::Sum, &[rows + 1, rows + 3]) / &(&split[1] * &split[3])).reshape(sizes))
         }
-        "avg_pool2d_backward" if args.is_none(7) => {
-            let windows = Windows::of(args, 1).filter(|it| it.padding == [0, 0] && it.stride == it.size)?;
-            spread(args.float(0)?, sizes).filter(|(_, window)| *window == windows.size.map(Size::Const)).map(|it| it.0)
+        AvgPool2dBackward if args.is_none(DIVISOR_OVERRIDE) => {
+            let windows = Windows::of(args).filter(|it| it.padding == [0, 0] && it.stride == it.size)?;
+            spread(args.float(GRAD_OUTPUT)?, sizes)
+                .filter(|(_, window)| *window == windows.size.map(Size::Const))
+                .map(|it| it.0)
         }
-        "_adaptive_avg_pool2d_backward" => Some(spread(args.float(0)?, sizes)?.0),
-        "max_pool2d_with_indices_backward" if args.ints(5)?.iter().all(|dilation| *dilation == 1) => {
-            max_backward(&Windows::of(args, 1)?, args.float(0)?, args.tensor(7)?, sizes)
+        AdaptiveAvgPool2dBackward => Some(spread(args.float(GRAD_OUTPUT)?, sizes)?.0),
+        MaxPool2dBackward if args.ints(DILATION)?.iter().all(|dilation| *dilation == 1) => {
+            max_backward(&Windows::of(args)?, args.float(GRAD_OUTPUT)?, args.tensor(INDICES)?, sizes)
         }
         _ => None,
     }
@@ -135,10 +138,13 @@ fn max_backward<'b>(windows: &Windows, grad: Tensor<'b>, winners: Tensor<'b>, si
 }
 
 pub fn decompose_several<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
-    if args.name != "max_pool2d_with_indices" || args.ints(4)?.iter().any(|dilation| *dilation != 1) || args.flag(5)? {
+    if args.operator != MaxPool2d
+        || args.ints(DILATION)?.iter().any(|dilation| *dilation != 1)
+        || args.flag(CEIL_MODE)?
+    {
         return None;
     }
-    let (windows, x) = (Windows::of(args, 0)?, args.float(0)?);
+    let (windows, x) = (Windows::of(args)?, args.float(SELF)?);
     let (sizes, rows) = (&args.result.sizes, x.rank().checked_sub(2)?);
     // The position starts at the window's first real element. A later one wins if it is greater, or NaN.
     let start = |dim: usize| {

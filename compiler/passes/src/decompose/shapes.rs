@@ -1,7 +1,9 @@
 //! Operators that only move elements. Each part of the result is written by a loop of its own, so nothing is masked.
 
+use stoker_ir::Operator::*;
 use stoker_ir::Size;
 use stoker_ir::graph::Arg;
+use stoker_ir::operators::parameters::*;
 
 use super::args::{Args, wrap_dim};
 use crate::index::{axis, identity};
@@ -10,56 +12,58 @@ use crate::prim::Tensor;
 pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     let (sizes, dtype) = (&args.result.sizes, args.result.dtype);
     let rank = sizes.len();
-    match args.name {
-        "cat" | "stack" => {
-            let dim = args.dim(1, rank)?;
+    match args.operator {
+        Cat | Stack => {
+            let dim = args.dim(DIM, rank)?;
             let is_empty =
                 |arg: &&Arg<_>| matches!(arg, Arg::Tensor(value) if args.graph.ty(*value).numel() == Size::ZERO);
             let part = |arg| {
                 let part = args.tensor_of(arg)?.cast(dtype);
-                Some(if args.name == "stack" { part.unsqueeze(dim) } else { part }).filter(|part| part.rank() == rank)
+                Some(if args.operator == Stack { part.unsqueeze(dim) } else { part }).filter(|part| part.rank() == rank)
             };
             Some(concatenate(
                 args,
-                &args.list(0)?.iter().filter(|arg| !is_empty(arg)).map(part).collect::<Option<Vec<_>>>()?,
+                &args.list(TENSORS)?.iter().filter(|arg| !is_empty(arg)).map(part).collect::<Option<Vec<_>>>()?,
                 dim,
             ))
         }
-        "constant_pad_nd" => {
+        ConstantPadNd => {
             let mut before = vec![Size::ZERO; rank];
-            for (dim, amounts) in (0..rank).rev().zip(args.sizes(1)?.chunks(2)) {
+            for (dim, amounts) in (0..rank).rev().zip(args.sizes(PAD)?.chunks(2)) {
                 amounts.iter().all(|amount| args.builder.facts.never_negative(amount)).then_some(())?;
                 before[dim] = amounts[0].clone();
             }
-            Some(pad(sizes, args.tensor(0)?, &before, args.exactly_as(2, dtype)?))
+            Some(pad(sizes, args.tensor(SELF)?, &before, args.exactly_as(VALUE, dtype)?))
         }
-        "slice_backward" | "select_backward" => {
-            let (dim, grad) = (args.dim(2, rank)?, args.tensor(0)?);
+        SliceBackward | SelectBackward => {
+            let (dim, grad) = (args.dim(DIM, rank)?, args.tensor(GRAD_OUTPUT)?);
             let (grad, step) =
-                if args.name == "slice_backward" { (grad, args.int(5)?) } else { (grad.unsqueeze(dim), 1) };
+                if args.operator == SliceBackward { (grad, args.int(STEP)?) } else { (grad.unsqueeze(dim), 1) };
             let mut before = vec![Size::ZERO; rank];
-            before[dim] = match args.size(3)? {
+            before[dim] = match args.size(if args.operator == SliceBackward { START } else { INDEX })? {
                 Size::Const(start @ ..0) => (&sizes[dim] + *start).maximum(&Size::ZERO),
                 start @ Size::Const(_) => start.minimum(&sizes[dim]),
                 _ => return None,
             };
             (step == 1).then(|| pad(sizes, grad, &before, args.builder.int(&Size::ZERO, dtype)))
         }
-        "roll" => {
-            let (x, [shift], [dim]) = (args.tensor(0)?, &args.sizes(1)?[..], &args.ints(2)?[..]) else { return None };
+        Roll => {
+            let (x, [shift], [dim]) = (args.tensor(SELF)?, &args.sizes(SHIFTS)?[..], &args.ints(DIMS)?[..]) else {
+                return None;
+            };
             let dim = wrap_dim(*dim, rank)?;
             let moved = shift.modulo(&sizes[dim]);
             let rest = &sizes[dim] - &moved;
             let parts = [x.slice(dim, &rest, &Size::ONE, &moved), x.slice(dim, &Size::ZERO, &Size::ONE, &rest)];
             Some(concatenate(args, &parts, dim))
         }
-        "flip" if !args.ints(1)?.is_empty() => {
+        Flip if !args.ints(DIMS)?.is_empty() => {
             let mut index = identity(sizes);
-            args.dims(1, rank)?.into_iter().for_each(|dim| index[dim] = &sizes[dim] - 1 - &index[dim]);
-            Some(args.tensor(0)?.view(sizes.clone(), index))
+            args.dims(DIMS, rank)?.into_iter().for_each(|dim| index[dim] = &sizes[dim] - 1 - &index[dim]);
+            Some(args.tensor(SELF)?.view(sizes.clone(), index))
         }
-        "repeat" => {
-            let (x, ranges) = (args.tensor(0)?, args.builder.ranges(sizes));
+        Repeat => {
+            let (x, ranges) = (args.tensor(SELF)?, args.builder.ranges(sizes));
             let added = rank.checked_sub(x.rank())?;
             Some(x.view(sizes.clone(), (0..x.rank()).map(|dim| ranges.rem(&axis(added + dim), &x.size(dim))).collect()))
         }

@@ -1,10 +1,11 @@
 //! Folds a batch norm with constant statistics into the weights of the convolution or product before it.
 
-use stoker_ir::graph::{Arg, Graph, Node, Op, Value, View, Write};
+use stoker_ir::Operator;
+use stoker_ir::graph::{Arg, Aten, Graph, Node, Op, Value, View, Write};
 use stoker_ir::{DType, Real, Size, TensorType};
 
 use super::Known;
-use crate::split::rewrite::{Rewriter, name, pure};
+use crate::split::rewrite::Rewriter;
 
 pub fn fold_into_weights(graph: &Graph, known: &[Known]) -> Graph {
     let (mut makers, mut uses) = (vec![None; graph.types.len()], vec![0; graph.types.len()]);
@@ -47,11 +48,9 @@ fn is_constant(arg: &Arg<Value>, known: &[Known]) -> bool {
 
 impl<'a> Norm<'a> {
     fn of(node: &'a Node, known: &[Known], uses: &[u32]) -> Option<Norm<'a>> {
-        let (input, epsilon) = match (name(node), &node.args[..]) {
-            ("aten.native_batch_norm.default", [Arg::Tensor(x), _, _, _, _, Arg::Bool(false), _, epsilon])
-            | ("aten._native_batch_norm_legit_no_training.default", [Arg::Tensor(x), _, _, _, _, _, epsilon]) => {
-                (*x, epsilon)
-            }
+        let (input, epsilon) = match (node.operator()?, &node.args[..]) {
+            (Operator::BatchNorm, [Arg::Tensor(x), _, _, _, _, Arg::Bool(false), _, epsilon])
+            | (Operator::BatchNormEvaluating, [Arg::Tensor(x), _, _, _, _, _, epsilon]) => (*x, epsilon),
             _ => return None,
         };
         let vectors = &node.args[1..5];
@@ -63,10 +62,10 @@ impl<'a> Norm<'a> {
 
     fn fold(&self, layer: &Node, known: &[Known], rewriter: &mut Rewriter) -> Option<()> {
         // The weight's position, its dim of output channels, and the bias.
-        let (position, dim, bias) = match (name(layer), &layer.args[..]) {
-            ("aten.convolution.default", [_, _, bias, _, _, _, Arg::Bool(false), ..]) => (1, 0, bias),
-            ("aten.addmm.default", [bias, _, _, Arg::Int(Size::Const(1)), Arg::Int(Size::Const(1))]) => (2, 1, bias),
-            ("aten.mm.default", _) => (1, 1, &Arg::None),
+        let (position, dim, bias) = match (layer.operator()?, &layer.args[..]) {
+            (Operator::Convolution, [_, _, bias, _, _, _, Arg::Bool(false), ..]) => (1, 0, bias),
+            (Operator::Addmm, [bias, _, _, Arg::Int(Size::Const(1)), Arg::Int(Size::Const(1))]) => (2, 1, bias),
+            (Operator::Mm, _) => (1, 1, &Arg::None),
             _ => return None,
         };
         let weight @ Arg::Tensor(value) = &layer.args[position] else { return None };
@@ -85,31 +84,31 @@ impl<'a> Norm<'a> {
         }
 
         let ([gain, shift, mean, variance], one) = (self.vectors.first_chunk::<4>()?.clone(), Arg::Int(Size::ONE));
-        let mut call = |name: &str, args: Vec<Arg<Value>>| rewriter.call(name, args, &vector);
-        let spread = call("aten.add.Tensor", vec![variance, self.epsilon.clone(), one.clone()]);
-        let mut scale = call("aten.rsqrt.default", vec![spread]);
+        let mut call = |operator, args: Vec<Arg<Value>>| rewriter.call(operator, args, &vector);
+        let spread = call(Operator::AddTensor, vec![variance, self.epsilon.clone(), one.clone()]);
+        let mut scale = call(Operator::Rsqrt, vec![spread]);
         if gain != Arg::None {
-            scale = call("aten.mul.Tensor", vec![scale, gain]);
+            scale = call(Operator::MulTensor, vec![scale, gain]);
         }
         let centred = match bias {
-            Arg::None => call("aten.neg.default", vec![mean]),
-            bias => call("aten.sub.Tensor", vec![bias.clone(), mean, one.clone()]),
+            Arg::None => call(Operator::Neg, vec![mean]),
+            bias => call(Operator::SubTensor, vec![bias.clone(), mean, one.clone()]),
         };
-        let mut bias = call("aten.mul.Tensor", vec![centred, scale.clone()]);
+        let mut bias = call(Operator::MulTensor, vec![centred, scale.clone()]);
         if shift != Arg::None {
-            bias = call("aten.add.Tensor", vec![bias, shift, one.clone()]);
+            bias = call(Operator::AddTensor, vec![bias, shift, one.clone()]);
         }
         let mut along = vec![Size::ONE; sizes.len()];
         along[dim] = sizes[dim].clone();
         let scale = rewriter.push(Op::View(View::Reshape), vec![scale], TensorType::contiguous(dtype, device, along));
         let scaled = TensorType::contiguous(dtype, device, sizes);
-        let weight = rewriter.call("aten.mul.Tensor", vec![weight.clone(), Arg::Tensor(scale)], &scaled);
+        let weight = rewriter.call(Operator::MulTensor, vec![weight.clone(), Arg::Tensor(scale)], &scaled);
 
         if dim == 0 {
             let args = [&[layer.args[0].clone(), weight, bias], &layer.args[3..]].concat();
-            return rewriter.define(self.result, pure(name(layer)), args);
+            return rewriter.define(self.result, Aten::pure(layer.operator()?), args);
         }
         let left = layer.args[position - 1].clone();
-        rewriter.define(self.result, pure("aten.addmm.default"), vec![bias, left, weight, one.clone(), one])
+        rewriter.define(self.result, Aten::pure(Operator::Addmm), vec![bias, left, weight, one.clone(), one])
     }
 }

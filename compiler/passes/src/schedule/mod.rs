@@ -5,9 +5,13 @@ mod lifetimes;
 mod reuse;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Aten, Effect, Graph, Op};
 use stoker_ir::loops::{Kernel, Stmt, visit_stmts};
-use stoker_ir::program::{Buffer, BufferId, Convolution, Convolved, Launch, MatMul, Place, Program, Step, Window};
+use stoker_ir::operators::Trait;
+use stoker_ir::program::{
+    Buffer, BufferId, Convolution, Convolved, Launch, MatMul, Place, Program, Raises, Step, Window,
+};
 use stoker_ir::{Device, Size};
 
 use crate::Options;
@@ -184,7 +188,7 @@ impl Scheduler<'_> {
     }
 
     fn copy(&mut self, target: Window, source: Id) {
-        let op = Aten { name: "aten.copy_.default".into(), mutated: vec![0], effect: Effect::Pure, binds: Vec::new() };
+        let op = Aten::in_place(Operator::CopyInPlace);
         let args = vec![Arg::Tensor(target), Arg::Tensor(self.window(source)), Arg::Bool(false)];
         self.program.steps.push(Step::Aten { op, args, results: Vec::new() });
     }
@@ -192,15 +196,18 @@ impl Scheduler<'_> {
     fn launch(&mut self, fused: Fused, graph: &Graph, kernels: &mut Kernels) {
         let mut seen = FxHashSet::default();
         let operator = |position: &usize| match &graph.nodes[*position].op {
-            Op::Aten(aten) => aten.name.split('.').nth(1),
+            Op::Aten(aten) => Some(aten.operator.base()),
             Op::Update(_) => Some("update"),
-            Op::View(_) | Op::Constant(_) | Op::Assert(_) => None,
+            Op::Attention(_) | Op::View(_) | Op::Constant(_) | Op::Assert(_) => None,
         };
         let names: Vec<&str> = fused.origins.iter().filter_map(operator).filter(|name| seen.insert(*name)).collect();
         debug_assert_eq!(fused.kernel.verify(), Ok(()), "{}", fused.kernel);
         let mut has_checks = false;
         visit_stmts(&fused.kernel.body, &mut |stmt| has_checks |= matches!(stmt, Stmt::Check(_)));
+        let mut operators = fused.origins.iter().filter_map(|origin| graph.nodes[*origin].operator());
+        let indexes = operators.any(|operator| operator.has(Trait::RaisesIndexError));
         let launch = Launch {
+            raises: if indexes { Raises::IndexError } else { Raises::RuntimeError },
             buffers: fused.buffers.into_iter().map(|(id, offset)| (self.buffer(id), offset)).collect(),
             kernel: kernels.number(fused.kernel),
             ints: fused.ints,

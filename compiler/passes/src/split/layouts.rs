@@ -1,9 +1,9 @@
 //! Saves what follows from a convolution in the channels-last order in which it is computed and will be read.
 
+use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Graph, Node, Op, Value};
 use stoker_ir::{DType, TensorType};
 
-use super::rewrite::pure;
 use super::usage::Usage;
 use crate::Options;
 use crate::decompose::{Class, channels_last};
@@ -15,7 +15,7 @@ pub fn images(usage: &Usage<'_>, options: &Options) -> Vec<bool> {
     for (node, class) in graph.forward_nodes().iter().zip(&usage.classes) {
         let from_images = node.operands().iter().any(|value| is_image[value.index()]);
         let keeps_order = from_images && matches!(class, Class::Elementwise(_) | Class::Fused);
-        let convolves = matches!(&node.op, Op::Aten(aten) if aten.name == "aten.convolution.default");
+        let convolves = node.calls(Operator::Convolution);
         if keeps_order || convolves && node.operands().iter().all(|value| graph.ty(*value).dtype == DType::F32) {
             let rank = node.operands().first().map(|value| graph.ty(*value).sizes.len()).filter(|rank| *rank > 2);
             for value in node.results.iter().flatten() {
@@ -30,7 +30,7 @@ pub fn images(usage: &Usage<'_>, options: &Options) -> Vec<bool> {
 /// Costs nothing: each user of a clone asks for the layout that it needs.
 pub fn clone(source: Value, result: Value) -> Node {
     Node {
-        op: Op::Aten(pure("aten.clone.default")),
+        op: Op::pure(Operator::CloneTensor),
         args: vec![Arg::Tensor(source), Arg::None],
         results: vec![Some(result)],
     }

@@ -4,11 +4,10 @@
 //! masks of a fused attention may not be, is saved too, at the place where that takes the fewest bytes.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use stoker_ir::graph::{Node, Value};
+use stoker_ir::graph::{Node, Op, Value};
 
 use super::saving::{Holding, SavedValues};
 use super::usage::{Usage, can_repeat};
-use crate::attention;
 
 pub struct Restorer<'g> {
     usage: &'g Usage<'g>,
@@ -28,7 +27,7 @@ impl<'g> Restorer<'g> {
     fn makers(&self, value: Value) -> impl Iterator<Item = &'g Node> {
         let current = self.usage[value].maker.map(|position| &self.usage.graph.nodes[position]);
         let all = current.into_iter().chain(self.retired.get(&value).copied());
-        all.filter(|node| can_repeat(node) && !attention::step::is_step(node))
+        all.filter(|node| can_repeat(node) && !matches!(node.op, Op::Attention(_)))
     }
 
     fn ways(&self, wanted: &[Value], is_free: impl Fn(Value) -> bool) -> FxHashMap<Value, Way<'g>> {

@@ -1,6 +1,7 @@
 //! Rewrites of the ATen graph that leave better things to save, or less memory to fill.
 
-use stoker_ir::graph::{Arg, Aten, Effect, Graph, Node, Op, Value, View};
+use stoker_ir::Operator;
+use stoker_ir::graph::{Arg, Aten, Graph, Node, Op, Value, View};
 use stoker_ir::{DType, Device, Size, TensorType};
 
 use crate::Options;
@@ -11,16 +12,8 @@ pub struct Rewriter {
     pub graph: Graph,
 }
 
-pub fn name(node: &Node) -> &str {
-    if let Op::Aten(aten) = &node.op { &aten.name } else { "" }
-}
-
 fn ints(sizes: &[Size]) -> Arg<Value> {
     Arg::List(sizes.iter().cloned().map(Arg::Int).collect())
-}
-
-pub fn pure(name: &str) -> Aten {
-    Aten { name: name.into(), mutated: Vec::new(), effect: Effect::Pure, binds: Vec::new() }
 }
 
 pub fn cast_arguments(value: Value, dtype: DType) -> Vec<Arg<Value>> {
@@ -32,15 +25,15 @@ pub fn for_saving(graph: &Graph, options: &Options) -> Graph {
     let mut rewriter = Rewriter { graph: Graph { nodes: Vec::new(), ..graph.clone() } };
     let mut moved_to = vec![0];
     // The traced code may have run the backward itself.
-    let is_differentiated = graph.backward.is_some()
-        || graph.nodes.iter().any(|node| name(node) == "aten._log_softmax_backward_data.default");
+    let is_differentiated =
+        graph.backward.is_some() || graph.nodes.iter().any(|node| node.calls(Operator::LogSoftmaxBackwardData));
     for node in &graph.nodes {
         let result = node.results.first().copied().flatten().filter(|value| options.fuses(graph.ty(*value)));
-        let replaced = result.and_then(|result| match name(node) {
-            "aten.bernoulli_.float" if !matches!(options.device, Device::Cuda(_)) => {
+        let replaced = result.and_then(|result| match node.operator()? {
+            Operator::BernoulliInPlaceFloat if !matches!(options.device, Device::Cuda(_)) => {
                 rewriter.mask_as_bools(node, result)
             }
-            "aten._log_softmax.default" if is_differentiated => rewriter.log_softmax_in_steps(node, result),
+            Operator::LogSoftmax if is_differentiated => rewriter.log_softmax_in_steps(node, result),
             _ => None,
         });
         if replaced.is_none() {
@@ -62,11 +55,11 @@ pub fn for_accumulating(graph: &Graph, options: &Options) -> Graph {
     let mut rewriter = Rewriter { graph: Graph { nodes: Vec::new(), ..graph.clone() } };
     for node in &graph.nodes {
         let rows = |value: Value| {
-            let is_rows = |maker: &&Node| name(maker) == "aten.embedding_dense_backward.default";
+            let is_rows = |maker: &&Node| maker.calls(Operator::EmbeddingDenseBackward);
             makers[value.index()].filter(is_rows).filter(|_| uses[value.index()] == 1 && options.fuses(graph.ty(value)))
         };
-        let replaced = match (name(node), &node.args[..], &node.results[..]) {
-            ("aten.add.Tensor", [Arg::Tensor(a), Arg::Tensor(b), Arg::Int(Size::Const(1))], [Some(sum)]) => {
+        let replaced = match (node.operator(), &node.args[..], &node.results[..]) {
+            (Some(Operator::AddTensor), [Arg::Tensor(a), Arg::Tensor(b), Arg::Int(Size::Const(1))], [Some(sum)]) => {
                 let either = rows(*b).map(|rows| (*a, rows)).or(rows(*a).map(|rows| (*b, rows)));
                 either.and_then(|(dense, rows)| rewriter.add_rows(dense, rows, *sum))
             }
@@ -86,12 +79,12 @@ impl Rewriter {
         value
     }
 
-    pub fn call(&mut self, name: &str, args: Vec<Arg<Value>>, ty: &TensorType) -> Arg<Value> {
-        Arg::Tensor(self.push(Op::Aten(pure(name)), args, ty.clone()))
+    pub fn call(&mut self, operator: Operator, args: Vec<Arg<Value>>, ty: &TensorType) -> Arg<Value> {
+        Arg::Tensor(self.push(Op::pure(operator), args, ty.clone()))
     }
 
     pub fn cast(&mut self, value: Value, ty: TensorType) -> Value {
-        self.push(Op::Aten(pure("aten._to_copy.default")), cast_arguments(value, ty.dtype), ty)
+        self.push(Op::pure(Operator::ToCopy), cast_arguments(value, ty.dtype), ty)
     }
 
     pub fn define(&mut self, result: Value, op: Aten, args: Vec<Arg<Value>>) -> Option<()> {
@@ -108,13 +101,10 @@ impl Rewriter {
         let bools = TensorType { dtype: DType::Bool, ..ty.clone() };
         let options = [Arg::DType(DType::Bool), Arg::None, Arg::Device(ty.device), Arg::None];
         let mut args = node.args.clone();
-        args[0] = self.call(
-            "aten.empty_strided.default",
-            [&[ints(&ty.sizes), ints(&ty.strides)], &options[..]].concat(),
-            &bools,
-        );
+        args[0] =
+            self.call(Operator::EmptyStrided, [&[ints(&ty.sizes), ints(&ty.strides)], &options[..]].concat(), &bools);
         let mask = self.push(node.op.clone(), args, bools);
-        self.define(result, pure("aten._to_copy.default"), cast_arguments(mask, ty.dtype))
+        self.define(result, Aten::pure(Operator::ToCopy), cast_arguments(mask, ty.dtype))
     }
 
     /// With two numbers for each row, the backward can get the result from the operand.
@@ -126,12 +116,12 @@ impl Rewriter {
         *sizes.get_mut(usize::try_from(position).ok()?)? = Size::ONE;
         let row = TensorType::contiguous(whole.dtype, whole.device, sizes);
         let (dims, keep, one) = (ints(&[Size::Const(*dim)]), Arg::Bool(true), Arg::Int(Size::ONE));
-        let peak = self.call("aten.amax.default", vec![x.clone(), dims.clone(), keep.clone()], &row);
-        let shifted = self.call("aten.sub.Tensor", vec![x.clone(), peak, one.clone()], &whole);
-        let grown = self.call("aten.exp.default", vec![shifted.clone()], &whole);
-        let total = self.call("aten.sum.dim_IntList", vec![grown, dims, keep, Arg::None], &row);
-        let log = self.call("aten.log.default", vec![total], &row);
-        self.define(result, pure("aten.sub.Tensor"), vec![shifted, log, one])
+        let peak = self.call(Operator::Amax, vec![x.clone(), dims.clone(), keep.clone()], &row);
+        let shifted = self.call(Operator::SubTensor, vec![x.clone(), peak, one.clone()], &whole);
+        let grown = self.call(Operator::Exp, vec![shifted.clone()], &whole);
+        let total = self.call(Operator::SumDims, vec![grown, dims, keep, Arg::None], &row);
+        let log = self.call(Operator::Log, vec![total], &row);
+        self.define(result, Aten::pure(Operator::SubTensor), vec![shifted, log, one])
     }
 
     /// Adds an embedding's few rows straight to the table's other gradient, as tied weights have one.
@@ -153,6 +143,6 @@ impl Rewriter {
         let (indices, grad) =
             (flat(*indices, vec![count.clone()]), flat(*grad, vec![count, table.sizes.get(1)?.clone()]));
         let args = vec![Arg::Tensor(dense), Arg::Int(Size::ZERO), indices, grad, Arg::Int(Size::ONE)];
-        self.define(sum, Aten { mutated: vec![0], ..pure("aten.index_add_.default") }, args)
+        self.define(sum, Aten::in_place(Operator::IndexAddInPlace), args)
     }
 }

@@ -7,12 +7,12 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::Operator;
 use stoker_ir::graph::{Base, Graph, Value, Write};
 use stoker_ir::history::Part;
 use stoker_ir::program::Saved;
 
 use super::flow::{Network, UNCUTTABLE};
-use super::rewrite::name;
 use super::usage::{Usage, can_repeat};
 use crate::decompose::Class;
 
@@ -107,7 +107,7 @@ impl Reads {
         reads.all.extend(gradients.filter(|value| usage[**value].in_forward));
         for &position in own.iter().flat_map(|nodes| nodes.iter().rev()) {
             let node = &usage.graph.nodes[position];
-            let is_compared = name(node) == "aten.eq.Tensor"
+            let is_compared = node.calls(Operator::EqTensor)
                 || node.results.iter().flatten().any(|result| reads.compared.contains(result));
             for operand in node.operands() {
                 reads.all.extend(usage[operand].in_forward.then_some(operand));

@@ -5,8 +5,10 @@
 //! - All else is written after the commit. Elementwise updates are computed only then, straight into the input.
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::Operator;
 use stoker_ir::Size;
 use stoker_ir::graph::{Arg, Aten, Effect, Graph, Node, Op, Value, Write};
+use stoker_ir::operators::Trait;
 
 use super::{Operands, Translator, apply, root, traced_position};
 use crate::facts::Facts;
@@ -35,7 +37,7 @@ pub fn early_writes(graph: &Graph, results: &[Value], facts: &Facts) -> FxHashSe
     for (position, node) in graph.nodes.iter().enumerate().rev() {
         let ignores_first = match &node.op {
             Op::View(_) => !node.results.iter().flatten().any(|view| read.contains(view)),
-            Op::Aten(aten) if matches!(aten.name.split('.').nth(1), Some("copy" | "fill" | "zero")) => true,
+            Op::Aten(aten) if aten.operator.has(Trait::Overwrites) => true,
             _ => writers.contains(&position),
         };
         read.extend(node.operands().into_iter().skip(usize::from(ignores_first)));
@@ -62,22 +64,23 @@ impl<'b> Translator<'b> {
     pub(super) fn write_early(&self, node: &Node) -> Tensor<'b> {
         let operands = node.operands();
         let (input, ty) = (self.tensor(operands[0]), self.graph.ty(operands[0]));
-        let (name, args) = match &node.op {
+        let (operator, args) = match &node.op {
             Op::Aten(aten) => {
-                let (packet, overload) = aten.name.rsplit_once('.').expect("a name ends in its overload");
                 let args = node.args.iter().map(|arg| arg.map_tensors(&mut |value| self.as_traced(*value).id));
-                (format!("{packet}_.{overload}"), args.collect())
+                (aten.operator.in_place(), args.collect())
             }
             Op::Update(path) => {
                 let target = path.iter().fold(input, |target, (view, ty)| apply(target, view, ty));
                 let (at, source) = (target.position(), self.in_memory(operands[1]));
                 let at = at.unwrap_or_else(|| traced_position(input, path));
                 let target = self.builder.window(at, source.dtype(), source.sizes());
-                ("aten.copy_.default".into(), vec![Arg::Tensor(target.id), Arg::Tensor(source.id), Arg::Bool(false)])
+                (Operator::CopyInPlace, vec![Arg::Tensor(target.id), Arg::Tensor(source.id), Arg::Bool(false)])
             }
-            Op::View(_) | Op::Constant(_) | Op::Assert(_) => unreachable!("these replace no elements"),
+            Op::Attention(_) | Op::View(_) | Op::Constant(_) | Op::Assert(_) => {
+                unreachable!("these replace no elements")
+            }
         };
-        let op = Aten { name, mutated: vec![0], effect: Effect::Checks, binds: Vec::new() };
+        let op = Aten { effect: Effect::Checks, ..Aten::in_place(operator) };
         let call = self.builder.action(Kind::Call(Box::new(Call { op, args, results: Vec::new() })));
         self.builder.keep(call);
         self.builder.memory(Kind::Reuse { memory: root(input), after: Some(call) }, ty)

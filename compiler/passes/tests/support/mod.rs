@@ -65,8 +65,8 @@ fn op(text: &str) -> Op {
     let effects = [("random ", Effect::Random), ("checks ", Effect::Checks), ("opaque ", Effect::Opaque)];
     let effect = effects.iter().find(|(word, _)| text.starts_with(word)).map_or(Effect::Pure, |found| found.1);
     let mutated = if text.contains("writes[0] ") { vec![0] } else { Vec::new() };
-    let name = text.rsplit(' ').next().expect("a name").into();
-    view(text).map_or(Op::Aten(Aten { name, mutated, effect, binds: Vec::new() }), Op::View)
+    let operator = stoker_ir::Operator::named(text.rsplit(' ').next().expect("a name"));
+    view(text).map_or(Op::Aten(Aten { operator, mutated, effect, binds: Vec::new() }), Op::View)
 }
 
 #[derive(Default)]

@@ -5,6 +5,7 @@ mod products;
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyFloat, PyList, PyTuple};
+use stoker_ir::Operator;
 use stoker_ir::{Cond, DType, Size};
 
 use crate::arguments::{Operand, category, generator_position, requires_grad};
@@ -161,7 +162,7 @@ impl<'py> Invocation<'_, 'py> {
     fn masked_select(&self, object: &Obj<'py>, input: &Operand) -> Result<Option<Obj<'py>>, Failure> {
         let mask = self.tensor(1, "mask").filter(|(_, mask)| mask.ty.dtype == DType::Bool);
         let Some((mask, _)) = mask.filter(|_| input.ty.numel().as_const().is_none()) else { return Ok(None) };
-        let broadcast = self.this.get().torch.operator(object.py(), "aten.broadcast_tensors.default")?;
+        let broadcast = self.this.get().torch.operator(object.py(), Operator::BroadcastTensors)?;
         Session::record(self.this, || {
             let both = broadcast.call1((vec![object, &mask],))?;
             both.get_item(0)?.get_item(both.get_item(1)?).map(Some)

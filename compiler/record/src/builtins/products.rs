@@ -1,6 +1,7 @@
 //! Batched products for the older releases of torch, whose `matmul` would fix every size of its operands.
 
 use pyo3::prelude::*;
+use stoker_ir::Operator;
 use stoker_ir::Size;
 
 use super::Invocation;
@@ -36,7 +37,7 @@ impl<'py> Invocation<'_, 'py> {
             parts.concat().into_iter().map(|size| to_python(py, &session.symbols, &Number::Int(size))).collect()
         };
         let count = |sizes: &[Size]| [sizes.iter().fold(Size::ONE, |count, size| count * size)];
-        let unfold = session.torch.operator(py, "aten._unsafe_view.default")?;
+        let unfold = session.torch.operator(py, Operator::UnsafeView)?;
 
         if right.len() <= 2 {
             let (rows, inner) = left.split_at(left.len() - 1);

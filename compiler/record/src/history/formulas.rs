@@ -4,7 +4,9 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::FxHashMap;
+use stoker_ir::Operator;
 use stoker_ir::TensorType;
+use stoker_ir::graph::Op;
 use stoker_ir::graph::{Arg, Value};
 use stoker_ir::history::Formula;
 
@@ -13,7 +15,6 @@ use super::origins::Maker;
 use crate::arguments::Operand;
 use crate::numbers::{Number, to_python};
 use crate::session::Session;
-use crate::tape::pure;
 use crate::{Failure, Obj, layout, unsupported};
 
 pub struct Writer<'a, 'py> {
@@ -116,7 +117,7 @@ impl<'py> Writer<'_, 'py> {
         let mut value = tape.read_tensor(id);
         if !layout::is_dense(&session.symbols, &ty) {
             ty = layout::like(&session.symbols, &ty);
-            value = tape.emit_one(pure("aten.clone.default"), vec![Arg::Tensor(value), Arg::None], ty.clone());
+            value = tape.emit_one(Op::pure(Operator::CloneTensor), vec![Arg::Tensor(value), Arg::None], ty.clone());
         }
         self.layouts.entry(edge).or_insert(ty);
         Ok(value)

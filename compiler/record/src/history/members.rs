@@ -53,14 +53,14 @@ pub fn describe(
     let returns = origin.returns.iter().map(|arg| arg.map_tensors(&mut slot)).collect();
     let callee = match origin.maker {
         Maker::Function(object) => Callee::Function(object),
-        Maker::Operator(operator) if operator.is_view() && !is_in_place => Callee::View(operator.name.clone()),
+        Maker::Operator(operator) if operator.is_view() && !is_in_place => Callee::View(operator.id),
         Maker::Operator(operator) if is_in_place => {
-            Callee::InPlace { name: operator.name.clone(), within, restrides: operator.is_view() }
+            Callee::InPlace { operator: operator.id, within, restrides: operator.is_view() }
         }
         Maker::Operator(operator) => {
             let parameters = operator.parameters.iter().enumerate();
             let mutated = parameters.filter(|(_, parameter)| parameter.written).map(|(position, _)| position);
-            Callee::Operator { name: operator.name.clone(), mutated: mutated.collect() }
+            Callee::Operator { operator: operator.id, mutated: mutated.collect() }
         }
     };
     Ok(Member { callee, args, returns, holds: node.holds, watches })

@@ -11,6 +11,7 @@ mod partition;
 
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::Operator;
 use stoker_ir::graph::Base;
 use stoker_ir::history::{Backward, Edge, Kind, Outlet, Part, Source};
 
@@ -112,7 +113,7 @@ fn sketch(session: &Session, py: Python<'_>, nodes: &[Node<'_>]) -> Vec<Sketch> 
             }
         }
         (sketch.only_adapts, sketch.fills) = match origin.maker {
-            Maker::Operator(operator) => (operator.is_view() || operator.base == "_to_copy", operator.is_view()),
+            Maker::Operator(operator) => (operator.is_view() || operator.id == Operator::ToCopy, operator.is_view()),
             Maker::Function(_) => (false, true),
         };
         Sketch { checkpoint: origin.checkpoint, is_root: node.is_spent, fills: sketch.fills || node.is_spent, ..sketch }

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::origins::{self, Maker, Origin, Use, uses};
-use crate::operator::Kind;
+use crate::schema::Kind;
 use crate::session::Session;
 use crate::{Failure, Obj, TensorId, unsupported};
 

@@ -10,7 +10,7 @@ use stoker_ir::graph::Arg;
 
 use crate::arguments::{Operand, operands, plain_argument};
 use crate::numbers::{Number, from_python};
-use crate::operator::{Kind, Operator};
+use crate::schema::{Kind, Schema};
 use crate::session::Session;
 use crate::tape::WindowId;
 use crate::{Failure, Obj, TensorId};
@@ -27,7 +27,7 @@ pub struct Use {
 
 #[derive(Clone, Copy)]
 pub enum Maker {
-    Operator(&'static Operator),
+    Operator(&'static Schema),
     /// An `autograd.Function`, by the position of its description among the graph's objects.
     Function(u32),
 }
@@ -86,7 +86,7 @@ impl Origin {
     ) -> PyResult<Option<Origin>> {
         let is_tracked = |operand: &Operand| session.is_tracked(&session.tape().object(py, operand.id));
         // Autograd detaches what it saves, and gives the copy an old node when it unpacks it.
-        let detaches = matches!(maker, Maker::Operator(operator) if operator.base.starts_with("detach"));
+        let detaches = matches!(maker, Maker::Operator(operator) if operator.detaches());
         if detaches || !session.torch.grad_enabled() || !operands(args).into_iter().any(is_tracked) {
             return Ok(None);
         }

@@ -138,7 +138,7 @@ impl Substitute for View {
 impl Substitute for Op {
     fn replace(&mut self, known: &Replacements) {
         match self {
-            Op::Aten(_) | Op::Constant(_) => {}
+            Op::Aten(_) | Op::Attention(_) | Op::Constant(_) => {}
             Op::View(view) => view.replace(known),
             Op::Update(chain) => {
                 for (view, ty) in chain {

@@ -3,6 +3,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
+use stoker_ir::Operator;
 use stoker_torch::TensorRef;
 
 use super::Recorder;
@@ -223,7 +224,7 @@ impl Recorder {
         for size in ty.sizes.iter().chain(&ty.strides).chain([&offset]) {
             self.symbols().fix(size).ok_or_else(Failure::needs_value)?;
         }
-        let alias = this.get().torch.operator(py, "aten.alias.default")?;
+        let alias = this.get().torch.operator(py, Operator::Alias)?;
         let alias = Session::record(this, || alias.call1((object,)))?;
         swaps.push((alias.clone(), object.clone()));
         Ok(alias)

@@ -6,6 +6,8 @@
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use rustc_hash::FxHashMap;
+use stoker_ir::Operator;
+use stoker_ir::graph::Op;
 use stoker_ir::graph::{Arg, Node, Value};
 
 use super::Recorder;
@@ -14,7 +16,6 @@ use crate::history::origins::{self, Maker, Origin};
 use crate::nested::{Swaps, swapped_back};
 use crate::numbers::from_python;
 use crate::session::Session;
-use crate::tape::pure;
 use crate::{Failure, Obj, TensorId, layout, unsupported};
 
 /// One call of a Function, once its forward has been recorded. What is no tensor is `None`.
@@ -48,17 +49,14 @@ impl Template {
             let Some(tangent) = *tangent else { continue };
             let ty = tape.draft().graph.ty(tangent).clone();
             let (operator, args) = match tape.find(arrived) {
-                Some(id) => ("aten.clone.default", vec![Arg::Tensor(tape.read_tensor(id)), Arg::None]),
+                Some(id) => (Operator::CloneTensor, vec![Arg::Tensor(tape.read_tensor(id)), Arg::None]),
                 None if self.fills => {
                     let sizes = Arg::List(ty.sizes.iter().cloned().map(Arg::Int).collect());
-                    (
-                        "aten.zeros.default",
-                        vec![sizes, Arg::DType(ty.dtype), Arg::None, Arg::Device(ty.device), Arg::None],
-                    )
+                    (Operator::Zeros, vec![sizes, Arg::DType(ty.dtype), Arg::None, Arg::Device(ty.device), Arg::None])
                 }
                 None => return unsupported("an autograd.Function that is given no gradient"),
             };
-            renamed.insert(tangent, tape.emit_one(pure(operator), args, ty));
+            renamed.insert(tangent, tape.emit_one(Op::pure(operator), args, ty));
         }
         for node in &self.nodes {
             let args = node.args.iter().map(|arg| arg.map_tensors(&mut |value| *renamed.get(value).unwrap_or(value)));

@@ -1,17 +1,20 @@
 //! A call's arguments, as rules read them. Each reader gives `None` for an argument of another kind.
 
+use stoker_ir::Operator;
 use stoker_ir::graph::Arg;
+use stoker_ir::operators::parameters::{MEMORY_FORMAT, OUTPUT_MASK};
+use stoker_ir::operators::{Parameter, Trait};
 use stoker_ir::{Cond, DType, Device, Size, TensorType};
 
 use super::{Types, require};
 use crate::arguments::{Operand, operands};
 use crate::layout::{self, Format};
 use crate::numbers::{Symbols, eq, ge};
-use crate::operator::{Operator, Returned};
+use crate::schema::{Returned, Schema};
 use crate::session::Session;
 
 pub struct Call<'a> {
-    pub operator: &'a Operator,
+    pub operator: &'a Schema,
     pub args: &'a [Arg<Operand>],
     pub symbols: &'a Symbols,
     pub default_dtype: DType,
@@ -19,21 +22,25 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    pub fn new(session: &'a Session, operator: &'a Operator, args: &'a [Arg<Operand>]) -> Call<'a> {
+    pub fn new(session: &'a Session, operator: &'a Schema, args: &'a [Arg<Operand>]) -> Call<'a> {
         let (default_dtype, grad_enabled) = (session.default_dtype, session.torch.grad_enabled());
         Call { operator, args, symbols: &session.symbols, default_dtype, grad_enabled }
     }
 
+    pub fn is(&self, operators: &[Operator]) -> bool {
+        operators.contains(&self.operator.id)
+    }
+
     /// `Arg::None` if the operator has no such parameter.
-    pub fn arg(&self, name: &str) -> &'a Arg<Operand> {
+    pub fn arg(&self, name: Parameter) -> &'a Arg<Operand> {
         self.operator.position(name).map_or(&Arg::None, |position| &self.args[position])
     }
 
-    pub fn has(&self, name: &str) -> bool {
+    pub fn has(&self, name: Parameter) -> bool {
         *self.arg(name) != Arg::None
     }
 
-    pub fn tensor(&self, name: &str) -> Option<&'a TensorType> {
+    pub fn tensor(&self, name: Parameter) -> Option<&'a TensorType> {
         match self.arg(name) {
             Arg::Tensor(operand) => Some(&operand.ty),
             _ => None,
@@ -49,51 +56,51 @@ impl<'a> Call<'a> {
         operands(self.args).into_iter().map(|operand| &operand.ty).collect()
     }
 
-    pub fn list(&self, name: &str) -> Option<&'a [Arg<Operand>]> {
+    pub fn list(&self, name: Parameter) -> Option<&'a [Arg<Operand>]> {
         match self.arg(name) {
             Arg::List(items) => Some(items),
             _ => None,
         }
     }
 
-    pub fn size(&self, name: &str) -> Option<Size> {
+    pub fn size(&self, name: Parameter) -> Option<Size> {
         size_of(self.arg(name))
     }
 
     /// A list of ints, or one by itself.
-    pub fn sizes(&self, name: &str) -> Option<Vec<Size>> {
+    pub fn sizes(&self, name: Parameter) -> Option<Vec<Size>> {
         self.list(name).unwrap_or(std::slice::from_ref(self.arg(name))).iter().map(size_of).collect()
     }
 
     /// Sizes for a new tensor, so none is negative.
-    pub fn lengths(&self, name: &str) -> Option<Vec<Size>> {
+    pub fn lengths(&self, name: Parameter) -> Option<Vec<Size>> {
         self.sizes(name)?.into_iter().map(|size| self.expect(ge(&size, 0)).map(|()| size)).collect()
     }
 
     /// Specialises it.
-    pub fn int(&self, name: &str) -> Option<i64> {
+    pub fn int(&self, name: Parameter) -> Option<i64> {
         self.symbols.fix(&self.size(name)?)
     }
 
-    pub fn ints(&self, name: &str) -> Option<Vec<i64>> {
+    pub fn ints(&self, name: Parameter) -> Option<Vec<i64>> {
         self.sizes(name)?.iter().map(|size| self.symbols.fix(size)).collect()
     }
 
-    pub fn flag(&self, name: &str) -> bool {
+    pub fn flag(&self, name: Parameter) -> bool {
         *self.arg(name) == Arg::Bool(true)
     }
 
     /// Whether a backward is asked for its result at this position.
     pub fn wants(&self, position: usize) -> bool {
-        self.list("output_mask").and_then(|mask| mask.get(position)) == Some(&Arg::Bool(true))
+        self.list(OUTPUT_MASK).and_then(|mask| mask.get(position)) == Some(&Arg::Bool(true))
     }
 
-    pub fn dim(&self, name: &str, rank: usize) -> Option<usize> {
+    pub fn dim(&self, name: Parameter, rank: usize) -> Option<usize> {
         wrap_dim(self.int(name)?, rank)
     }
 
     /// Distinct dims. A tensor with none takes 0 and -1.
-    pub fn dims(&self, name: &str, rank: usize) -> Option<Vec<usize>> {
+    pub fn dims(&self, name: Parameter, rank: usize) -> Option<Vec<usize>> {
         let dims = self.ints(name)?.into_iter().map(|dim| wrap_dim(dim, rank.max(1))).collect::<Option<Vec<_>>>()?;
         require((1..dims.len()).all(|count| !dims[..count].contains(&dims[count])))?;
         Some(dims)
@@ -143,7 +150,7 @@ impl<'a> Call<'a> {
     pub fn devices_agree(&self) -> bool {
         let device = self.device();
         let agrees = |ty: &&TensorType| ty.device == device || ty.device == Device::Cpu && ty.sizes.is_empty();
-        matches!(self.operator.base.as_str(), "copy" | "index" | "index_put") || self.tensors().iter().all(agrees)
+        self.operator.id.has(Trait::MixesDevices) || self.tensors().iter().all(agrees)
     }
 
     /// All tensors have one floating dtype.
@@ -171,7 +178,7 @@ impl<'a> Call<'a> {
 
     /// `model` in the call's `memory_format`, which by default preserves its layout.
     pub fn in_asked_format(&self, model: &TensorType) -> Option<TensorType> {
-        let format = match (self.arg("memory_format"), model.sizes.len()) {
+        let format = match (self.arg(MEMORY_FORMAT), model.sizes.len()) {
             (Arg::None, _) => return Some(self.like(model)),
             (Arg::Named(name), rank) => match (name.as_str(), rank) {
                 ("preserve_format", _) => return Some(self.like(model)),

@@ -1,6 +1,9 @@
 //! Operators that make a tensor from sizes and options.
 
+use stoker_ir::Operator;
 use stoker_ir::graph::Arg;
+use stoker_ir::operators::parameters::*;
+use stoker_ir::operators::{Parameter, Shape, Trait};
 use stoker_ir::{Bindings, Compare, Cond, DType, Device, Real, Size, TensorType};
 
 use super::Dtypes::Ruled;
@@ -10,60 +13,56 @@ use crate::layout;
 use crate::numbers::{ge, le, lt};
 
 pub const RULES: Table = &[
-    (
-        "empty zeros ones full new_empty new_zeros new_ones new_full rand randn randint normal.float_float",
-        Ruled,
-        |call| {
-            let ty = made(call, call.lengths("size")?)?;
-            require(*call.arg("memory_format") != Arg::Named("preserve_format".into()))?;
-            one(call.in_asked_format(&ty)?)
-        },
-    ),
-    ("empty_strided new_empty_strided", Ruled, |call| {
-        let (sizes, strides) = (call.lengths("size")?, call.lengths("stride")?);
+    (Shape::Sized, Ruled, |call| {
+        let ty = made(call, call.lengths(SIZE)?)?;
+        require(*call.arg(MEMORY_FORMAT) != Arg::Named("preserve_format".into()))?;
+        one(call.in_asked_format(&ty)?)
+    }),
+    (Shape::Strided, Ruled, |call| {
+        let (sizes, strides) = (call.lengths(SIZE)?, call.lengths(STRIDE)?);
         require(sizes.len() == strides.len())?;
         one(TensorType { strides, ..made(call, sizes)? })
     }),
-    ("empty_like zeros_like ones_like full_like rand_like randn_like randint_like _to_copy", Ruled, |call| {
-        let model = call.tensor("self")?;
+    (Shape::SizedLike, Ruled, |call| {
+        let model = call.tensor(SELF)?;
         let TensorType { dtype, device, .. } = made(call, Vec::new())?;
-        require(call.operator.base != "_to_copy" || model.device != Device::Meta || device == Device::Meta)?;
+        require(call.operator.id != Operator::ToCopy || model.device != Device::Meta || device == Device::Meta)?;
         one(TensorType { dtype, device, ..call.in_asked_format(model)? })
     }),
-    ("scalar_tensor", Ruled, |call| one(made(call, Vec::new())?)),
-    ("randperm", Ruled, |call| {
-        one(made(call, call.lengths("n")?)
+    (Shape::ScalarTensor, Ruled, |call| one(made(call, Vec::new())?)),
+    (Shape::Randperm, Ruled, |call| {
+        one(made(call, call.lengths(N)?)
             .filter(|ty| matches!(ty.dtype, DType::I32 | DType::I64 | DType::F32 | DType::F64))?)
     }),
-    ("linspace.default", Ruled, |call| one(made(call, call.lengths("steps")?).filter(|ty| ty.dtype.is_float())?)),
-    ("eye", Ruled, |call| {
-        let columns = call.lengths(if call.has("m") { "m" } else { "n" })?;
-        one(made(call, [call.lengths("n")?, columns].concat())?)
+    (Shape::Linspace, Ruled, |call| one(made(call, call.lengths(STEPS)?).filter(|ty| ty.dtype.is_float())?)),
+    (Shape::Eye, Ruled, |call| {
+        let columns = call.lengths(if call.has(M) { M } else { N })?;
+        one(made(call, [call.lengths(N)?, columns].concat())?)
     }),
-    ("arange", Ruled, arange),
+    (Shape::Arange, Ruled, arange),
 ];
 
 /// A contiguous tensor with the call's dtype and device.
 fn made(call: &Call<'_>, sizes: Vec<Size>) -> Option<TensorType> {
-    let (model, base) = (call.tensor("self"), call.operator.base.as_str());
-    let value = if base == "scalar_tensor" { call.arg("s") } else { call.arg("fill_value") };
-    let dtype = match (call.arg("dtype"), model, value) {
+    let (model, id) = (call.tensor(SELF), call.operator.id);
+    let value = if id == Operator::ScalarTensor { call.arg(S) } else { call.arg(FILL_VALUE) };
+    let dtype = match (call.arg(DTYPE), model, value) {
         (Arg::DType(dtype), ..) => *dtype,
         (_, Some(model), _) => model.dtype,
-        (_, _, Arg::Bool(_)) if base == "full" => DType::Bool,
-        (_, _, Arg::Int(_)) if base == "full" => DType::I64,
-        _ if matches!(base, "randint" | "randperm") => return None,
+        (_, _, Arg::Bool(_)) if id == Operator::Full => DType::Bool,
+        (_, _, Arg::Int(_)) if id == Operator::Full => DType::I64,
+        _ if id.has(Trait::DrawsInts) => return None,
         _ => call.default_dtype,
     };
-    let device = match call.arg("device") {
+    let device = match call.arg(DEVICE) {
         Arg::Device(device) => *device,
         _ => model.map_or(Device::Cpu, |model| model.device),
     };
     require(dtype.fits_kernels() || !call.operator.is_random || dtype.is_complex())?;
-    require(!matches!(base, "rand" | "randn" | "rand_like" | "randn_like" | "normal") || category(dtype) >= 2)?;
-    require(!matches!(call.arg("start"), Arg::Complex(..)) && !matches!(call.arg("end"), Arg::Complex(..)))?;
-    if let Some(high) = call.size("high") {
-        call.expect(lt(call.size("low").unwrap_or(Size::ZERO), high))?;
+    require(!id.has(Trait::DrawsFloats) || category(dtype) >= 2)?;
+    require(!matches!(call.arg(START), Arg::Complex(..)) && !matches!(call.arg(END), Arg::Complex(..)))?;
+    if let Some(high) = call.size(HIGH) {
+        call.expect(lt(call.size(LOW).unwrap_or(Size::ZERO), high))?;
     }
     fits(call, value, dtype)?;
     Some(TensorType::contiguous(dtype, device, sizes))
@@ -71,8 +70,8 @@ fn made(call: &Call<'_>, sizes: Vec<Size>) -> Option<TensorType> {
 
 /// A sample shows what eager does with the traced value only, so a number that changes must be kept in range.
 pub fn changing_fill_fits(call: &Call<'_>) -> Option<()> {
-    let fills = matches!(call.operator.base.as_str(), "fill" | "masked_fill" | "index_fill" | "scatter");
-    match call.arg("value") {
+    let fills = call.operator.id.has(Trait::Fills);
+    match call.arg(VALUE) {
         Arg::Int(Size::Const(_)) | Arg::Real(Real::Const(_)) => Some(()),
         value @ (Arg::Int(_) | Arg::Real(_)) if fills => fits(call, value, call.first()?.dtype),
         _ => Some(()),
@@ -113,7 +112,7 @@ pub fn fits(call: &Call<'_>, value: &Arg<Operand>, dtype: DType) -> Option<()> {
 }
 
 fn arange(call: &Call<'_>) -> Option<Types> {
-    let whole = |name: &str, default: i64| match call.arg(name) {
+    let whole = |name: Parameter, default: i64| match call.arg(name) {
         Arg::None => Some(Size::Const(default)),
         Arg::Int(size) => Some(size.clone()),
         Arg::Real(Real::Const(value)) if value.get().fract() == 0.0 && value.get().abs() < 1e9 => {
@@ -122,13 +121,13 @@ fn arange(call: &Call<'_>) -> Option<Types> {
         Arg::Real(Real::FromInt(size)) => Some(size.clone()),
         _ => None,
     };
-    let (start, end, step) = (whole("start", 0)?, whole("end", 0)?, call.symbols.fix(&whole("step", 1)?)?);
+    let (start, end, step) = (whole(START, 0)?, whole(END, 0)?, call.symbols.fix(&whole(STEP, 1)?)?);
     let distance = (end - start) * step.signum();
     require(step != 0)?;
     call.expect(ge(&distance, 0))?;
     let ty = made(call, vec![distance.ceil_div(&step.checked_abs()?.into())])?;
-    let all_ints = ["start", "end", "step"].iter().all(|name| !matches!(call.arg(name), Arg::Real(_)));
-    let dtype = if all_ints && !call.has("dtype") { DType::I64 } else { ty.dtype };
+    let all_ints = [START, END, STEP].iter().all(|name| !matches!(call.arg(*name), Arg::Real(_)));
+    let dtype = if all_ints && !call.has(DTYPE) { DType::I64 } else { ty.dtype };
     require(dtype.fits_kernels() && dtype != DType::Bool)?;
     one(layout::contiguous(&TensorType { dtype, ..ty.clone() }, ty.sizes))
 }

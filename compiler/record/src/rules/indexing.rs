@@ -1,6 +1,8 @@
 //! Operators that pick or place elements by index or by mask.
 
 use stoker_ir::graph::Arg;
+use stoker_ir::operators::Shape;
+use stoker_ir::operators::parameters::*;
 use stoker_ir::{DType, Size, TensorType};
 
 use super::Dtypes::{Ruled, Sampled};
@@ -10,50 +12,49 @@ use crate::layout;
 use crate::numbers::{eq, ge, le};
 
 pub const RULES: Table = &[
-    ("embedding", Ruled, |call| {
-        let (weight, indices) = (call.tensor("weight")?, call.tensor("indices").filter(|ty| is_index(ty))?);
+    (Shape::Embedding, Ruled, |call| {
+        let (weight, indices) = (call.tensor(WEIGHT)?, call.tensor(INDICES).filter(|ty| is_index(ty))?);
         let [_, width] = weight.sizes.as_slice() else { return None };
         one(layout::contiguous(weight, [indices.sizes.as_slice(), std::slice::from_ref(width)].concat()))
     }),
-    ("embedding_dense_backward", Ruled, |call| {
+    (Shape::EmbeddingBackward, Ruled, |call| {
         let gradient = call.first()?;
-        one(layout::contiguous(gradient, vec![call.size("num_weights")?, gradient.sizes.last()?.clone()]))
+        one(layout::contiguous(gradient, vec![call.size(NUM_WEIGHTS)?, gradient.sizes.last()?.clone()]))
     }),
-    ("index_select", Sampled, |call| call.each(layout::contiguous(call.first()?, along_index(call)?))),
-    ("index_add index_copy index_reduce", Sampled, |call| {
-        call.same(&call.tensor("source")?.sizes, &along_index(call)?)?;
+    (Shape::IndexSelect, Sampled, |call| call.each(layout::contiguous(call.first()?, along_index(call)?))),
+    (Shape::IndexUpdate, Sampled, |call| {
+        call.same(&call.tensor(SOURCE)?.sizes, &along_index(call)?)?;
         contiguous_first(call)
     }),
-    ("index_fill", Sampled, |call| call.each(call.like(call.first()?))),
-    ("take", Sampled, |call| call.each(layout::contiguous(call.first()?, call.tensor("index")?.sizes.clone()))),
-    ("gather", Sampled, |call| call.each(layout::contiguous(call.first()?, checked_index(call)?.sizes.clone()))),
-    ("scatter scatter_add scatter_reduce", Sampled, |call| checked_index(call).and_then(|_| contiguous_first(call))),
-    ("masked_scatter", Ruled, |call| {
-        let (tensor, mask) = (call.first()?, call.tensor("mask")?);
-        require(mask.dtype == DType::Bool && call.tensor("source")?.dtype == tensor.dtype)?;
+    (Shape::Take, Sampled, |call| call.each(layout::contiguous(call.first()?, call.tensor(INDEX)?.sizes.clone()))),
+    (Shape::Gather, Sampled, |call| call.each(layout::contiguous(call.first()?, checked_index(call)?.sizes.clone()))),
+    (Shape::Scatter, Sampled, |call| checked_index(call).and_then(|_| contiguous_first(call))),
+    (Shape::MaskedScatter, Ruled, |call| {
+        let (tensor, mask) = (call.first()?, call.tensor(MASK)?);
+        require(mask.dtype == DType::Bool && call.tensor(SOURCE)?.dtype == tensor.dtype)?;
         one(layout::contiguous(tensor, call.broadcast(&tensor.sizes, &mask.sizes)?))
     }),
-    ("masked_scatter_backward", Ruled, |call| one(layout::contiguous(call.first()?, call.lengths("sizes")?))),
-    ("index.Tensor", Ruled, |call| one(indexed(call, None)?)),
-    ("index_put", Ruled, index_put),
-    ("nonzero", Ruled, |call| {
+    (Shape::MaskedScatterBackward, Ruled, |call| one(layout::contiguous(call.first()?, call.lengths(SIZES)?))),
+    (Shape::Index, Ruled, |call| one(indexed(call, None)?)),
+    (Shape::IndexPut, Ruled, index_put),
+    (Shape::Nonzero, Ruled, |call| {
         let tensor = call.first()?;
         let sizes = vec![late_size(call), Size::Const(tensor.sizes.len() as i64)];
         one(as_indices(layout::ordered(tensor, sizes, &[0, 1])))
     }),
-    ("masked_select", Ruled, |call| {
-        let (tensor, mask) = (call.first()?, call.tensor("mask").filter(|mask| mask.dtype == DType::Bool)?);
+    (Shape::MaskedSelect, Ruled, |call| {
+        let (tensor, mask) = (call.first()?, call.tensor(MASK).filter(|mask| mask.dtype == DType::Bool)?);
         call.broadcast(&tensor.sizes, &mask.sizes)?;
         one(layout::contiguous(tensor, vec![late_size(call)]))
     }),
-    ("_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive", Ruled, unique),
-    ("repeat_interleave.Tensor", Ruled, |call| {
+    (Shape::Unique, Ruled, unique),
+    (Shape::RepeatInterleave, Ruled, |call| {
         let repeats = call.first().filter(|ty| is_index(ty) && ty.sizes.len() == 1)?;
-        one(layout::contiguous(repeats, vec![call.size("output_size").unwrap_or_else(|| late_size(call))]))
+        one(layout::contiguous(repeats, vec![call.size(OUTPUT_SIZE).unwrap_or_else(|| late_size(call))]))
     }),
-    ("bincount", Sampled, |call| {
+    (Shape::Bincount, Sampled, |call| {
         let tensor = call.first()?;
-        call.tensor("weights").map_or(Some(()), |weights| call.same(&weights.sizes, &tensor.sizes))?;
+        call.tensor(WEIGHTS).map_or(Some(()), |weights| call.same(&weights.sizes, &tensor.sizes))?;
         one(layout::contiguous(tensor, vec![late_size(call)]))
     }),
 ];
@@ -73,7 +74,7 @@ fn late_size(call: &Call<'_>) -> Size {
 /// The sizes of `self`, with as many along `dim` as `index` has elements.
 fn along_index(call: &Call<'_>) -> Option<Vec<Size>> {
     let mut sizes = call.first()?.sizes.clone();
-    let (dim, count) = (call.dim("dim", sizes.len().max(1))?, call.tensor("index")?.numel());
+    let (dim, count) = (call.dim(DIM, sizes.len().max(1))?, call.tensor(INDEX)?.numel());
     match sizes.get_mut(dim) {
         Some(size) => *size = count,
         None => call.expect(eq(count, 1))?,
@@ -83,11 +84,11 @@ fn along_index(call: &Call<'_>) -> Option<Vec<Size>> {
 
 /// The index of a gather or a scatter, if it fits the other tensors.
 fn checked_index<'a>(call: &Call<'a>) -> Option<&'a TensorType> {
-    let (tensor, index) = (call.first()?, call.tensor("index")?);
-    let along = call.dim("dim", tensor.sizes.len())?;
+    let (tensor, index) = (call.first()?, call.tensor(INDEX)?);
+    let along = call.dim(DIM, tensor.sizes.len())?;
     require(call.tensors().iter().all(|ty| ty.sizes.len() == index.sizes.len()))?;
     for (dim, size) in index.sizes.iter().enumerate() {
-        let bounds = call.tensor("src").into_iter().chain((dim != along).then_some(tensor));
+        let bounds = call.tensor(SRC).into_iter().chain((dim != along).then_some(tensor));
         bounds.into_iter().try_for_each(|bound| call.expect(le(size, &bound.sizes[dim])))?;
     }
     Some(index)
@@ -97,7 +98,7 @@ fn checked_index<'a>(call: &Call<'a>) -> Option<&'a TensorType> {
 fn indexed(call: &Call<'_>, selected: Option<&Size>) -> Option<TensorType> {
     let tensor = call.first()?;
     let (mut dims, mut indices, mut has_mask, mut next) = (Vec::new(), Vec::new(), false, 0);
-    for index in call.list("indices")? {
+    for index in call.list(INDICES)? {
         let Arg::Tensor(index) = index else {
             next += 1;
             continue;
@@ -149,7 +150,7 @@ fn indexed(call: &Call<'_>, selected: Option<&Size>) -> Option<TensorType> {
 }
 
 fn index_put(call: &Call<'_>) -> Option<Types> {
-    let (tensor, values) = (call.first()?, call.tensor("values")?);
+    let (tensor, values) = (call.first()?, call.tensor(VALUES)?);
     require(values.dtype == tensor.dtype)?;
     // How many a mask selects is left for the call to check.
     let unknown = Size::Const(i64::from(i32::MAX));
@@ -165,7 +166,7 @@ fn index_put(call: &Call<'_>) -> Option<Types> {
 
 fn unique(call: &Call<'_>) -> Option<Types> {
     let tensor = call.first().filter(|ty| ty.dtype.fits_kernels())?;
-    let dim = if call.has("dim") { Some(call.dim("dim", tensor.sizes.len())?) } else { None };
+    let dim = if call.has(DIM) { Some(call.dim(DIM, tensor.sizes.len())?) } else { None };
     let count = late_size(call);
     let (values, inverse) = match dim {
         Some(dim) => {
@@ -183,8 +184,8 @@ fn unique(call: &Call<'_>) -> Option<Types> {
     };
     let mut types = vec![
         Some(values),
-        optional(dim.is_some() || call.flag("return_inverse"), inverse),
-        optional(dim.is_some() || call.flag("return_counts"), vec![count]),
+        optional(dim.is_some() || call.flag(RETURN_INVERSE), inverse),
+        optional(dim.is_some() || call.flag(RETURN_COUNTS), vec![count]),
     ];
     types.truncate(call.operator.returns.len());
     Some(types)

@@ -1,5 +1,8 @@
 //! Norms, losses and recurrent layers.
 
+use stoker_ir::Operator;
+use stoker_ir::operators::Shape;
+use stoker_ir::operators::parameters::*;
 use stoker_ir::{DType, Device, Size, TensorType};
 
 use super::Dtypes::{Ruled, Sampled};
@@ -8,59 +11,47 @@ use crate::layout::{self, Format};
 use crate::numbers::{eq, ge};
 
 pub const RULES: Table = &[
-    ("native_layer_norm", Ruled, layer_norm),
-    ("native_layer_norm_backward", Ruled, |call| {
-        let input = call.tensor("input")?;
+    (Shape::LayerNorm, Ruled, layer_norm),
+    (Shape::LayerNormBackward, Ruled, |call| {
+        let input = call.tensor(INPUT)?;
         let parameter = |name| call.tensor(name).map(|ty| layout::contiguous(ty, ty.sizes.clone()));
-        Some(masked(
-            call,
-            [Some(layout::contiguous(input, input.sizes.clone())), parameter("weight"), parameter("bias")],
-        ))
+        Some(masked(call, [Some(layout::contiguous(input, input.sizes.clone())), parameter(WEIGHT), parameter(BIAS)]))
     }),
-    ("native_group_norm", Ruled, group_norm),
-    ("native_batch_norm", Ruled, batch_norm),
-    ("native_group_norm_backward native_batch_norm_backward", Ruled, |call| {
-        let input = call.tensor("input")?;
-        let model = ["weight", "running_mean", "mean", "save_mean"].into_iter().find_map(|name| call.tensor(name))?;
+    (Shape::GroupNorm, Ruled, group_norm),
+    (Shape::BatchNorm, Ruled, batch_norm),
+    (Shape::ChannelNormBackward, Ruled, |call| {
+        let input = call.tensor(INPUT)?;
+        let model = [WEIGHT, RUNNING_MEAN, MEAN, SAVE_MEAN].into_iter().find_map(|name| call.tensor(name))?;
         let parameter = Some(layout::contiguous(model, vec![input.sizes.get(1)?.clone()]));
         Some(masked(call, [Some(call.in_format_of(input, input.sizes.clone())), parameter.clone(), parameter]))
     }),
-    ("mkldnn_rnn_layer", Ruled, lstm_layer),
-    ("mkldnn_rnn_layer_backward", Ruled, |call| {
+    (Shape::Lstm, Ruled, lstm_layer),
+    (Shape::LstmBackward, Ruled, |call| {
         let gradient = |sizes| call.first().map(|input| TensorType::contiguous(DType::F32, input.device, sizes));
         let of = |name| gradient(call.tensor(name)?.sizes.clone());
-        let bias = gradient(vec![call.size("hidden_size")? * 4]);
-        Some(vec![of("input"), of("weight1"), of("weight2"), bias.clone(), bias, of("hx_"), of("cx_tmp")])
+        let bias = gradient(vec![call.size(HIDDEN_SIZE)? * 4]);
+        Some(vec![of(INPUT), of(WEIGHT1), of(WEIGHT2), bias.clone(), bias, of(HX_), of(CX_TMP)])
     }),
-    ("_ctc_loss.Tensor", Ruled, |call| {
+    (Shape::CtcLoss, Ruled, |call| {
         let input = call.first().filter(|ty| matches!(ty.dtype, DType::F32 | DType::F64))?;
         let [steps, batch, _] = input.sizes.as_slice() else { return None };
         let paths = vec![batch.clone(), steps.clone(), call.symbols.new_late_size().into()];
         Some(vec![Some(layout::contiguous(input, vec![batch.clone()])), Some(layout::contiguous(input, paths))])
     }),
-    ("_ctc_loss_backward", Ruled, |call| {
-        call.tensor("log_probs").and_then(|ty| one(layout::contiguous(ty, ty.sizes.clone())))
+    (Shape::CtcLossBackward, Ruled, |call| {
+        call.tensor(LOG_PROBS).and_then(|ty| one(layout::contiguous(ty, ty.sizes.clone())))
     }),
-    ("nll_loss_forward nll_loss2d_forward", Ruled, nll_loss),
-    ("nll_loss_backward nll_loss2d_backward", Ruled, |call| {
-        call.tensor("self").and_then(|input| one(layout::contiguous(input, input.sizes.clone())))
+    (Shape::NllLoss, Ruled, nll_loss),
+    (Shape::ContiguousSelf, Ruled, |call| {
+        call.tensor(SELF).and_then(|input| one(layout::contiguous(input, input.sizes.clone())))
     }),
-    (
-        "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits",
-        Sampled,
-        loss,
-    ),
-    (
-        "mse_loss_backward smooth_l1_loss_backward huber_loss_backward soft_margin_loss_backward
-         binary_cross_entropy_backward",
-        Sampled,
-        |call| {
-            let input = call.tensor("self")?;
-            call.tensors().iter().try_for_each(|ty| call.broadcasts_to(&ty.sizes, &input.sizes))?;
-            let follows_input = call.operator.base.starts_with("soft") || call.operator.base.starts_with("binary");
-            call.each(if follows_input { call.like(input) } else { layout::contiguous(input, input.sizes.clone()) })
-        },
-    ),
+    (Shape::Loss, Sampled, loss),
+    (Shape::LossBackward, Sampled, |call| {
+        let input = call.tensor(SELF)?;
+        call.tensors().iter().try_for_each(|ty| call.broadcasts_to(&ty.sizes, &input.sizes))?;
+        let follows_input = call.is(&[Operator::SoftMarginLossBackward, Operator::BinaryCrossEntropyBackward]);
+        call.each(if follows_input { call.like(input) } else { layout::contiguous(input, input.sizes.clone()) })
+    }),
 ];
 
 /// The gradients that a backward is asked for.
@@ -88,7 +79,7 @@ fn statistics(call: &Call<'_>, parameter_sizes: &[Size], sizes: Vec<Size>) -> Op
 }
 
 fn layer_norm(call: &Call<'_>) -> Option<Types> {
-    let (input, inner) = (call.first()?, call.sizes("normalized_shape").filter(|sizes| !sizes.is_empty())?);
+    let (input, inner) = (call.first()?, call.sizes(NORMALIZED_SHAPE).filter(|sizes| !sizes.is_empty())?);
     let (outer, own_inner) = input.sizes.split_at(input.sizes.len().checked_sub(inner.len())?);
     call.same(own_inner, &inner)?;
     let statistics = Some(statistics(call, &inner, [outer, &vec![Size::ONE; inner.len()]].concat())?);
@@ -96,19 +87,19 @@ fn layer_norm(call: &Call<'_>) -> Option<Types> {
 }
 
 fn group_norm(call: &Call<'_>) -> Option<Types> {
-    let (input, batch, channels, groups) = (call.first()?, call.size("N")?, call.size("C")?, call.int("group")?);
+    let (input, batch, channels, groups) = (call.first()?, call.size(N)?, call.size(C)?, call.int(GROUP)?);
     require(groups > 0)?;
     call.expect(eq(channels.modulo(&groups.into()), 0))?;
-    call.expect(eq(&batch * &channels * call.size("HxW")?, input.numel()))?;
+    call.expect(eq(&batch * &channels * call.size(HXW)?, input.numel()))?;
     let statistics = Some(statistics(call, &[channels], vec![batch, groups.into()])?);
     Some(vec![Some(call.in_format_of(input, input.sizes.clone())), statistics.clone(), statistics])
 }
 
 fn batch_norm(call: &Call<'_>) -> Option<Types> {
-    let (input, training) = (call.first()?, call.flag("training"));
+    let (input, training) = (call.first()?, call.flag(TRAINING));
     let channels = input.sizes.get(1..2)?;
     call.expect(ge(input.numel(), 1))?;
-    require(call.has("running_mean") == call.has("running_var") && (training || call.has("running_mean")))?;
+    require(call.has(RUNNING_MEAN) == call.has(RUNNING_VAR) && (training || call.has(RUNNING_MEAN)))?;
     let sizes = if training || input.device != Device::Cpu { channels.to_vec() } else { vec![Size::ZERO] };
     let statistics = Some(statistics(call, channels, sizes)?);
     // The CPU's fast path asks how its operands are packed, and so the strides of dims of size 1 do not count.
@@ -127,44 +118,46 @@ fn batch_norm(call: &Call<'_>) -> Option<Types> {
 
 /// With grad mode on it also returns a workspace for its backward, of a size that oneDNN chooses.
 fn lstm_layer(call: &Call<'_>) -> Option<Types> {
-    let (input, width) = (call.uniform_floats().and(call.first())?, call.size("hidden_size")?);
+    let (input, width) = (call.uniform_floats().and(call.first())?, call.size(HIDDEN_SIZE)?);
     let [steps, batch, features] = input.sizes.as_slice() else { return None };
-    call.same(&call.tensor("weight0")?.sizes, &[&width * 4, features.clone()])?;
+    call.same(&call.tensor(WEIGHT0)?.sizes, &[&width * 4, features.clone()])?;
     let state = layout::contiguous(input, vec![batch.clone(), width.clone()]);
-    ["hx_", "cx_"].into_iter().try_for_each(|name| call.same(&call.tensor(name)?.sizes, &state.sizes))?;
+    [HX_, CX_].into_iter().try_for_each(|name| call.same(&call.tensor(name)?.sizes, &state.sizes))?;
     let output = layout::contiguous(input, vec![steps.clone(), batch.clone(), width]);
     let workspace = || TensorType::contiguous(DType::U8, input.device, vec![call.symbols.new_late_size().into()]);
     Some(vec![Some(output), Some(state.clone()), Some(state), call.grad_enabled.then(workspace)])
 }
 
 fn nll_loss(call: &Call<'_>) -> Option<Types> {
-    let (input, target) = (call.first()?, call.tensor("target")?);
+    let (input, target) = (call.first()?, call.tensor(TARGET)?);
     require(input.dtype.is_float() && input.dtype.fits_kernels() && target.dtype == DType::I64)?;
     let mut others = input.sizes.clone();
-    let classes = match (call.operator.base.as_str(), others.len()) {
-        ("nll_loss_forward", 1) => others.remove(0),
-        ("nll_loss_forward", 2) | ("nll_loss2d_forward", 4) => others.remove(1),
+    let classes = match (call.operator.id, others.len()) {
+        (Operator::NllLossForward, 1) => others.remove(0),
+        (Operator::NllLossForward, 2) | (Operator::NllLoss2dForward, 4) => others.remove(1),
         _ => return None,
     };
     call.same(&others, &target.sizes)?;
-    if let Some(weight) = call.tensor("weight") {
+    if let Some(weight) = call.tensor(WEIGHT) {
         require(weight.dtype == input.dtype)?;
         call.same(&weight.sizes, &[classes])?;
     }
-    let sizes = if call.int("reduction")? == 0 { others } else { Vec::new() };
+    let sizes = if call.int(REDUCTION)? == 0 { others } else { Vec::new() };
     Some(vec![Some(layout::contiguous(input, sizes)), Some(layout::contiguous(input, Vec::new()))])
 }
 
 fn loss(call: &Call<'_>) -> Option<Types> {
-    let (input, target) = (call.first()?, call.tensor("target")?);
-    let sizes = match call.operator.base.as_str() {
-        "mse_loss" | "smooth_l1_loss" => call.broadcast(&input.sizes, &target.sizes)?,
+    let (input, target) = (call.first()?, call.tensor(TARGET)?);
+    let sizes = match call.operator.id {
+        Operator::MseLoss | Operator::SmoothL1Loss => call.broadcast(&input.sizes, &target.sizes)?,
         _ => call.same(&input.sizes, &target.sizes).map(|()| input.sizes.clone())?,
     };
     call.tensors().iter().try_for_each(|ty| call.broadcasts_to(&ty.sizes, &sizes))?;
-    call.each(match (call.int("reduction")?, call.operator.base.as_str()) {
-        (0, "mse_loss" | "smooth_l1_loss") => layout::elementwise(call.symbols, sizes, &[input, target], false),
-        (0, "binary_cross_entropy_with_logits") => layout::elementwise(call.symbols, sizes, &[target], true),
+    call.each(match (call.int(REDUCTION)?, call.operator.id) {
+        (0, Operator::MseLoss | Operator::SmoothL1Loss) => {
+            layout::elementwise(call.symbols, sizes, &[input, target], false)
+        }
+        (0, Operator::BinaryCrossEntropyWithLogits) => layout::elementwise(call.symbols, sizes, &[target], true),
         (0, _) => call.like(input),
         _ => layout::contiguous(input, Vec::new()),
     })

@@ -14,11 +14,13 @@ mod shaping;
 mod spatial;
 mod views;
 
+use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, View};
+use stoker_ir::operators::parameters::{OTHER, ROUNDING_MODE};
+use stoker_ir::operators::{Shape, Trait};
 use stoker_ir::{Size, TensorType};
 
-use crate::arguments::{Operand, category, operands};
-use crate::operator::Operator;
+use crate::arguments::{Operand, category};
 pub use call::{Call, wrap_dim};
 pub use factories::changing_fill_fits;
 
@@ -39,8 +41,8 @@ pub struct Rule {
     pub dtypes: Dtypes,
 }
 
-/// Rules, each for the operators whose names it lists. A name may have an overload.
-type Table = &'static [(&'static str, Dtypes, fn(&Call<'_>) -> Option<Types>)];
+/// The table of operators names each one's rule.
+type Table = &'static [(Shape, Dtypes, fn(&Call<'_>) -> Option<Types>)];
 
 pub struct Viewed {
     pub view: View,
@@ -52,62 +54,35 @@ pub struct Viewed {
 /// Takes the call and its first argument.
 pub type ViewRule = fn(&Call<'_>, &Operand) -> Option<Vec<Viewed>>;
 
-pub fn find(name: &str, base: &str, is_pointwise: bool) -> Option<Rule> {
-    let tables = [
-        elementwise::RULES,
-        factories::RULES,
-        indexing::RULES,
-        layers::RULES,
-        products::RULES,
-        reductions::RULES,
-        shaping::RULES,
-        spatial::RULES,
-    ];
-    let listed = |wanted: &str| tables.iter().copied().flatten().find(|(names, ..)| lists(names, wanted));
-    match listed(name.trim_start_matches("aten.")).or_else(|| listed(base)) {
-        Some(&(_, dtypes, types)) => Some(Rule { types, dtypes }),
-        None => (is_pointwise && !base.ends_with('_') && base != "equal")
-            .then_some(Rule { types: elementwise::pointwise, dtypes: Dtypes::Sampled }),
-    }
+const TABLES: [Table; 8] = [
+    elementwise::RULES,
+    factories::RULES,
+    indexing::RULES,
+    layers::RULES,
+    products::RULES,
+    reductions::RULES,
+    shaping::RULES,
+    spatial::RULES,
+];
+
+/// `is_elementwise` is for operators that the table lacks.
+pub fn find(id: Operator, is_elementwise: bool) -> Option<Rule> {
+    let shape = if id.shape() == Shape::Tried && is_elementwise { Shape::Pointwise } else { id.shape() };
+    TABLES.iter().copied().flatten().find(|rule| rule.0 == shape).map(|&(_, dtypes, types)| Rule { types, dtypes })
 }
 
-pub fn find_view(base: &str) -> Option<ViewRule> {
-    views::RULES.iter().find(|(names, _)| lists(names, base)).map(|(_, rule)| *rule)
-}
-
-fn lists(names: &str, wanted: &str) -> bool {
-    names.split_whitespace().any(|name| name == wanted)
+pub fn find_view(shape: Shape) -> Option<ViewRule> {
+    views::RULES.iter().find(|rule| rule.0 == shape).map(|(_, rule)| *rule)
 }
 
 /// Whether an operator that has a rule may raise for the values in its tensors.
-pub fn checks_values(operator: &Operator, args: &[Arg<Operand>]) -> bool {
-    match operator.base.as_str() {
-        "div" if args.get(2).is_none_or(|mode| *mode == Arg::None) => false,
-        "div" | "floor_divide" | "remainder" | "fmod" => match &args[1] {
-            Arg::Real(_) => false,
-            Arg::Int(Size::Const(divisor)) => *divisor == 0,
-            _ => operands(args).iter().all(|operand| category(operand.ty.dtype) < 2),
-        },
-        "embedding"
-        | "gather"
-        | "take"
-        | "index"
-        | "index_select"
-        | "index_put"
-        | "index_add"
-        | "index_copy"
-        | "index_fill"
-        | "index_reduce"
-        | "scatter"
-        | "scatter_add"
-        | "scatter_reduce"
-        | "masked_scatter"
-        | "nll_loss_forward"
-        | "nll_loss2d_forward"
-        | "binary_cross_entropy"
-        | "bincount"
-        | "repeat_interleave" => true,
-        _ => false,
+pub fn checks_values(call: &Call<'_>) -> bool {
+    let (id, rounds) = (call.operator.id, call.operator.position(ROUNDING_MODE).is_none() || call.has(ROUNDING_MODE));
+    match call.arg(OTHER) {
+        _ if !id.has(Trait::Divides) => id.has(Trait::Checks),
+        Arg::Real(_) => false,
+        Arg::Int(Size::Const(divisor)) => rounds && *divisor == 0,
+        _ => rounds && call.tensors().iter().all(|ty| category(ty.dtype) < 2),
     }
 }
 
@@ -117,4 +92,12 @@ fn one(ty: TensorType) -> Option<Types> {
 
 fn require(condition: bool) -> Option<()> {
     condition.then_some(())
+}
+
+#[cfg(test)]
+#[test]
+fn each_shape_in_the_table_has_its_rule() {
+    for id in Operator::declared().filter(|id| id.shape() != Shape::Tried) {
+        assert!(find(id, false).is_some() != find_view(id.shape()).is_some(), "{id}");
+    }
 }

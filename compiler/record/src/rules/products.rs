@@ -1,6 +1,8 @@
 //! Matrix products and attention.
 
 use stoker_ir::graph::Arg;
+use stoker_ir::operators::Shape;
+use stoker_ir::operators::parameters::{ATTN_MASK, DROPOUT_P, KEY, QUERY, VALUE};
 use stoker_ir::{DType, TensorType};
 
 use super::Dtypes::{Ruled, Sampled};
@@ -9,11 +11,11 @@ use crate::layout;
 use crate::numbers::eq;
 
 pub const RULES: Table = &[
-    ("mm.default addmm.default bmm.default baddbmm.default mv addmv dot vdot", Sampled, product),
-    ("_scaled_dot_product_flash_attention_for_cpu", Ruled, attention),
-    ("_scaled_dot_product_flash_attention_for_cpu_backward", Ruled, |call| {
+    (Shape::Product, Sampled, product),
+    (Shape::Attention, Ruled, attention),
+    (Shape::AttentionBackward, Ruled, |call| {
         let gradient = |name| call.tensor(name).map(|ty| Some(layout::ordered(ty, ty.sizes.clone(), &[3, 1, 2, 0])));
-        ["query", "key", "value"].into_iter().map(gradient).collect()
+        [QUERY, KEY, VALUE].into_iter().map(gradient).collect()
     }),
 ];
 
@@ -39,17 +41,17 @@ fn product(call: &Call<'_>) -> Option<Types> {
 }
 
 fn attention(call: &Call<'_>) -> Option<Types> {
-    let (query, key, value) = (call.tensor("query")?, call.tensor("key")?, call.tensor("value")?);
+    let (query, key, value) = (call.tensor(QUERY)?, call.tensor(KEY)?, call.tensor(VALUE)?);
     let ([batch, heads, length, width], [_, key_heads, key_length, _]) = (query.sizes.as_slice(), key.sizes.as_slice())
     else {
         return None;
     };
     require(query.dtype.is_float() && key.dtype == query.dtype && value.dtype == query.dtype)?;
-    require(*call.arg("dropout_p") == Arg::Real(0.0.into()))?;
+    require(*call.arg(DROPOUT_P) == Arg::Real(0.0.into()))?;
     call.same(&key.sizes, &[batch.clone(), key_heads.clone(), key_length.clone(), width.clone()])?;
     call.same(&value.sizes, &key.sizes)?;
     call.expect(eq(heads.modulo(key_heads), 0))?;
-    if let Some(mask) = call.tensor("attn_mask") {
+    if let Some(mask) = call.tensor(ATTN_MASK) {
         require(matches!(mask.sizes.len(), 2 | 4) && (mask.dtype == query.dtype || mask.dtype == DType::F32))?;
         call.broadcasts_to(&mask.sizes, &[batch.clone(), heads.clone(), length.clone(), key_length.clone()])?;
     }

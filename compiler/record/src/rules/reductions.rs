@@ -1,6 +1,9 @@
 //! Operators that fold dims away.
 
+use stoker_ir::Operator;
 use stoker_ir::graph::Arg;
+use stoker_ir::operators::Shape;
+use stoker_ir::operators::parameters::{DIM, K, KEEPDIM, ORD, P};
 use stoker_ir::{Real, Size};
 
 use super::Dtypes::{Ruled, Sampled};
@@ -9,24 +12,19 @@ use crate::layout;
 use crate::numbers::{ge, le};
 
 pub const RULES: Table = &[
-    ("sum nansum mean prod any all logsumexp count_nonzero", Sampled, reduction),
-    ("linalg_vector_norm norm", Sampled, norm),
-    (
-        "max.default max.dim min.default min.dim amax amin aminmax argmax argmin median.dim nanmedian.dim mode",
-        Sampled,
-        without_identity,
-    ),
+    (Shape::Reduction, Sampled, reduction),
+    (Shape::Norm, Sampled, norm),
+    (Shape::Extreme, Sampled, without_identity),
     // A sample would warn about its few degrees of freedom.
-    ("var std var_mean std_mean", Ruled, |call| call.uniform_floats().and_then(|()| reduction(call))),
-    ("median.default nanmedian.default", Sampled, reduction),
-    ("topk", Ruled, topk),
+    (Shape::Variance, Ruled, |call| call.uniform_floats().and_then(|()| reduction(call))),
+    (Shape::Topk, Ruled, topk),
 ];
 
 fn reduced_dims(call: &Call<'_>) -> Option<Vec<usize>> {
     let rank = call.first()?.sizes.len();
-    let dims = if call.has("dim") { call.dims("dim", rank)? } else { Vec::new() };
+    let dims = if call.has(DIM) { call.dims(DIM, rank)? } else { Vec::new() };
     // Elsewhere an empty list means every dim.
-    let means_none = matches!(call.operator.base.as_str(), "any" | "all") && call.has("dim");
+    let means_none = call.is(&[Operator::AnyDims, Operator::AllDims]) && call.has(DIM);
     Some(if dims.is_empty() && !means_none { (0..rank).collect() } else { dims })
 }
 
@@ -38,7 +36,7 @@ fn without_identity(call: &Call<'_>) -> Option<Types> {
 }
 
 fn norm(call: &Call<'_>) -> Option<Types> {
-    let lacks_identity = match call.arg(if call.has("ord") { "ord" } else { "p" }) {
+    let lacks_identity = match call.arg(if call.has(ORD) { ORD } else { P }) {
         Arg::Int(Size::Const(order)) => *order < 0,
         Arg::Real(Real::Const(order)) => !(0.0..f64::INFINITY).contains(&order.get()),
         _ => false,
@@ -47,7 +45,7 @@ fn norm(call: &Call<'_>) -> Option<Types> {
 }
 
 fn reduction(call: &Call<'_>) -> Option<Types> {
-    let (tensor, dims, keepdim) = (call.first()?, reduced_dims(call)?, call.flag("keepdim"));
+    let (tensor, dims, keepdim) = (call.first()?, reduced_dims(call)?, call.flag(KEEPDIM));
     let kept = |(dim, size): (usize, &Size)| {
         if dims.contains(&dim) { keepdim.then_some(Size::ONE) } else { Some(size.clone()) }
     };
@@ -55,9 +53,9 @@ fn reduction(call: &Call<'_>) -> Option<Types> {
 }
 
 fn topk(call: &Call<'_>) -> Option<Types> {
-    let (tensor, count) = (call.first()?, call.lengths("k")?.pop()?);
+    let (tensor, count) = (call.first()?, call.lengths(K)?.pop()?);
     require(tensor.dtype.fits_kernels() && tensor.dtype != stoker_ir::DType::Bool)?;
-    let (dim, mut sizes) = (call.dim("dim", tensor.sizes.len())?, tensor.sizes.clone());
+    let (dim, mut sizes) = (call.dim(DIM, tensor.sizes.len())?, tensor.sizes.clone());
     call.expect(le(&count, &sizes[dim]))?;
     sizes[dim] = count;
     let values = layout::contiguous(tensor, sizes);

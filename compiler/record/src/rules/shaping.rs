@@ -1,66 +1,61 @@
 //! Operators that copy tensors into larger ones.
 
+use stoker_ir::Operator;
 use stoker_ir::graph::Arg;
+use stoker_ir::operators::Shape;
+use stoker_ir::operators::parameters::*;
 use stoker_ir::{Size, TensorType};
 
-use super::Dtypes::{Ruled, Sampled};
+use super::Dtypes::Ruled;
 use super::factories::fits;
 use super::{Call, Table, Types, one, require};
 use crate::layout::{self, Format};
 use crate::numbers::{eq, ge, lt};
 
 pub const RULES: Table = &[
-    ("cat", Ruled, cat),
-    ("stack", Ruled, stack),
-    ("repeat", Ruled, |call| {
-        let (tensor, mut sizes) = (call.first()?, call.lengths("repeats")?);
+    (Shape::Cat, Ruled, cat),
+    (Shape::Stack, Ruled, stack),
+    (Shape::Repeat, Ruled, |call| {
+        let (tensor, mut sizes) = (call.first()?, call.lengths(REPEATS)?);
         require(sizes.len() >= tensor.sizes.len())?;
         sizes.iter_mut().rev().zip(tensor.sizes.iter().rev()).for_each(|(count, size)| *count = &*count * size);
         one(layout::contiguous(tensor, sizes))
     }),
-    ("constant_pad_nd", Ruled, constant_pad),
-    (
-        "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d",
-        Ruled,
-        edge_pad,
-    ),
-    (
-        "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward
-         replication_pad2d_backward replication_pad3d_backward",
-        Ruled,
-        |call| call.tensor("self").and_then(|input| one(call.in_format_of(input, input.sizes.clone()))),
-    ),
-    ("slice_backward select_backward diagonal_backward unfold_backward", Ruled, |call| {
-        one(layout::contiguous(call.first()?, call.lengths("input_sizes")?))
+    (Shape::ConstantPad, Ruled, constant_pad),
+    (Shape::EdgePad, Ruled, edge_pad),
+    (Shape::EdgePadBackward, Ruled, |call| {
+        call.tensor(SELF).and_then(|input| one(call.in_format_of(input, input.sizes.clone())))
     }),
-    ("slice_scatter select_scatter diagonal_scatter", Ruled, |call| {
-        let (Arg::Tensor(base), source) = (call.arg("self"), call.tensor("src")?) else { return None };
-        let view = super::find_view(call.operator.base.trim_end_matches("_scatter"))?(call, base)?.pop()?;
+    (Shape::ViewBackward, Ruled, |call| one(layout::contiguous(call.first()?, call.lengths(INPUT_SIZES)?))),
+    (Shape::ViewScatter, Ruled, |call| {
+        let (Arg::Tensor(base), source) = (call.arg(SELF), call.tensor(SRC)?) else { return None };
+        let shape = match call.operator.id {
+            Operator::SliceScatter => Shape::Slice,
+            Operator::SelectScatter => Shape::Select,
+            _ => Shape::Diagonal,
+        };
+        let view = super::find_view(shape)?(call, base)?.pop()?;
         call.same(&view.ty.sizes, &source.sizes)?;
         // Eager keeps even the gaps between the elements.
         one(if layout::overlaps_itself(call.symbols, &base.ty) { call.like(&base.ty) } else { base.ty.clone() })
     }),
-    ("diag_embed", Ruled, |call| {
+    (Shape::DiagEmbed, Ruled, |call| {
         let (tensor, rank) = (call.first()?, call.first()?.sizes.len() + 1);
-        let (mut sizes, mut dims) = (tensor.sizes.clone(), [call.dim("dim1", rank)?, call.dim("dim2", rank)?]);
-        let side = sizes.pop()? + call.int("offset")?.checked_abs()?;
+        let (mut sizes, mut dims) = (tensor.sizes.clone(), [call.dim(DIM1, rank)?, call.dim(DIM2, rank)?]);
+        let side = sizes.pop()? + call.int(OFFSET)?.checked_abs()?;
         require(dims[0] != dims[1])?;
         dims.sort_unstable();
         dims.into_iter().for_each(|dim| sizes.insert(dim, side.clone()));
         one(layout::contiguous(tensor, sizes))
     }),
-    ("pixel_shuffle pixel_unshuffle", Ruled, pixel_shuffle),
-    ("glu", Ruled, |call| {
+    (Shape::PixelShuffle, Ruled, pixel_shuffle),
+    (Shape::Glu, Ruled, |call| {
         let (tensor, two) = (call.uniform_floats().and(call.first())?, Size::Const(2));
-        let (dim, mut sizes) = (call.dim("dim", tensor.sizes.len())?, tensor.sizes.clone());
+        let (dim, mut sizes) = (call.dim(DIM, tensor.sizes.len())?, tensor.sizes.clone());
         call.expect(eq(sizes[dim].modulo(&two), 0))?;
         sizes[dim] = sizes[dim].floor_div(&two);
         one(layout::ordered(tensor, sizes, &layout::loop_order(call.symbols, &tensor.sizes, &[tensor])))
     }),
-    ("glu_backward", Ruled, |call| {
-        call.tensor("self").and_then(|input| one(layout::contiguous(input, input.sizes.clone())))
-    }),
-    ("isin.Tensor_Tensor isin.Tensor_Scalar bucketize.Tensor", Sampled, super::elementwise::contiguous_first),
 ];
 
 /// The tensor whose dtype the others promote to, for the usual dtypes.
@@ -79,7 +74,7 @@ fn cat(call: &Call<'_>) -> Option<Types> {
     // For old times' sake, a vector with no elements joins anything.
     let parts: Vec<_> = tensors.iter().filter(|ty| ty.sizes != [Size::ZERO]).collect();
     let mut sizes = parts.first()?.sizes.clone();
-    let dim = call.dim("dim", sizes.len())?;
+    let dim = call.dim(DIM, sizes.len())?;
     for part in &parts[1..] {
         require(part.sizes.len() == sizes.len())?;
         call.same(&part.sizes[..dim], &sizes[..dim])?;
@@ -98,7 +93,7 @@ fn stack(call: &Call<'_>) -> Option<Types> {
     let tensors = call.tensors();
     let mut sizes = tensors.first()?.sizes.clone();
     tensors.iter().try_for_each(|ty| call.same(&ty.sizes, &sizes))?;
-    let dim = call.dim("dim", sizes.len() + 1)?;
+    let dim = call.dim(DIM, sizes.len() + 1)?;
     let (count, mut joined) = (Size::Const(tensors.len() as i64), sizes.clone());
     sizes.insert(dim, count.clone());
     let stacked = layout::contiguous(promoted(&tensors)?, sizes);
@@ -112,9 +107,9 @@ fn stack(call: &Call<'_>) -> Option<Types> {
 }
 
 fn pixel_shuffle(call: &Call<'_>) -> Option<Types> {
-    let (tensor, grows) = (call.first()?, call.has("upscale_factor"));
+    let (tensor, grows) = (call.first()?, call.has(UPSCALE_FACTOR));
     let factor =
-        call.int(if grows { "upscale_factor" } else { "downscale_factor" }).filter(|n| (1..1 << 15).contains(n))?;
+        call.int(if grows { UPSCALE_FACTOR } else { DOWNSCALE_FACTOR }).filter(|n| (1..1 << 15).contains(n))?;
     let (outer, [channels, height, width]) = tensor.sizes.split_last_chunk()?;
     let divided =
         |size: &Size, by: i64| call.expect(eq(size.modulo(&by.into()), 0)).map(|()| size.floor_div(&by.into()));
@@ -136,9 +131,9 @@ fn padded(tensor: &TensorType, pads: &[Size]) -> Option<Vec<Size>> {
 }
 
 fn constant_pad(call: &Call<'_>) -> Option<Types> {
-    let (tensor, pads) = (call.first()?, call.sizes("pad")?);
+    let (tensor, pads) = (call.first()?, call.sizes(PAD)?);
     let sizes = padded(tensor, &pads)?;
-    fits(call, call.arg("value"), tensor.dtype)?;
+    fits(call, call.arg(VALUE), tensor.dtype)?;
     for (size, pair) in tensor.sizes.iter().rev().zip(pads.chunks(2)) {
         // A negative pad cuts, and cannot cut more than there is.
         for cut in [pair[0].clone(), pair[1].clone(), &pair[0] + &pair[1]] {
@@ -152,11 +147,11 @@ fn constant_pad(call: &Call<'_>) -> Option<Types> {
 }
 
 fn edge_pad(call: &Call<'_>) -> Option<Types> {
-    let (tensor, pads) = (call.uniform_floats().and(call.first())?, call.lengths("padding")?);
+    let (tensor, pads) = (call.uniform_floats().and(call.first())?, call.lengths(PADDING)?);
     let dims = super::spatial::spatial_dims(call)?;
     require(pads.len() == 2 * dims && (dims + 1..=dims + 2).contains(&tensor.sizes.len()))?;
     tensor.sizes.iter().try_for_each(|size| call.expect(ge(size, 1)))?;
-    if call.operator.base.starts_with("reflection") {
+    if call.is(&[Operator::ReflectionPad1d, Operator::ReflectionPad2d, Operator::ReflectionPad3d]) {
         let sizes = tensor.sizes.iter().rev().flat_map(|size| [size, size]);
         pads.iter().zip(sizes).try_for_each(|(pad, size)| call.expect(lt(pad, size)))?;
     }

@@ -1,6 +1,8 @@
 //! Operators that share their argument's memory.
 
 use stoker_ir::graph::{Arg, View};
+use stoker_ir::operators::Shape;
+use stoker_ir::operators::parameters::*;
 use stoker_ir::{DType, Size, TensorType};
 
 use super::{Call, ViewRule, Viewed, require};
@@ -11,20 +13,20 @@ use crate::numbers::{eq, ge, gt, le, lt};
 /// Python's indexing passes the largest int for a missing end.
 const OPEN_END: i64 = 1 << 61;
 
-pub const RULES: &[(&str, ViewRule)] = &[
-    ("alias detach lift_fresh", |_, source| in_place(source, View::Reshape, source.ty.clone())),
-    ("view _reshape_alias", reshape),
-    ("squeeze", squeeze),
-    ("unsqueeze", |call, source| {
-        in_place(source, View::Reshape, unsqueezed(&source.ty, call.dim("dim", source.ty.sizes.len() + 1)?))
+pub const RULES: &[(Shape, ViewRule)] = &[
+    (Shape::Alias, |_, source| in_place(source, View::Reshape, source.ty.clone())),
+    (Shape::Reshape, reshape),
+    (Shape::Squeeze, squeeze),
+    (Shape::Unsqueeze, |call, source| {
+        in_place(source, View::Reshape, unsqueezed(&source.ty, call.dim(DIM, source.ty.sizes.len() + 1)?))
     }),
-    ("permute", |call, source| permuted(source, call.dims("dims", source.ty.sizes.len())?)),
-    ("t", |_, source| {
+    (Shape::Permute, |call, source| permuted(source, call.dims(DIMS, source.ty.sizes.len())?)),
+    (Shape::TransposeMatrix, |_, source| {
         require(source.ty.sizes.len() <= 2).and(permuted(source, (0..source.ty.sizes.len()).rev().collect()))
     }),
-    ("transpose", |call, source| {
+    (Shape::Transpose, |call, source| {
         let rank = source.ty.sizes.len();
-        let (first, second) = (call.dim("dim0", rank.max(1))?, call.dim("dim1", rank.max(1))?);
+        let (first, second) = (call.dim(DIM0, rank.max(1))?, call.dim(DIM1, rank.max(1))?);
         permuted(
             source,
             (0..rank)
@@ -40,33 +42,33 @@ pub const RULES: &[(&str, ViewRule)] = &[
                 .collect(),
         )
     }),
-    ("expand", expand),
-    ("slice", slice),
-    ("select", select),
-    ("unbind", |call, source| {
-        let dim = call.dim("dim", source.ty.sizes.len())?;
+    (Shape::Expand, expand),
+    (Shape::Slice, slice),
+    (Shape::Select, select),
+    (Shape::Unbind, |call, source| {
+        let dim = call.dim(DIM, source.ty.sizes.len())?;
         Some((0..call.symbols.fix(&source.ty.sizes[dim])?).map(|index| selected(source, dim, index.into())).collect())
     }),
-    ("split", split),
-    ("split_with_sizes", |call, source| pieces(call, source, call.lengths("split_sizes")?)),
-    ("as_strided", |call, source| {
-        let ty = TensorType { sizes: call.lengths("size")?, strides: call.lengths("stride")?, ..source.ty };
+    (Shape::Split, split),
+    (Shape::SplitWithSizes, |call, source| pieces(call, source, call.lengths(SPLIT_SIZES)?)),
+    (Shape::AsStrided, |call, source| {
+        let ty = TensorType { sizes: call.lengths(SIZE)?, strides: call.lengths(STRIDE)?, ..source.ty };
         require(ty.sizes.len() == ty.strides.len())?;
-        strided(ty, call.size("storage_offset").unwrap_or(source.offset.clone()))
+        strided(ty, call.size(STORAGE_OFFSET).unwrap_or(source.offset.clone()))
     }),
-    ("diagonal", diagonal),
-    ("unfold", unfold),
-    ("view_dtype", |call, source| match call.arg("dtype") {
+    (Shape::Diagonal, diagonal),
+    (Shape::Unfold, unfold),
+    (Shape::ViewDtype, |call, source| match call.arg(DTYPE) {
         Arg::DType(dtype) => reinterpreted(call, source, *dtype),
         _ => None,
     }),
-    ("view_as_real", |_, source| {
+    (Shape::ViewAsReal, |_, source| {
         let dtype = COMPLEX_PARTS.iter().find(|(complex, _)| *complex == source.ty.dtype)?.1;
         let sizes = source.ty.sizes.iter().cloned().chain([Size::Const(2)]).collect();
         let strides = source.ty.strides.iter().map(|stride| stride * 2).chain([Size::ONE]).collect();
         strided(TensorType { dtype, sizes, strides, ..source.ty }, &source.offset * 2)
     }),
-    ("view_as_complex", |call, source| {
+    (Shape::ViewAsComplex, |call, source| {
         let dtype = COMPLEX_PARTS.iter().find(|(_, part)| *part == source.ty.dtype)?.0;
         call.expect(eq(source.ty.sizes.last()?, 2))?;
         let Viewed { mut ty, offset, .. } = reinterpreted(call, source, dtype)?.pop()?;
@@ -98,7 +100,7 @@ fn without_dims(ty: &TensorType, dims: &[usize]) -> TensorType {
 }
 
 fn reshape(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
-    let (mut sizes, numel) = (call.sizes("size")?, source.ty.numel());
+    let (mut sizes, numel) = (call.sizes(SIZE)?, source.ty.numel());
     let open: Vec<usize> = (0..sizes.len()).filter(|&dim| call.symbols.holds(eq(&sizes[dim], -1))).collect();
     let mut given = sizes.iter().enumerate().filter(|(dim, _)| open.first() != Some(dim)).map(|(_, size)| size);
     let product = given.try_fold(Size::ONE, |product, size| call.expect(ge(size, 0)).map(|()| product * size))?;
@@ -116,7 +118,7 @@ fn reshape(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
 
 fn squeeze(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
     let sizes = &source.ty.sizes;
-    let named = if call.has("dim") { call.dims("dim", sizes.len())? } else { (0..sizes.len()).collect() };
+    let named = if call.has(DIM) { call.dims(DIM, sizes.len())? } else { (0..sizes.len()).collect() };
     let mut dropped = Vec::new();
     for dim in named.into_iter().filter(|&dim| dim < sizes.len()) {
         // The rank cannot wait for the data, so a size that does is expected not to be 1.
@@ -143,7 +145,7 @@ fn permuted(source: &Operand, dims: Vec<usize>) -> Option<Vec<Viewed>> {
 }
 
 fn expand(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
-    let mut sizes = call.sizes("size")?;
+    let mut sizes = call.sizes(SIZE)?;
     let added = sizes.len().checked_sub(source.ty.sizes.len())?;
     let mut strides = vec![Size::ZERO; sizes.len()];
     for dim in (0..sizes.len()).rev() {
@@ -204,7 +206,7 @@ fn sliced(source: &Operand, dim: usize, start: Size, length: Size, step: Size) -
 }
 
 fn slice(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
-    let (dim, step) = (call.dim("dim", source.ty.sizes.len())?, call.size("step")?);
+    let (dim, step) = (call.dim(DIM, source.ty.sizes.len())?, call.size(STEP)?);
     call.expect(gt(&step, 0))?;
     let size = &source.ty.sizes[dim];
     let bound = |name, default: &Size, low: &Size| match call.size(name) {
@@ -212,8 +214,8 @@ fn slice(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
         Some(Size::Const(OPEN_END..)) => Some(size.clone()),
         Some(index) => from_start(call, index, size).map(|index| clamp(call, index, low, size)),
     };
-    let start = bound("start", &Size::ZERO, &Size::ZERO)?;
-    let length = (bound("end", size, &start)? - &start).ceil_div(&step);
+    let start = bound(START, &Size::ZERO, &Size::ZERO)?;
+    let length = (bound(END, size, &start)? - &start).ceil_div(&step);
     Some(vec![sliced(source, dim, start, length, step)])
 }
 
@@ -223,7 +225,7 @@ fn selected(source: &Operand, dim: usize, index: Size) -> Viewed {
 }
 
 fn select(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
-    let (dim, index) = (call.dim("dim", source.ty.sizes.len())?, call.size("index")?);
+    let (dim, index) = (call.dim(DIM, source.ty.sizes.len())?, call.size(INDEX)?);
     let size = &source.ty.sizes[dim];
     call.expect(ge(&index, -size))?;
     call.expect(lt(&index, size))?;
@@ -241,7 +243,7 @@ fn select(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
 }
 
 fn pieces(call: &Call<'_>, source: &Operand, lengths: Vec<Size>) -> Option<Vec<Viewed>> {
-    let dim = call.dim("dim", source.ty.sizes.len())?;
+    let dim = call.dim(DIM, source.ty.sizes.len())?;
     let (mut start, mut views) = (Size::ZERO, Vec::new());
     for length in lengths {
         views.push(sliced(source, dim, start.clone(), length.clone(), Size::ONE));
@@ -252,7 +254,7 @@ fn pieces(call: &Call<'_>, source: &Operand, lengths: Vec<Size>) -> Option<Vec<V
 }
 
 fn split(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
-    let (size, length) = (&source.ty.sizes[call.dim("dim", source.ty.sizes.len())?], call.size("split_size")?);
+    let (size, length) = (&source.ty.sizes[call.dim(DIM, source.ty.sizes.len())?], call.size(SPLIT_SIZE)?);
     call.expect(gt(&length, 0))?;
     let full = (call.symbols.hint(size) - 1).max(0) / call.symbols.hint(&length).max(1);
     let last = size - &length * full;
@@ -262,7 +264,7 @@ fn split(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
 
 fn diagonal(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
     let TensorType { sizes, strides, .. } = &source.ty;
-    let (rows, columns, shift) = (call.dim("dim1", sizes.len())?, call.dim("dim2", sizes.len())?, call.int("offset")?);
+    let (rows, columns, shift) = (call.dim(DIM1, sizes.len())?, call.dim(DIM2, sizes.len())?, call.int(OFFSET)?);
     require(rows != columns)?;
     let (shifted, other) = if shift >= 0 { (columns, rows) } else { (rows, columns) };
     let length = clamp(call, &sizes[shifted] - shift.abs(), &Size::ZERO, &sizes[other]);
@@ -275,8 +277,7 @@ fn diagonal(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
 
 fn unfold(call: &Call<'_>, source: &Operand) -> Option<Vec<Viewed>> {
     let mut ty = source.ty.clone();
-    let (dim, length, step) =
-        (call.dim("dimension", ty.sizes.len())?, call.lengths("size")?.pop()?, call.size("step")?);
+    let (dim, length, step) = (call.dim(DIMENSION, ty.sizes.len())?, call.lengths(SIZE)?.pop()?, call.size(STEP)?);
     call.expect(gt(&step, 0))?;
     call.expect(le(&length, &ty.sizes[dim]))?;
     ty.sizes[dim] = (&ty.sizes[dim] - &length).floor_div(&step) + 1;

@@ -16,7 +16,7 @@ use stoker_torch::{History, Obj};
 
 use super::node::{End, Node, Twin};
 use super::{PartOf, autograd, token};
-use crate::aten::{Argument, Operator};
+use crate::aten::{Argument, Overload};
 use crate::failure::Failure;
 use crate::interpret::Interpreter;
 use crate::views::{Layout, copy_into, detach, tensor};
@@ -24,7 +24,7 @@ use crate::views::{Layout, copy_into, detach, tensor};
 /// A member's call, with its constant parts already made.
 struct Linked {
     /// With its overload, which is what a dispatch mode is given.
-    operator: Option<(Operator, Py<PyAny>)>,
+    operator: Option<(Overload, Py<PyAny>)>,
     args: Vec<Argument<Slot>>,
     returns: Vec<Argument<Slot>>,
 }
@@ -45,8 +45,8 @@ fn calls<'a>(py: Python<'_>, of: PartOf<'a>) -> PyResult<&'a [Linked]> {
     };
     let link = |member: &Member| {
         let operator = match &member.callee {
-            Callee::Operator { name, .. } | Callee::InPlace { name, .. } | Callee::View(name) => {
-                Some((Operator::find(py, torch, name)?, torch.operator(py, name)?.unbind()))
+            Callee::Operator { operator, .. } | Callee::InPlace { operator, .. } | Callee::View(operator) => {
+                Some((Overload::find(py, torch, *operator)?, torch.operator(py, operator)?.unbind()))
             }
             Callee::Function(_) => None,
         };

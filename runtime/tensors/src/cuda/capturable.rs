@@ -3,18 +3,8 @@
 use stoker_ir::Device;
 use stoker_ir::graph::{Arg, Aten};
 use stoker_ir::loops::{Kernel, Memory, Stmt, visit_stmts};
+use stoker_ir::operators::Trait;
 use stoker_ir::program::{BufferId, Place, Program, Step};
-
-/// Operators that neither wait for the GPU nor read a tensor on the host. A capture that meets any other may fail,
-/// and a failed capture can leave torch's generators unusable, so none is tried.
-const SAFE: &str = "
-    mm addmm bmm baddbmm mv addmv dot _scaled_mm _int_mm convolution convolution_backward
-    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
-    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
-    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
-    _fused_rms_norm _fused_rms_norm_backward native_dropout alias_copy embedding_dense_backward
-    max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
-    copy_ cat cumsum empty_strided rand rand_like randn randn_like uniform_ normal_";
 
 /// A program that keeps to one GPU, and whose sizes are all known at its start.
 pub struct Capturable {
@@ -26,10 +16,10 @@ pub struct Capturable {
     pub commits: bool,
 }
 
+/// A failed capture can leave torch's generators unusable, so none is tried that may fail.
 fn is_safe<T>(op: &Aten, args: &[Arg<T>]) -> bool {
-    let base = op.name.strip_prefix("aten.").and_then(|name| name.split('.').next());
     let takes_generator = args.iter().any(|arg| matches!(arg, Arg::Object(_)));
-    SAFE.split_whitespace().any(|safe| base == Some(safe)) && op.binds.is_empty() && !takes_generator
+    op.operator.has(Trait::Capturable) && op.binds.is_empty() && !takes_generator
 }
 
 impl Capturable {

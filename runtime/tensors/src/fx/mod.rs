@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::Bindings;
+use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Base, Effect, Graph, Node, Op, Output, Value, Write};
 use stoker_torch::{Obj, Torch};
 
@@ -143,7 +144,7 @@ impl<'a, 'py> Builder<'a, 'py> {
             self.untracked.clear();
             for write in graph.unseen_writes_at(position) {
                 let heir = self.copy_of(write.before)?;
-                self.aten("copy_.default", (self.detach(&heir)?, self.detach(&self.value(write.after)?)?))?;
+                self.aten(Operator::CopyInPlace, (self.detach(&heir)?, self.detach(&self.value(write.after)?)?))?;
                 self.values.insert(write.after, heir);
             }
         }
@@ -156,7 +157,7 @@ impl<'a, 'py> Builder<'a, 'py> {
                 }
                 Write::Tracked { input, result } => (self.inputs[input].clone(), results[result].clone()),
             };
-            self.aten("copy_.default", (target, source))?;
+            self.aten(Operator::CopyInPlace, (target, source))?;
         }
         let mut outputs =
             graph.outputs.iter().map(|output| self.output(output, &results)).collect::<PyResult<Vec<_>>>()?;
@@ -171,23 +172,24 @@ impl<'a, 'py> Builder<'a, 'py> {
         let graph = self.graph;
         let result = || node.results[0].ok_or_else(|| malformed("a node has no result"));
         let made = match (&node.op, node.args.as_slice()) {
+            (Op::Attention(_), _) => return Err(malformed("a traced graph has a node that only the passes make")),
             (Op::Aten(op), _) => return self.operator(op, node),
             (Op::Assert(cond), _) => {
                 let holds = self.condition(cond)?;
-                self.aten("_assert_scalar.default", (holds, cond.to_string()))?;
+                self.aten(Operator::AssertScalar, (holds, cond.to_string()))?;
                 return Ok(Vec::new());
             }
             (Op::View(view), &[Arg::Tensor(source)]) => {
                 self.owners.insert(result()?, self.owner(source));
-                self.view(self.value(source)?, graph.ty(source), view, graph.ty(result()?), "reshape.default")?
+                self.view(self.value(source)?, graph.ty(source), view, graph.ty(result()?), Operator::Reshape)?
             }
             (Op::Update(views), &[Arg::Tensor(base), Arg::Tensor(source)]) => {
                 let copy = self.copy_of(base)?;
                 let (mut target, mut from) = (copy.clone(), graph.ty(base));
                 for (view, ty) in views {
-                    (target, from) = (self.view(target, from, view, ty, "view.default")?, ty);
+                    (target, from) = (self.view(target, from, view, ty, Operator::ViewAs)?, ty);
                 }
-                self.aten("copy_.default", (target, self.value(source)?))?;
+                self.aten(Operator::CopyInPlace, (target, self.value(source)?))?;
                 copy
             }
             (Op::Constant(bytes), _) => {
@@ -232,7 +234,7 @@ impl<'a, 'py> Builder<'a, 'py> {
     }
 
     fn detach(&self, node: &Obj<'py>) -> PyResult<Obj<'py>> {
-        self.aten("detach.default", (node,))
+        self.aten(Operator::Detach, (node,))
     }
 
     fn placeholder(&self, name: &str) -> PyResult<Obj<'py>> {
@@ -246,8 +248,8 @@ impl<'a, 'py> Builder<'a, 'py> {
         self.fx.call_method1("call_function", (target, args.into_bound_py_any(self.py)?))
     }
 
-    fn aten(&self, name: &str, args: impl IntoPyObject<'py>) -> PyResult<Obj<'py>> {
-        self.call(self.torch.operator(self.py, &format!("aten.{name}"))?, args)
+    fn aten(&self, operator: Operator, args: impl IntoPyObject<'py>) -> PyResult<Obj<'py>> {
+        self.call(self.torch.operator(self.py, operator)?, args)
     }
 
     fn python(&self, module: &str, name: &str, args: impl IntoPyObject<'py>) -> PyResult<Obj<'py>> {

@@ -2,6 +2,7 @@
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use stoker_ir::Operator;
 use stoker_ir::scalar::{RealBinary, RealUnary};
 use stoker_ir::size::{Atom, Term};
 use stoker_ir::{Bindings, Cond, Real, RealSym, Size, Sym};
@@ -46,7 +47,7 @@ impl<'py> Builder<'_, 'py> {
         let mut inputs = self.graph.inputs.iter().zip(&self.inputs);
         let node =
             match inputs.find_map(|(value, node)| Some((node, self.graph.ty(*value).sizes.iter().position(is_it)?))) {
-                Some(tensor_and_dim) => self.aten("sym_size.int", tensor_and_dim)?,
+                Some(tensor_and_dim) => self.aten(Operator::SymSizeInt, tensor_and_dim)?,
                 None => {
                     self.takes.push(symbol);
                     self.placeholder(&format!("number_{}", self.takes.len() - 1))?

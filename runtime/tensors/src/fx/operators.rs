@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
+use stoker_ir::Operator;
 use stoker_ir::graph::{Aten, Binds, Node, Value};
 use stoker_torch::Obj;
 
@@ -33,9 +34,9 @@ impl Return {
 impl<'py> Builder<'_, 'py> {
     pub(super) fn operator(&mut self, op: &Aten, node: &Node) -> PyResult<Vec<Obj<'py>>> {
         let py = self.py;
-        let twin = in_place_twin(py, self.torch, &op.name)?;
+        let twin = in_place_twin(py, self.torch, op.operator)?;
         let mutated = if twin.is_some() { &[0] } else { op.mutated.as_slice() };
-        let overload = self.torch.operator(py, twin.as_ref().unwrap_or(&op.name))?;
+        let overload = self.torch.operator(py, twin.unwrap_or(op.operator))?;
         let schema = overload.getattr("_schema")?;
 
         let (mut positional, keywords, mut made) = (Vec::new(), PyDict::new(py), Vec::new());
@@ -82,7 +83,7 @@ impl<'py> Builder<'_, 'py> {
                 Binds::Int(sym) => (Symbol::Int(sym), self.python("torch", "sym_int", (number()?,))?),
                 Binds::Real(sym) => (Symbol::Real(sym), number()?),
                 Binds::Dim { result, dim, sym } => {
-                    (Symbol::Int(sym), self.aten("sym_size.int", (&tensors[result], dim))?)
+                    (Symbol::Int(sym), self.aten(Operator::SymSizeInt, (&tensors[result], dim))?)
                 }
             };
             self.bind(symbol, node);
@@ -108,9 +109,8 @@ impl<'py> Builder<'_, 'py> {
 }
 
 /// The pure operators that torch derives from in-place ones, such as `copy` and `zero`, have no derivative.
-fn in_place_twin(py: Python<'_>, torch: &stoker_torch::Torch, name: &str) -> PyResult<Option<String>> {
+fn in_place_twin(py: Python<'_>, torch: &stoker_torch::Torch, pure: Operator) -> PyResult<Option<Operator>> {
     let generated = torch.module(py).getattr("Tag")?.getattr("generated")?;
-    let derived = name == "aten.copy.default" || torch.operator(py, name)?.getattr("tags")?.contains(generated)?;
-    let twin = name.rsplit_once('.').filter(|_| derived).map(|(base, overload)| format!("{base}_.{overload}"));
-    Ok(twin.filter(|twin| torch.operator(py, twin).is_ok()))
+    let derived = pure == Operator::CopyFrom || torch.operator(py, pure)?.getattr("tags")?.contains(generated)?;
+    Ok(derived.then(|| pure.in_place()).filter(|twin| torch.operator(py, twin).is_ok()))
 }

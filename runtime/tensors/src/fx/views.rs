@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyByteArray};
+use stoker_ir::Operator;
 use stoker_ir::graph::{Value, View};
 use stoker_ir::types::contiguous_strides;
 use stoker_ir::{DType, Size, TensorType};
@@ -22,22 +23,22 @@ impl<'py> Builder<'_, 'py> {
         from: &TensorType,
         view: &View,
         to: &TensorType,
-        reshape: &str,
+        reshape: Operator,
     ) -> PyResult<Obj<'py>> {
         match view {
             View::Reshape | View::Expand => {
                 let sizes = self.sizes(&to.sizes)?;
-                self.aten(if *view == View::Expand { "expand.default" } else { reshape }, (source, sizes))
+                self.aten(if *view == View::Expand { Operator::Expand } else { reshape }, (source, sizes))
             }
-            View::Permute(dims) => self.aten("permute.default", (source, dims)),
+            View::Permute(dims) => self.aten(Operator::Permute, (source, dims)),
             View::Slice { dim, start, step } => {
                 let args =
                     (source, dim, self.size(start)?, self.size(&(start + &to.sizes[*dim] * step))?, self.size(step)?);
-                self.aten("slice.Tensor", args)
+                self.aten(Operator::Slice, args)
             }
             View::Select { dim, index } => {
                 let index = self.size(index)?;
-                self.aten("select.int", (source, dim, index))
+                self.aten(Operator::Select, (source, dim, index))
             }
             View::AsStrided { offset } => self.strided(source, from, to, offset),
         }
@@ -55,14 +56,14 @@ impl<'py> Builder<'_, 'py> {
         if from.dtype != to.dtype {
             base = self.reinterpreted(base, from, to.dtype)?;
         } else if *offset == Size::ZERO && from.numel() == to.numel() && is_contiguous(from) && is_contiguous(to) {
-            return self.aten("reshape.default", (base, sizes));
+            return self.aten(Operator::Reshape, (base, sizes));
         }
         let strides = self.sizes(&to.strides)?;
         if *offset == Size::ZERO {
-            return self.aten("as_strided.default", (base, sizes, strides));
+            return self.aten(Operator::AsStrided, (base, sizes, strides));
         }
-        let offsets = (self.aten("sym_storage_offset.default", (&base,))?, self.size(offset)?);
-        self.aten("as_strided.default", (base, sizes, strides, self.python("operator", "add", offsets)?))
+        let offsets = (self.aten(Operator::SymStorageOffset, (&base,))?, self.size(offset)?);
+        self.aten(Operator::AsStrided, (base, sizes, strides, self.python("operator", "add", offsets)?))
     }
 
     /// The memory that the base spans as a vector of another dtype, which keeps gradients between real and complex.
@@ -70,15 +71,15 @@ impl<'py> Builder<'_, 'py> {
         let reach = from.sizes.iter().zip(&from.strides).map(|(size, stride)| (size - &Size::ONE) * stride);
         let group = Size::from((to.bytes() / from.dtype.bytes()).max(1) as i64);
         let length = self.size(&(reach.fold(Size::ONE, |span, reach| span + reach).floor_div(&group) * group))?;
-        let flat = self.aten("as_strided.default", (base, [length], [1]))?;
+        let flat = self.aten(Operator::AsStrided, (base, [length], [1]))?;
         match (from.dtype, to) {
             (DType::C32, DType::F16) | (DType::C64, DType::F32) | (DType::C128, DType::F64) => {
-                self.aten("view_as_real.default", (flat,))
+                self.aten(Operator::ViewAsReal, (flat,))
             }
             (DType::F16, DType::C32) | (DType::F32, DType::C64) | (DType::F64, DType::C128) => {
-                self.aten("view_as_complex.default", (self.aten("view.default", (flat, [-1, 2]))?,))
+                self.aten(Operator::ViewAsComplex, (self.aten(Operator::ViewAs, (flat, [-1, 2]))?,))
             }
-            _ => self.aten("view.dtype", (flat, self.torch.dtype_to_python(self.py, to))),
+            _ => self.aten(Operator::ViewDtype, (flat, self.torch.dtype_to_python(self.py, to))),
         }
     }
 
@@ -87,11 +88,11 @@ impl<'py> Builder<'_, 'py> {
         let (source, ty) = (self.value(value)?, self.graph.ty(value));
         if is_contiguous(ty) {
             let format = [("memory_format", self.torch.module(self.py).getattr("contiguous_format")?)];
-            let clone = self.torch.operator(self.py, "aten.clone.default")?;
+            let clone = self.torch.operator(self.py, Operator::CloneTensor)?;
             return self.fx.call_method1("call_function", (clone, (source,), format.into_py_dict(self.py)?));
         }
         let args = (&source, self.sizes(&ty.sizes)?, self.sizes(&ty.strides)?);
-        self.aten("copy_.default", (self.aten("new_empty_strided.default", args)?, &source))
+        self.aten(Operator::CopyInPlace, (self.aten(Operator::NewEmptyStrided, args)?, &source))
     }
 
     pub(super) fn constant(&mut self, bytes: &[u8], ty: &TensorType) -> PyResult<Obj<'py>> {

@@ -5,8 +5,10 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use rustc_hash::FxHashMap;
-use stoker_ir::DType;
 use stoker_ir::graph::Arg;
+use stoker_ir::operators::parameters::{RUNNING_MEAN, RUNNING_VAR, TRAINING};
+use stoker_ir::operators::{self, Trait};
+use stoker_ir::{DType, Operator};
 
 use crate::arguments::{Operand, plain_argument};
 use crate::rules::{self, Rule, ViewRule};
@@ -26,7 +28,7 @@ pub enum Kind {
     Restride(ViewRule),
     Resize,
     /// A view that eager conjugates or negates lazily, with the operator that does it at once.
-    Lazy(&'static str),
+    Lazy(Operator),
     Item,
     SameSize,
     /// Loops over lists of tensors.
@@ -61,12 +63,9 @@ pub enum Returned {
     Other,
 }
 
-pub struct Operator {
+pub struct Schema {
     pub object: Py<PyAny>,
-    /// As `aten.add.Tensor`.
-    pub name: String,
-    /// As `add`.
-    pub base: String,
+    pub id: Operator,
     pub parameters: Vec<Parameter>,
     pub returns: Vec<Returned>,
     pub kind: Kind,
@@ -76,7 +75,7 @@ pub struct Operator {
     has_dynamic_sizes: bool,
     /// Whether Python may pass it a number for a tensor.
     pub takes_numbers: bool,
-    twin: PyOnceLock<Option<&'static Operator>>,
+    twin: PyOnceLock<Option<&'static Schema>>,
 }
 
 /// Their results or effects are outside the graph's model, though no tag says so.
@@ -94,29 +93,28 @@ const REFUSED: &[&str] = &[
     "slice_inverse",
 ];
 
-impl Operator {
+impl Schema {
     /// Operators live as long as torch does, and so do their descriptions.
-    pub fn of(object: &Obj<'_>) -> Result<&'static Operator, Failure> {
-        static KNOWN: LazyLock<Mutex<FxHashMap<usize, &'static Operator>>> = LazyLock::new(Mutex::default);
+    pub fn of(object: &Obj<'_>) -> Result<&'static Schema, Failure> {
+        static KNOWN: LazyLock<Mutex<FxHashMap<usize, &'static Schema>>> = LazyLock::new(Mutex::default);
         let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(operator) = known().get(&(object.as_ptr() as usize)) {
             return Ok(operator);
         }
-        let operator = Box::leak(Box::new(Operator::describe(object)?));
+        let operator = Box::leak(Box::new(Schema::describe(object)?));
         known().insert(object.as_ptr() as usize, operator);
         Ok(operator)
     }
 
-    pub fn named(py: Python<'_>, name: &str) -> Result<&'static Operator, Failure> {
-        Operator::of(&Torch::get(py)?.operator(py, name)?)
+    pub fn find(py: Python<'_>, id: Operator) -> Result<&'static Schema, Failure> {
+        Schema::of(&Torch::get(py)?.operator(py, id)?)
     }
 
-    fn describe(object: &Obj<'_>) -> Result<Operator, Failure> {
+    fn describe(object: &Obj<'_>) -> Result<Schema, Failure> {
         let torch = Torch::get(object.py())?;
         let schema = object.getattr("_schema")?;
-        let name = object.str()?.to_string();
-        let mut parts = name.split('.');
-        let (library, base) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default().to_owned());
+        let id = Operator::named(object.str()?.to_str()?);
+        let base = id.base();
         let tags = object.getattr("tags")?.try_iter()?.map(|tag| tag?.getattr("name")?.extract());
         let tags: Vec<String> = tags.collect::<PyResult<_>>()?;
         let tagged = |tag: &str| tags.iter().any(|own| own == tag);
@@ -149,22 +147,21 @@ impl Operator {
             });
         }
 
-        let is_aten = library == "aten";
+        let is_aten = id.is_aten();
         let has_out = parameters.iter().any(|parameter| parameter.is_out);
         let is_pointwise = tagged("pointwise");
-        let kind = if is_aten { kind(&name, &base, object.getattr("is_view")?.is_truthy()?) } else { Kind::Custom };
-        let takes_numbers =
-            torch.native.bind(object.py()).call_method1("_should_allow_numbers_as_tensors", (&base,))?;
-        Ok(Operator {
+        let is_elementwise = is_pointwise && !base.ends_with('_') && id != Operator::Equal;
+        let kind = if is_aten { kind(id, object.getattr("is_view")?.is_truthy()?) } else { Kind::Custom };
+        let takes_numbers = torch.native.bind(object.py()).call_method1("_should_allow_numbers_as_tensors", (base,))?;
+        Ok(Schema {
             object: object.clone().unbind(),
-            rule: (is_aten && !has_out).then(|| rules::find(&name, &base, is_pointwise)).flatten(),
+            rule: (is_aten && !has_out).then(|| rules::find(id, is_elementwise)).flatten(),
             // Attention is tagged for its dropout, which the CPU's kernel does not have.
             is_random: tagged("nondeterministic_seeded") && !base.ends_with("attention_for_cpu"),
             has_dynamic_sizes: tagged("dynamic_output_shape"),
             takes_numbers: takes_numbers.is_truthy()?,
             twin: PyOnceLock::new(),
-            name,
-            base,
+            id,
             parameters,
             returns,
             kind,
@@ -181,49 +178,67 @@ impl Operator {
         self.returns == [Returned::Argument(0)]
     }
 
-    pub fn position(&self, name: &str) -> Option<usize> {
-        self.parameters.iter().position(|parameter| parameter.name == name)
+    /// These go by torch's naming, since they must hold for operators that the table lacks too.
+    pub fn detaches(&self) -> bool {
+        self.id.base().starts_with("detach")
+    }
+
+    pub fn adds_to_first(&self) -> bool {
+        self.id.base().contains("add")
+    }
+
+    pub fn accumulates(&self) -> bool {
+        self.id.base().starts_with("cum")
+    }
+
+    pub fn is_logical(&self) -> bool {
+        self.id.base().starts_with("logical_")
+    }
+
+    pub fn position(&self, wanted: operators::Parameter) -> Option<usize> {
+        self.parameters.iter().position(|parameter| wanted.is(&parameter.name))
     }
 
     pub fn sizes_depend_on_data(&self, args: &[Arg<Operand>]) -> bool {
-        match self.name.as_str() {
+        match self.id {
             // These drivers drop the residuals when the rank is low.
-            "aten.linalg_lstsq.default" => {
+            Operator::LinalgLstsq => {
                 matches!(&args[3], Arg::Str(driver) if driver == "gelsd" || driver == "gelss")
             }
             // Its lengths are Python ints.
-            "aten._ctc_loss.default" => false,
+            Operator::CtcLoss => false,
             _ => self.has_dynamic_sizes,
         }
     }
 
     /// The arguments that this call writes.
     pub fn mutated(&self, args: &[Arg<Operand>]) -> Vec<usize> {
-        // Their schemas hide that they update the running statistics.
-        let trains = matches!(self.name.as_str(), "aten.native_batch_norm.default" | "aten.cudnn_batch_norm.default")
-            && args[5] == Arg::Bool(true);
-        let is_written = |position: usize| self.parameters[position].written || trains && matches!(position, 3 | 4);
+        let trains = self.id.has(Trait::UpdatesStatistics)
+            && self.position(TRAINING).is_some_and(|at| args[at] == Arg::Bool(true));
+        let statistics = [RUNNING_MEAN, RUNNING_VAR].map(|parameter| self.position(parameter));
+        let is_written =
+            |position: usize| self.parameters[position].written || trains && statistics.contains(&Some(position));
         (0..args.len()).filter(|&position| is_written(position) && args[position] != Arg::None).collect()
     }
 
     /// The operator that returns what this one leaves in `self` or in its `out` arguments.
-    pub fn functional_twin(&self, py: Python<'_>) -> Result<Option<&'static Operator>, Failure> {
+    pub fn functional_twin(&self, py: Python<'_>) -> Result<Option<&'static Schema>, Failure> {
         self.twin.get_or_try_init(py, || self.find_twin(py)).copied()
     }
 
-    fn find_twin(&self, py: Python<'_>) -> Result<Option<&'static Operator>, Failure> {
+    fn find_twin(&self, py: Python<'_>) -> Result<Option<&'static Schema>, Failure> {
         let inputs: Vec<&Parameter> = self.parameters.iter().filter(|parameter| !parameter.is_out).collect();
         let written_inputs = inputs.iter().filter(|parameter| parameter.written).count();
-        let base = match self.base.strip_suffix('_') {
+        let base = match self.id.base().strip_suffix('_') {
             Some(base) if written_inputs == 1 && inputs[0].written && inputs[0].ty == "Tensor" => base,
-            None if written_inputs == 0 && inputs.len() < self.parameters.len() => &self.base,
+            None if written_inputs == 0 && inputs.len() < self.parameters.len() => self.id.base(),
             _ => return Ok(None),
         };
         // What a random fill draws depends on its target's layout.
-        let packet = Torch::get(py)?.operator(py, &format!("aten.{base}"));
+        let packet = Torch::get(py)?.operator(py, format_args!("aten.{base}"));
         let Some(packet) = packet.ok().filter(|_| !self.is_random) else { return Ok(None) };
         for overload in packet.call_method0("overloads")?.try_iter()? {
-            let twin = Operator::of(&packet.getattr(overload?.extract::<&str>()?)?)?;
+            let twin = Schema::of(&packet.getattr(overload?.extract::<&str>()?)?)?;
             let same_types = twin.parameters.iter().map(|own| &own.ty).eq(inputs.iter().map(|own| &own.ty));
             let is_pure = twin.parameters.iter().all(|own| !own.written) && matches!(twin.kind, Kind::Compute);
             if same_types && is_pure && twin.returns == vec![Returned::Tensor; self.returns.len()] {
@@ -234,24 +249,21 @@ impl Operator {
     }
 }
 
-fn kind(name: &str, base: &str, is_view: bool) -> Kind {
-    let view = |base: &str| rules::find_view(if name == "aten.view.dtype" { "view_dtype" } else { base });
-    let or_refused = |kind: fn(ViewRule) -> Kind, base| view(base).map_or(Kind::Refused, kind);
-    match base {
+fn kind(id: Operator, is_view: bool) -> Kind {
+    let (base, rule) = (id.base(), rules::find_view(id.shape()));
+    match (id, rule) {
         _ if REFUSED.contains(&base) || base.starts_with("_nested_") => Kind::Refused,
-        "_local_scalar_dense" => Kind::Item,
-        "is_same_size" => Kind::SameSize,
-        "_conj" => Kind::Lazy("aten._conj_physical.default"),
-        "_neg_view" => Kind::Lazy("aten.neg.default"),
-        "resize_" | "resize_as_" => Kind::Resize,
-        "as_strided_" | "squeeze_" | "unsqueeze_" | "t_" | "transpose_" | "detach_" => {
-            or_refused(Kind::Restride, base.trim_end_matches('_'))
+        (Operator::LocalScalarDense, _) => Kind::Item,
+        (Operator::IsSameSize, _) => Kind::SameSize,
+        (Operator::Conj, _) => Kind::Lazy(Operator::ConjPhysical),
+        (Operator::NegView, _) => Kind::Lazy(Operator::Neg),
+        (Operator::ResizeInPlace | Operator::ResizeAsInPlace, _) => Kind::Resize,
+        (Operator::UnsafeView | Operator::UnsafeSplitTensor | Operator::UnsafeSplitWithSizes, Some(rule)) => {
+            Kind::UnsafeView(rule)
         }
-        "_unsafe_view" | "unsafe_split" | "unsafe_split_with_sizes" if !name.ends_with("out") => {
-            or_refused(Kind::UnsafeView, base.trim_start_matches('_').trim_start_matches("unsafe_"))
-        }
+        (_, Some(rule)) if base.ends_with('_') => Kind::Restride(rule),
         _ if base.starts_with("_foreach_") => Kind::Foreach,
-        _ if is_view => Kind::View(view(base)),
+        _ if is_view => Kind::View(rule),
         _ => Kind::Compute,
     }
 }
