@@ -6,6 +6,7 @@
 
 mod attention;
 mod checkpoints;
+mod chunks;
 mod decompose;
 mod device;
 mod emit;
@@ -14,9 +15,12 @@ mod freeze;
 mod fuse;
 mod index;
 mod prim;
+mod rewrite;
 mod schedule;
 mod split;
+mod survey;
 mod translate;
+mod writer;
 
 use stoker_ir::graph::{Graph, Write};
 use stoker_ir::program::{Lowered, LoweredPart, Program};
@@ -71,9 +75,11 @@ pub enum Error {
 /// `hints` has the values that symbols had during the trace. They steer choices, and bind nothing.
 pub fn lower(graph: &Graph, hints: &Bindings, options: &Options) -> Result<Lowered, Error> {
     graph.verify().map_err(Error::Malformed)?;
-    let mut graph = split::rewrite::for_saving(graph, options);
+    let mut graph = graph.clone();
+    let mut retired = chunks::cut_losses(&mut graph, hints, options);
+    let mut graph = rewrite::for_saving(&graph, options);
     checkpoints::repeat_for_inner_backwards(&mut graph, hints);
-    let retired = attention::recognise(&mut graph, hints, options);
+    retired.extend(attention::recognise(&mut graph, hints, options));
     let facts = Facts::of(&graph, hints).on(options.device);
     let mut kernels = Kernels::default();
     let Some(backward) = &graph.backward else {
@@ -111,7 +117,7 @@ fn backward_program(
     options: &Options,
     kernels: &mut Kernels,
 ) -> Result<Program, Error> {
-    let graph = split::rewrite::for_accumulating(&formula.graph, options);
+    let graph = rewrite::for_accumulating(&formula.graph, options);
     let returns = Returns::Gradients { gradients: &formula.outputs, tangents: &graph.inputs[saved..] };
     let prims = translate::translate(&graph, returns, facts, options)?;
     let mut program = schedule::schedule(prims, &graph, facts, options, kernels);

@@ -11,11 +11,11 @@ use stoker_ir::types::contiguous_strides;
 use stoker_ir::{DType, Device, Real, Size, TensorType};
 
 use super::places::Place;
-use super::survey::{Oriented, Survey, combined, one, swapping_last};
-use super::writer::Writer;
 use super::{Change, Changed, Found, FoundBackward, step};
 use crate::index::exact_quotient;
 use crate::prim::{Kind, is_dense};
+use crate::survey::{Oriented, Survey, combined, one, swapping_last};
+use crate::writer::Writer;
 
 /// A mask that broadcasts to the scores as they are at this place.
 type Placed<'b> = (Value, Place<'b>);

@@ -7,10 +7,10 @@ use stoker_ir::scalar::{RealBinary, RealUnary};
 use stoker_ir::{Real, Size};
 
 use super::places::Place;
-use super::survey::{Survey, combined, one};
 use super::{Change, Changed, Found, FoundBackward};
 use crate::index::exact_quotient;
 use crate::prim::Builder;
+use crate::survey::{Survey, combined, one};
 
 pub fn is_forward(node: &Node) -> bool {
     node.calls(Operator::FlashAttentionForCpu)

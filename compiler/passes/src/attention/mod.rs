@@ -8,20 +8,18 @@ mod flash;
 mod places;
 mod spelt;
 pub mod step;
-mod survey;
 mod widen;
-mod writer;
 
-use rustc_hash::FxHashMap;
 use stoker_ir::attention::Softmax;
 use stoker_ir::graph::{Graph, Node, Value};
-use stoker_ir::{Bindings, Real, Size, TensorType};
+use stoker_ir::{Bindings, Real, Size};
 
 use self::places::Place;
-use self::survey::{Oriented, Survey};
 use crate::Options;
 use crate::facts::Facts;
 use crate::prim::Builder;
+use crate::rewrite::Edits;
+use crate::survey::{Oriented, Survey};
 
 /// Past this, a thread's copies of the keys and values outgrow the scores that they save.
 const WIDEST_HEAD: i64 = 256;
@@ -103,37 +101,16 @@ impl Found<'_> {
 /// Gives the nodes that it has taken out. Dropout's masks must be bools already.
 pub fn recognise(graph: &mut Graph, hints: &Bindings, options: &Options) -> Vec<Node> {
     let has_softmax = |node: &Node| flash::is_forward(node) || spelt::softmax_of(node).is_some();
-    let mut retired = Vec::new();
     if !options.kernels || !graph.nodes.iter().any(has_softmax) {
-        return retired;
+        return Vec::new();
     }
     widen::flash_operators(graph, &Facts::of(graph, hints), options);
-    let Edits { types, mut added, removed } = edits(&Survey::of(graph, options), &Facts::of(graph, hints));
-    if added.is_empty() {
-        return retired;
-    }
-    graph.types = types;
-    splice(graph, &mut retired, |position| (added.remove(&position).unwrap_or_default(), !removed[position]));
-    // What is saved for the backward goes by what its nodes read, needed or not.
-    let (is_live, mut dead) = (survey::live(graph), Vec::new());
-    splice(graph, &mut dead, |position| (Vec::new(), is_live[position]));
-    debug_assert_eq!(graph.verify(), Ok(()));
-    dead.extend(retired);
-    dead
-}
-
-struct Edits {
-    types: Vec<TensorType>,
-    /// By the node that they go before.
-    added: FxHashMap<usize, Vec<Node>>,
-    /// By node: whether added nodes make its results.
-    removed: Vec<bool>,
+    edits(&Survey::of(graph, options), &Facts::of(graph, hints)).apply(graph)
 }
 
 fn edits(survey: &Survey<'_>, facts: &Facts) -> Edits {
     let (graph, builder) = (survey.graph, Builder::new(facts));
-    let (mut types, mut added) = (graph.types.clone(), FxHashMap::default());
-    let mut removed = vec![false; graph.nodes.len()];
+    let Edits { mut types, mut added, mut removed } = Edits::for_graph(graph);
     for node in (0..survey.first_backward).filter(|node| survey.is_live[*node]) {
         let found = flash::find(survey, &builder, node).or_else(|| spelt::find(survey, &builder, node));
         let Some(found) = found.filter(|found| is_worthwhile(found, survey, facts)) else { continue };
@@ -150,16 +127,4 @@ fn edits(survey: &Survey<'_>, facts: &Facts) -> Edits {
         added.extend(positions.zip(halves));
     }
     Edits { types, added, removed }
-}
-
-/// `edit` gives the nodes that go before one, and whether that stays. If not, it goes to `taken_out`.
-fn splice(graph: &mut Graph, taken_out: &mut Vec<Node>, mut edit: impl FnMut(usize) -> (Vec<Node>, bool)) {
-    let mut moved_to = vec![0];
-    for (position, node) in std::mem::take(&mut graph.nodes).into_iter().enumerate() {
-        let (before, stays) = edit(position);
-        graph.nodes.extend(before);
-        if stays { &mut graph.nodes } else { &mut *taken_out }.push(node);
-        moved_to.push(graph.nodes.len());
-    }
-    graph.move_ranges(&moved_to);
 }

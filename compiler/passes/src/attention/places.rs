@@ -4,8 +4,8 @@ use stoker_ir::graph::{Node, Op, Value, View};
 use stoker_ir::types::contiguous_strides;
 use stoker_ir::{Size, TensorType};
 
-use super::survey::{Survey, swapping_last};
 use crate::prim::{Builder, Kind, Tensor, dim_order, same_layout};
+use crate::survey::{Survey, swapping_last};
 
 /// A window on the whole of some imaginary memory.
 #[derive(Clone, Copy)]

@@ -10,9 +10,9 @@ use stoker_ir::scalar::RealBinary;
 use stoker_ir::{DType, Real, Size};
 
 use super::places::{Place, Reader};
-use super::survey::{Oriented, Survey, combined, one};
 use super::{Change, Changed, Dropout, Found, FoundBackward};
 use crate::prim::Builder;
+use crate::survey::{Oriented, Survey, combined, one};
 
 /// Its kind and its dim.
 pub fn softmax_of(node: &Node) -> Option<(Softmax, i64)> {

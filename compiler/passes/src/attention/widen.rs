@@ -8,7 +8,7 @@ use stoker_ir::{DType, TensorType};
 use super::flash::{is_backward, is_forward};
 use crate::Options;
 use crate::facts::Facts;
-use crate::split::rewrite::{Rewriter, cast_arguments};
+use crate::rewrite::{Rewriter, cast_arguments};
 
 /// Where the backward operator takes the forward's result.
 const RESULT_IN_BACKWARD: usize = 4;

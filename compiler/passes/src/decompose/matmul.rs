@@ -51,7 +51,9 @@ pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
             product(args, left, right, None, given)
         }
     };
-    addend.map_or(Some(sums), |addend| Some(sums + args.float(addend)?.expand(sizes)))
+    let total = addend.map_or(Some(sums), |addend| Some(sums + args.float(addend)?.expand(sizes)))?;
+    // A running sum is added up now, so that its terms do not all stay alive.
+    Some(if args.operator == AddmmDtype { total.stored_contiguously() } else { total })
 }
 
 fn product<'b>(

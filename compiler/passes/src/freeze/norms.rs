@@ -5,7 +5,7 @@ use stoker_ir::graph::{Arg, Aten, Graph, Node, Op, Value, View, Write};
 use stoker_ir::{DType, Real, Size, TensorType};
 
 use super::Known;
-use crate::split::rewrite::Rewriter;
+use crate::rewrite::Rewriter;
 
 pub fn fold_into_weights(graph: &Graph, known: &[Known]) -> Graph {
     let (mut makers, mut uses) = (vec![None; graph.types.len()], vec![0; graph.types.len()]);

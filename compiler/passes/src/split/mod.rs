@@ -7,7 +7,6 @@ mod flow;
 pub mod layouts;
 mod local;
 mod restoring;
-pub mod rewrite;
 mod saving;
 pub mod usage;
 

@@ -1,5 +1,6 @@
 //! Rewrites of the ATen graph that leave better things to save, or less memory to fill.
 
+use rustc_hash::FxHashMap;
 use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Aten, Graph, Node, Op, Value, View};
 use stoker_ir::{DType, Device, Size, TensorType};
@@ -10,6 +11,46 @@ use crate::prim::is_dense;
 /// A graph whose nodes are being replaced one by one.
 pub struct Rewriter {
     pub graph: Graph,
+}
+
+/// Nodes to add to a graph and to take out of it, gathered while the graph is still as it was.
+pub struct Edits {
+    pub types: Vec<TensorType>,
+    /// By the node that they go before.
+    pub added: FxHashMap<usize, Vec<Node>>,
+    /// By node: whether added nodes make its results, or nothing needs them any more.
+    pub removed: Vec<bool>,
+}
+
+impl Edits {
+    pub fn for_graph(graph: &Graph) -> Edits {
+        Edits { types: graph.types.clone(), added: FxHashMap::default(), removed: vec![false; graph.nodes.len()] }
+    }
+
+    /// Gives the nodes that it has taken out.
+    pub fn apply(mut self, graph: &mut Graph) -> Vec<Node> {
+        if self.added.is_empty() {
+            return Vec::new();
+        }
+        graph.types = self.types;
+        let replaced = splice(graph, |at| (self.added.remove(&at).unwrap_or_default(), !self.removed[at]));
+        // What is saved for the backward goes by what its nodes read, needed or not.
+        let is_live = crate::survey::live(graph);
+        [splice(graph, |at| (Vec::new(), is_live[at])), replaced].concat()
+    }
+}
+
+/// `edit` gives the nodes that go before one, and whether that stays. Gives those that do not.
+fn splice(graph: &mut Graph, mut edit: impl FnMut(usize) -> (Vec<Node>, bool)) -> Vec<Node> {
+    let (mut moved_to, mut taken_out) = (vec![0], Vec::new());
+    for (position, node) in std::mem::take(&mut graph.nodes).into_iter().enumerate() {
+        let (before, stays) = edit(position);
+        graph.nodes.extend(before);
+        if stays { &mut graph.nodes } else { &mut taken_out }.push(node);
+        moved_to.push(graph.nodes.len());
+    }
+    graph.move_ranges(&moved_to);
+    taken_out
 }
 
 fn ints(sizes: &[Size]) -> Arg<Value> {
