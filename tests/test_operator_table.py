@@ -21,4 +21,8 @@ def test_each_row_has_its_schemas_arguments():
 def test_only_the_table_and_the_reader_of_schemas_spell_names():
     command = ["git", "grep", "-l", '"aten\\.', "--", "*/src/*.rs"]
     spelling = set(subprocess.check_output(command, cwd=ROOT, text=True).split())
-    assert spelling <= {"compiler/ir/src/operators/mod.rs", "compiler/record/src/schema.rs", "compiler/trace/src/tensors/call_outs.rs"}
+    assert spelling <= {
+        "compiler/ir/src/operators/mod.rs",
+        "compiler/record/src/schema.rs",
+        "compiler/trace/src/tensors/call_outs.rs",
+    }

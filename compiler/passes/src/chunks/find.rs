@@ -80,13 +80,11 @@ fn works_by_row(survey: &Survey<'_>, facts: &Facts, node: &Node) -> Option<bool>
 
 /// Hooks and custom functions can make a backward anything, so only what is known to be linear passes.
 fn is_linear(node: &Node, roles: &[Option<Role>]) -> bool {
-    match (node.operator(), roles) {
-        (None | Some(ToCopy | CloneTensor | MulScalar | MulTensor | DivScalar | DivTensor), [Some(Role::Slopes)]) => {
-            true
-        }
-        (Some(TanhBackward | LogSoftmaxBackwardData | MulTensor), [Some(Role::Slopes), Some(Role::Scores)]) => true,
-        _ => false,
-    }
+    matches!(
+        (node.operator(), roles),
+        (None | Some(ToCopy | CloneTensor | MulScalar | MulTensor | DivScalar | DivTensor), [Some(Role::Slopes)])
+            | (Some(TanhBackward | LogSoftmaxBackwardData | MulTensor), [Some(Role::Slopes), Some(Role::Scores)])
+    )
 }
 
 /// Whether the value, or what it is a view of, exists before this node.

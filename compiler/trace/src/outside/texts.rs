@@ -77,8 +77,8 @@ impl<'py> Tracer<'_, 'py> {
     pub(super) fn check_hash(&self, path: Path, value: &Obj<'py>, literal: Literal) {
         self.check(path, Check::Hashed(stoker_ir::digest(&literal)));
         let texts = &mut self.reads.borrow_mut().texts;
-        if !texts.seen.contains_key(&literal) {
-            texts.seen.insert(literal, path);
+        if let std::collections::hash_map::Entry::Vacant(unseen) = texts.seen.entry(literal) {
+            unseen.insert(path);
             let is_long = is_text(value) && value.len().is_ok_and(|length| length >= SHORTEST_PART);
             texts.long.extend(is_long.then(|| (value.clone(), path)));
         }

@@ -27,7 +27,7 @@ store b2[s1] += x3
 /// Texts and jobs.
 pub fn samples(plans: &[Vec<u8>]) -> (Vec<Vec<u8>>, Vec<Vec<u8>>) {
     let lowered = plans.iter().flat_map(|plan| decode::<Plan>(plan).unwrap().lowered);
-    let kernels = lowered.flat_map(|lowered| lowered.kernels).chain([EXAMPLE.parse().unwrap()]);
+    let kernels = lowered.flat_map(|lowered| lowered.kernels.to_vec()).chain([EXAMPLE.parse().unwrap()]);
     kernels.map(|kernel| (kernel.to_string().into_bytes(), encode(&(vec![kernel], Some("00-0-0-01"))))).unzip()
 }
 
