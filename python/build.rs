@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{fs, io};
 
-const FOLDERS: [&str; 5] = ["../compiler", "../host", "../runtime", "../storage", "src"];
+const FOLDERS: [&str; 6] = ["../actors", "../compiler", "../host", "../runtime", "../storage", "src"];
 
 fn hash_folder(folder: &Path, hasher: &mut blake3::Hasher) -> io::Result<()> {
     let mut paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;

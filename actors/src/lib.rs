@@ -6,22 +6,27 @@
 //!                Tracer ─► GuardBuilder ─► Codegen ─► Interceptor installs ─► Cache stores
 //! ```
 //!
-//! They queue, cancel, contain panics and open spans. What a stage does is behind [`Stages`].
+//! Each owns its stage, and the state that goes with it. What needs Python is behind [`Host`].
 //!
-//! A compile is one message, so it sits in one mailbox at a time. [`Pipeline`] admits no more compiles than a
-//! mailbox holds, and so a full queue only ever refuses a new compile: it never loses one that is under way.
+//! A compile is one message, so it sits in one mailbox at a time. No more are admitted than a mailbox holds, and so a
+//! full queue only ever refuses a new compile: it never loses one that is under way.
 
-mod actors;
+mod cache;
+mod codegen;
 mod compile;
-mod contain;
+pub mod counters;
+mod guard_builder;
+mod host;
+mod interceptor;
+pub mod machine;
 mod mailbox;
 mod pipeline;
-mod stages;
 mod threads;
 mod ticket;
+mod tracer;
 
-pub use contain::contain;
-pub use pipeline::{Full, Pipeline, Request, Start};
-pub use stages::{Fault, Lookup, Stages};
+pub use host::{Fault, Finished, Host, Origin};
+pub use interceptor::{Full, Ledger, Life, Refusal};
+pub use pipeline::{Pipeline, Recipe, Request, Start};
 pub use threads::{on_actor_thread, run_apart};
 pub use ticket::{Caller, Milestone, Parked, Ticket};

@@ -1,120 +1,150 @@
 //! The handle through which compiles are started, awaited and cancelled.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use stoker_config::Settings;
+use stoker_ir::Digest;
+use stoker_ir::plan::Plan;
 use tracing::field::Empty;
 use tracing::{Dispatch, Span, dispatcher, info_span};
 
-use crate::actors::{Cache, Codegen, Crew, GuardBuilder, Interceptor, InterceptorTask, Tracer};
-use crate::compile::Compile;
-use crate::threads::spawn_actor;
-use crate::{Milestone, Stages, Ticket};
+use crate::cache::Cache;
+use crate::codegen::{Codegen, Pools};
+use crate::compile::{Compile, Crew};
+use crate::guard_builder::GuardBuilder;
+use crate::interceptor::{self, Admissions, Interceptor};
+use crate::threads::{DEEP_STACK, SHALLOW_STACK, spawn_actor};
+use crate::tracer::Tracer;
+use crate::{Full, Host, Milestone, Ticket};
 
-pub enum Start<Plan> {
+pub enum Start {
     Lookup,
-    /// The plan is installed, and only now known to be worth keeping.
-    Store(Plan),
+    /// The plan is installed, and only now known to be worth keeping. It comes with its cost.
+    Store(Arc<Plan>, Duration),
 }
 
-pub struct Request<S: Stages> {
-    pub job: S::Job,
-    pub start: Start<S::Plan>,
+/// How a site's plans are to be made.
+#[derive(Clone, Default)]
+pub struct Recipe {
+    /// Everything that selects plans before their guards do, except for versions.
+    pub key: Digest,
+    pub function: String,
+    /// If not, a plan can come only from the cache.
+    pub may_trace: bool,
+    pub kernels: bool,
+    pub freezing: bool,
+    /// Set if products are to be timed.
+    pub tune_for_threads: Option<usize>,
+    /// How many calls are checked against ATen, if the user has said.
+    pub verify: Option<u32>,
+}
+
+pub struct Request<H: Host> {
+    pub call: H::Call,
+    pub recipe: Recipe,
+    pub start: Start,
     /// Set by [`Ticket::cancel`], for stages that take long to look at.
     pub cancel: Arc<AtomicBool>,
-    pub function: String,
     pub file: String,
     pub line: u32,
     /// Why the plans that exist did not serve.
     pub recompile_reason: Option<String>,
 }
 
-/// There is no room for another compile until this one, the oldest, has finished.
-pub struct Full(pub Ticket);
-
 /// The actors' threads sleep when idle, and end with the process.
-pub struct Pipeline<S> {
-    crew: Arc<Crew<S>>,
-    in_flight: Mutex<Vec<Ticket>>,
-    capacity: usize,
+pub struct Pipeline<H> {
+    crew: Arc<Crew<H>>,
+    admissions: Admissions,
+    /// These two are kept for the exit, which cannot wait for a turn in a mailbox.
+    pools: Arc<Pools>,
+    stores: Arc<stoker_storage::Cache>,
     /// This process among those that train together, as launchers number them.
     rank: Option<i64>,
 }
 
-impl<S: Stages> Pipeline<S> {
-    /// Starts the actors. `capacity` bounds each mailbox, and the compiles in flight. Spans go to `dispatch`.
-    pub fn start(stages: S, capacity: usize, dispatch: Dispatch) -> io::Result<Self> {
+impl<H: Host> Pipeline<H> {
+    /// Starts the actors. Plans are shared only between hosts of equal `version`. `capacity` bounds each mailbox, and
+    /// the compiles in flight. Spans go to `dispatch`.
+    pub fn start(
+        (host, version): (H, &str),
+        settings: &Settings,
+        stores: Arc<stoker_storage::Cache>,
+        capacity: usize,
+        dispatch: Dispatch,
+    ) -> io::Result<Self> {
+        let target = stoker_codegen::host_target();
+        let versions = stoker_ir::digest(&(version, target));
+        let pools = Arc::new(Pools::new(settings, stores.clone(), target, versions));
+        let cache = Cache { stores: stores.clone(), versions };
         let crew = Crew {
-            stages,
-            interceptor: spawn_actor("stoker-intercept", Interceptor, capacity, &dispatch)?,
-            cache: spawn_actor("stoker-cache", Cache, capacity, &dispatch)?,
-            tracer: spawn_actor("stoker-tracer", Tracer, capacity, &dispatch)?,
-            guard_builder: spawn_actor("stoker-guards", GuardBuilder, capacity, &dispatch)?,
-            codegen: spawn_actor("stoker-codegen", Codegen, capacity, &dispatch)?,
+            host,
+            interceptor: spawn_actor("stoker-intercept", SHALLOW_STACK, Interceptor, capacity, &dispatch)?,
+            cache: spawn_actor("stoker-cache", SHALLOW_STACK, cache, capacity, &dispatch)?,
+            tracer: spawn_actor("stoker-tracer", DEEP_STACK, Tracer, capacity, &dispatch)?,
+            guard_builder: spawn_actor("stoker-guards", SHALLOW_STACK, GuardBuilder, capacity, &dispatch)?,
+            codegen: spawn_actor("stoker-codegen", SHALLOW_STACK, Codegen(pools.clone()), capacity, &dispatch)?,
             dispatch,
         };
         let rank = std::env::var("RANK").ok().and_then(|rank| rank.parse().ok());
-        Ok(Self { crew: Arc::new(crew), in_flight: Mutex::default(), capacity, rank })
-    }
-
-    pub fn stages(&self) -> &S {
-        &self.crew.stages
+        Ok(Self { crew: Arc::new(crew), admissions: Admissions::new(capacity), pools, stores, rank })
     }
 
     /// Never blocks.
-    pub fn submit(&self, request: Request<S>) -> Result<Ticket, Full> {
-        let (ticket, progress) = Ticket::new(request.cancel);
-        {
-            let mut in_flight = self.in_flight();
-            if in_flight.len() >= self.capacity {
-                return Err(Full(in_flight[0].clone()));
-            }
-            in_flight.push(ticket.clone());
-        }
-        let span = dispatcher::with_default(&self.crew.dispatch, || match request.start {
+    pub fn submit(&self, request: Request<H>) -> Result<Ticket, Full> {
+        let Request { call, recipe, start, cancel, file, line, recompile_reason } = request;
+        let (ticket, mut progress) = Ticket::new(cancel);
+        self.admissions.admit(&ticket)?;
+        let span = dispatcher::with_default(&self.crew.dispatch, || match start {
             Start::Lookup => info_span!(
                 parent: None,
                 "compile",
-                code.function.name = request.function,
-                code.file.path = request.file,
-                code.line.number = i64::from(request.line),
-                stoker.recompile_reason = request.recompile_reason,
+                code.function.name = recipe.function,
+                code.file.path = file,
+                code.line.number = i64::from(line),
+                stoker.recompile_reason = recompile_reason,
                 stoker.rank = self.rank,
                 stoker.cache = Empty,
                 otel.status_code = Empty,
                 otel.status_description = Empty,
             ),
-            Start::Store(_) => Span::none(),
+            Start::Store(..) => Span::none(),
         });
-        let mut compile = Compile { job: request.job, span, crew: self.crew.clone(), progress };
-        if matches!(request.start, Start::Store(_)) {
-            compile.progress.pass(Milestone::Installed);
+        if matches!(start, Start::Store(..)) {
+            progress.pass(Milestone::Installed);
         }
-        compile.post(|crew| &crew.interceptor, InterceptorTask::Admit(request.start));
+        let compile = Compile { call, recipe, cost: Duration::ZERO, span, crew: self.crew.clone(), progress };
+        compile.post(|crew| &crew.interceptor, interceptor::Task::Admit(start));
         Ok(ticket)
     }
 
     /// The compiles that have not finished, oldest first.
     pub fn pending(&self) -> Vec<Ticket> {
-        self.in_flight().clone()
+        self.admissions.pending()
     }
 
     /// Whether all compiles finished in time.
     pub fn wait(&self, timeout: Duration) -> bool {
-        let deadline = Instant::now() + timeout;
-        while let Some(oldest) = self.pending().first() {
-            if !oldest.wait(Milestone::Finished, deadline.saturating_duration_since(Instant::now())) {
-                return false;
-            }
-        }
-        true
+        self.admissions.wait(timeout)
     }
 
-    fn in_flight(&self) -> MutexGuard<'_, Vec<Ticket>> {
-        let mut in_flight = self.in_flight.lock().unwrap_or_else(PoisonError::into_inner);
-        in_flight.retain(|ticket| !ticket.has_passed(Milestone::Finished));
-        in_flight
+    /// Batches of kernels that wait for a local compiler.
+    pub fn builds_waiting(&self) -> usize {
+        self.pools.builder.queue_depth()
+    }
+
+    /// Kills the compilers that are running.
+    pub fn stop_builds(&self) {
+        self.pools.builder.stop();
+    }
+
+    /// Gives installed plans this long to be stored, and the index as long again to take them in.
+    pub fn close_stores(&self, grace: Duration) {
+        if self.pending().iter().any(|ticket| ticket.has_passed(Milestone::Installed)) {
+            self.wait(grace);
+        }
+        self.stores.close(grace);
     }
 }

@@ -10,7 +10,8 @@ use tracing::{Dispatch, dispatcher};
 use crate::mailbox::Mailbox;
 
 /// The tracer recurses once for each Python frame that it inlines. Untouched pages cost nothing.
-const STACK_BYTES: usize = 128 << 20;
+pub const DEEP_STACK: usize = 128 << 20;
+pub const SHALLOW_STACK: usize = 16 << 20;
 
 thread_local! {
     static ON_ACTOR_THREAD: Cell<bool> = const { Cell::new(false) };
@@ -25,7 +26,7 @@ pub fn on_actor_thread() -> bool {
 pub fn run_apart<T: Send>(work: impl FnOnce() -> T + Send) -> io::Result<T> {
     thread::scope(|scope| {
         let apart =
-            thread::Builder::new().name("stoker-apart".into()).stack_size(STACK_BYTES).spawn_scoped(scope, || {
+            thread::Builder::new().name("stoker-apart".into()).stack_size(DEEP_STACK).spawn_scoped(scope, || {
                 forks::busy_until_exit();
                 ON_ACTOR_THREAD.set(true);
                 work()
@@ -34,8 +35,13 @@ pub fn run_apart<T: Send>(work: impl FnOnce() -> T + Send) -> io::Result<T> {
     })
 }
 
-pub fn spawn(name: &str, dispatch: Dispatch, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(move || {
+pub fn spawn(
+    name: &str,
+    stack_bytes: usize,
+    dispatch: Dispatch,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<()> {
+    thread::Builder::new().name(name.into()).stack_size(stack_bytes).spawn(move || {
         forks::busy_until_exit();
         ON_ACTOR_THREAD.set(true);
         dispatcher::with_default(&dispatch, work);
@@ -43,12 +49,18 @@ pub fn spawn(name: &str, dispatch: Dispatch, work: impl FnOnce() + Send + 'stati
     Ok(())
 }
 
-pub fn spawn_actor<A>(name: &str, actor: A, capacity: usize, dispatch: &Dispatch) -> io::Result<Mailbox<A>>
+pub fn spawn_actor<A>(
+    name: &str,
+    stack_bytes: usize,
+    actor: A,
+    capacity: usize,
+    dispatch: &Dispatch,
+) -> io::Result<Mailbox<A>>
 where
     A: Actor<Context = Context<A>> + Send,
 {
     let (mailbox, receiver) = Mailbox::new(capacity);
-    spawn(name, dispatch.clone(), move || {
+    spawn(name, stack_bytes, dispatch.clone(), move || {
         let system = System::new();
         system.block_on(async { Context::with_receiver(receiver).run(actor) });
         forks::resting(|| system.run()).expect("nothing stops an actor's system");

@@ -6,9 +6,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded, select};
-use stoker_process::forks;
+use stoker_process::{contain, forks};
 
-use crate::{Fault, contain};
+use crate::Fault;
 
 /// A compile passes these in order. One that ends early, for whatever reason, passes all that are left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

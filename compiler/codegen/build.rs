@@ -1,5 +1,5 @@
-//! Hashes the source of the renderer and of the IR, so that cached machine code never outlives a change to either.
-//! A kernel's key is made from its encoding, and only the IR's source says what those bytes mean.
+//! Hashes the source of a crate and of the IR, so that what the crate made never outlives a change to either.
+//! Keys are made from the IR's encoding, and only its source says what those bytes mean. The passes use this too.
 
 use std::fs;
 use std::io;

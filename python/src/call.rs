@@ -7,17 +7,19 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
+use stoker_actors::{Life, counters};
 use stoker_ir::plan::Entry;
 use stoker_script::{Match, Outcome};
 use stoker_torch::State;
 
 use crate::callable::{Compiled, Slot, helpers};
-use crate::checkpoint::{self, Checkpoint, HiddenModes};
-use crate::miss::{Eager, Miss, Purpose};
+use crate::choices::{self, Choices, HiddenModes};
+use crate::eager::Eager;
+use crate::miss::{Miss, Purpose};
 use crate::process::Process;
 use crate::report::{self, Report};
-use crate::variant::Variant;
-use crate::{Obj, counters, notices, raw, switches, watchers};
+use crate::site_plan::SitePlan;
+use crate::{Obj, notices, raw, switches, watchers};
 
 thread_local!(static RUNNING: RefCell<Option<Py<PyAny>>> = const { RefCell::new(None) });
 
@@ -91,7 +93,7 @@ pub struct Call<'a, 'py> {
 }
 
 /// What one entry, the call's own or one after a break, is to do.
-type Choice<'py> = Result<(Arc<Variant>, Match<'py>), Eager>;
+type Choice<'py> = Result<(Arc<SitePlan>, Match<'py>), Eager>;
 
 impl<'a, 'py> Call<'a, 'py> {
     fn new(py: Python<'py>, compiled: &'a Compiled, report: Option<&'a Report>) -> PyResult<Self> {
@@ -110,7 +112,7 @@ impl<'a, 'py> Call<'a, 'py> {
     }
 
     pub fn run(compiled: &'a Compiled, arguments: &Arguments<'py>) -> PyResult<Obj<'py>> {
-        let finished = stoker_actors::contain(|| Self::new(arguments.py(), compiled, None)?.finish(arguments));
+        let finished = stoker_process::contain(|| Self::new(arguments.py(), compiled, None)?.finish(arguments));
         let finished = finished.inspect_err(|_| counters::FAILURES.add(1));
         Ok(finished.map_err(|fault| too_late_for_eager(&fault))??.0)
     }
@@ -170,31 +172,33 @@ impl<'a, 'py> Call<'a, 'py> {
         let choice = self.choose(slot, inputs)?;
         let _hidden_modes = self.hidden_modes.take();
         notices::deliver(self.py)?;
-        let (variant, matched) = match choice {
+        let (site_plan, matched) = match choice {
             Ok(chosen) => chosen,
             Err(reason) => {
                 self.is_warming_up.set(matches!(reason, Eager::Compiling | Eager::SwapAfter));
                 // Eager cannot use the pages that this site's plans keep for their next step.
-                if reason.is_for_want_of_a_plan() && slot.site.variants(self.py).iter().any(|it| it.has_swapped()) {
+                if reason.is_for_want_of_a_plan()
+                    && slot.site.plans(self.py).iter().any(|it| it.life(self.py) == Life::InUse)
+                {
                     stoker_torch::release_memory();
                 }
                 report::left_to_eager(self.py, self.process, self.report, &slot.site, &reason);
                 return Ok(Outcome::Eager);
             }
         };
-        let Some(built) = variant.ready() else { return Ok(Outcome::Eager) };
+        let Some(built) = site_plan.ready() else { return Ok(Outcome::Eager) };
         if let Some(report) = self.report {
-            report.about_to_run(self.py, &slot.site, &variant, inputs, &matched)?;
+            report.about_to_run(self.py, &slot.site, &site_plan, inputs, &matched)?;
         }
         let outer = RUNNING.replace(Some(self.compiled.given_options.clone_ref(self.py)));
         let outcome = built.installed.run(self.py, matched, self.compiled.options.backend.as_ref());
         RUNNING.set(outer);
         if let Some(report) = self.report {
-            report.ran(self.py, &variant, &outcome)?;
+            report.ran(self.py, &site_plan, &outcome)?;
         }
         match &outcome {
-            Outcome::Return(_) | Outcome::Resume(_) if variant.has_tensor_work => self.did_tensor_work.set(true),
-            Outcome::Fault { message, .. } if variant.retire(self.py, message.clone()) => {
+            Outcome::Return(_) | Outcome::Resume(_) if site_plan.has_tensor_work => self.did_tensor_work.set(true),
+            Outcome::Fault { message, .. } if site_plan.retire(self.py, message.clone()) => {
                 notices::fault(&slot.site.place.to_string(), message);
                 notices::deliver(self.py)?;
             }
@@ -208,35 +212,37 @@ impl<'a, 'py> Call<'a, 'py> {
         if let Some(reason) = &self.process.unusable {
             return Ok(Err(Eager::Unusable(reason.clone())));
         }
-        let (state, checkpoint) = (State::capture(py)?, Checkpoint::current(py)?);
-        if let Checkpoint::Recomputation(made) = &checkpoint {
+        let (state, choices) = (State::capture(py)?, Choices::current(py)?);
+        if let Choices::Recomputation(made) = &choices {
             self.is_recomputation.set(true);
-            let Some(variant) = checkpoint::next_choice(made)? else { return Ok(Err(Eager::Recomputation)) };
+            let Some(site_plan) = choices::next_choice(made)? else { return Ok(Err(Eager::Recomputation)) };
             // Eager would save other tensors than the forward's plan did, and the gradients would be wrong.
             self.hidden_modes.set((!state.allows_plans()).then(|| HiddenModes::new(py)).transpose()?);
             let state = State::capture(py)?;
-            let matched = variant.ready().and_then(|built| built.installed.matches(py, inputs, &state));
-            return Ok(matched.map(|matched| (variant, matched)).ok_or(Eager::Recomputation));
+            let matched = site_plan.ready().and_then(|built| built.installed.matches(py, inputs, &state));
+            return Ok(matched.map(|matched| (site_plan, matched)).ok_or(Eager::Recomputation));
         }
         if !state.allows_plans() {
-            checkpoint.record(None)?;
+            choices.record(None)?;
             return Ok(Err(Eager::Mode));
         }
         if let Some(tool) = watchers::active(py)? {
-            checkpoint.record(None)?;
+            choices.record(None)?;
             return Ok(Err(Eager::Watched(tool)));
         }
-        let matching =
-            |variant: &Arc<Variant>| Some((variant.clone(), variant.ready()?.installed.matches(py, inputs, &state)?));
+        let matching = |site_plan: &Arc<SitePlan>| {
+            Some((site_plan.clone(), site_plan.ready()?.installed.matches(py, inputs, &state)?))
+        };
 
         let options = &self.compiled.options;
-        let at_full_speed =
-            |variant: &&Arc<Variant>| variant.has_swapped() && !(options.fullgraph && variant.graph_break().is_some());
+        let at_full_speed = |site_plan: &&Arc<SitePlan>| {
+            site_plan.life(py) == Life::InUse && !(options.fullgraph && site_plan.graph_break().is_some())
+        };
         if switches::stance(py) == switches::Stance::ForceEager {
-            checkpoint.record(None)?;
+            choices.record(None)?;
             return Ok(Err(Eager::Forced));
         }
-        let choice = match slot.site.variants(py).iter().filter(at_full_speed).find_map(matching) {
+        let choice = match slot.site.plans(py).iter().filter(at_full_speed).find_map(matching) {
             Some(hit) => Ok(hit),
             None => {
                 let purpose = if self.report.is_some() { Purpose::Explain } else { Purpose::Call };
@@ -244,10 +250,10 @@ impl<'a, 'py> Call<'a, 'py> {
                 let miss = Miss { py, process: self.process, options, slot, inputs, state: &state, stalled };
                 let resolution = miss.resolve(purpose)?;
                 self.stalled.set(stalled + start.elapsed());
-                resolution.and_then(|variant| matching(&variant).ok_or(Eager::Changed))
+                resolution.and_then(|site_plan| matching(&site_plan).ok_or(Eager::Changed))
             }
         };
-        checkpoint.record(choice.as_ref().ok().map(|(variant, _)| variant))?;
+        choices.record(choice.as_ref().ok().map(|(site_plan, _)| site_plan))?;
         Ok(choice)
     }
 }

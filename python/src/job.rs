@@ -1,4 +1,4 @@
-//! One miss, as the stages see it.
+//! One miss, as the actors carry it.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
@@ -6,18 +6,17 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
-use stoker_actors::{Caller, Parked, Request, Start, Ticket};
+use stoker_actors::{Caller, Parked, Recipe, Request, Start, Ticket};
 use stoker_guards::Answer;
-use stoker_ir::plan::Plan;
-use stoker_torch::State;
+use stoker_torch::{State, Torch};
 use stoker_trace::Moment;
 
 use crate::Obj;
 use crate::gil::lock;
+use crate::host::Interpreter;
 use crate::raw::Context;
 use crate::site::Site;
-use crate::stages::Compiler;
-use crate::variant::Variant;
+use crate::site_plan::SitePlan;
 
 /// The call that missed.
 pub struct Sample {
@@ -76,7 +75,7 @@ pub struct Job {
     pub cancel: Arc<AtomicBool>,
     /// Set by the caller before it lets go of the GIL.
     pub ticket: OnceLock<Ticket>,
-    pub variant: OnceLock<Arc<Variant>>,
+    pub site_plan: OnceLock<Arc<SitePlan>>,
     /// Let go of as soon as the guards are known, so that a slow build keeps none of the user's objects alive.
     sample: Mutex<Option<Arc<Sample>>>,
 }
@@ -96,23 +95,25 @@ impl Job {
             caller,
             cancel: Arc::default(),
             ticket: OnceLock::new(),
-            variant: OnceLock::new(),
+            site_plan: OnceLock::new(),
             sample: Mutex::new(sample.map(Arc::new)),
         };
         (Arc::new(job), parked)
     }
 
-    pub fn request(self: &Arc<Self>, start: Start<Arc<Plan>>) -> Request<Compiler> {
-        let place = &self.site.place;
-        Request {
-            job: self.clone(),
+    pub fn request(self: &Arc<Self>, py: Python<'_>, start: Start) -> PyResult<Request<Interpreter>> {
+        let Site { key, kernels, freezing, autotune, verify, ref place, .. } = *self.site;
+        let (function, may_trace) = (place.function.clone(), self.tracing == Tracing::Allowed);
+        let tune_for_threads = autotune.then_some(Torch::get(py)?.threads());
+        Ok(Request {
+            call: self.clone(),
+            recipe: Recipe { key, function, may_trace, kernels, freezing, tune_for_threads, verify },
             start,
             cancel: self.cancel.clone(),
-            function: place.function.clone(),
             file: place.file.clone(),
             line: place.line,
             recompile_reason: self.recompile_reason.clone(),
-        }
+        })
     }
 
     pub fn sample(&self, _: Python<'_>) -> Arc<Sample> {

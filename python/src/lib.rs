@@ -1,16 +1,16 @@
-//! `stoker._native`: the compiled callable, and the stages that the actors run for it.
+//! `stoker._native`: the compiled callable, and what the actors need of Python.
 //!
-//! A call goes [`callable`] → [`call`], and on a miss to [`miss`], which hands a job to [`stages`]. What comes
-//! of it is a variant of a [`site`].
+//! A call goes [`callable`] → [`call`], and on a miss to [`miss`], which hands a job to the actors. They call
+//! back into [`host`], and what comes of it is a plan of a [`site`].
 
 mod call;
 mod callable;
-mod checkpoint;
+mod choices;
 mod collector;
 mod commands;
-mod counters;
-mod devices;
+mod eager;
 mod gil;
+mod host;
 mod job;
 mod miss;
 mod notices;
@@ -19,10 +19,10 @@ mod process;
 mod raw;
 mod report;
 mod site;
-mod stages;
+mod site_plan;
+mod stats;
 mod steps;
 mod switches;
-mod variant;
 mod watchers;
 
 use std::time::Duration;
@@ -83,7 +83,7 @@ fn reset(py: Python<'_>) {
         process.cancel_compiles();
     }
     site::forget_all(py);
-    counters::forget_installed(py);
+    stats::forget_installed(py);
     stoker_torch::release_memory();
 }
 
@@ -101,7 +101,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(explain, module)?)?;
     module.add_function(wrap_pyfunction!(wait, module)?)?;
     module.add_function(wrap_pyfunction!(reset, module)?)?;
-    module.add_function(wrap_pyfunction!(counters::counters, module)?)?;
-    devices::register(module)?;
+    module.add_function(wrap_pyfunction!(stats::counters, module)?)?;
     commands::register(module)
 }

@@ -1,4 +1,9 @@
 //! What a call does when none of the plans in use matches it.
+//!
+//! Take a first call with default settings. `resolve` finds no plan, so `tracing` allows a trace and `submit` parks for
+//! up to `stall_ms`. If the guards arrive in that time, the next turn of the loop matches them and `follow` confirms the
+//! plan. Either way the call runs eagerly. Later calls reach `follow` at once, and the first to find the plan ready
+//! hands the site over to it. From then on they hit, and never come here.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -6,22 +11,21 @@ use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
-use stoker_actors::{Full, Milestone, Start, Ticket};
+use stoker_actors::{Full, Life, Milestone, Origin, Refusal, Start, Ticket};
 use stoker_config::OnMiss;
 use stoker_guards::Answer;
+use stoker_ir::plan::Sightings;
 use stoker_process::{forks, room};
 use stoker_torch::State;
 
 use crate::callable::Slot;
+use crate::eager::Eager;
 use crate::job::{Job, Sample, Tracing};
 use crate::options::{Options, Policy};
 use crate::process::Process;
 use crate::site::{Site, StoredGuards};
-use crate::variant::{Origin, Variant};
+use crate::site_plan::SitePlan;
 use crate::{Obj, Unsupported, collector, gil, notices, report};
-
-/// Bounds the plans that callables make at one site between them, as each new wrapper has a limit of its own.
-const SITE_LIMIT: usize = 64;
 
 /// Each further trace for one call learns one more thing that its thread has of its own.
 const MOST_TRACES_FOR_A_CALL: usize = 8;
@@ -35,48 +39,7 @@ pub enum Purpose {
     Explain,
 }
 
-/// Why an entry runs eagerly.
-#[derive(Debug, thiserror::Error)]
-pub enum Eager {
-    #[error("its plan is still being compiled")]
-    Compiling,
-    #[error("swap_after asks for more eager calls")]
-    SwapAfter,
-    #[error("the compile queue is full, so a later call will ask again")]
-    QueueFull,
-    #[error("no plan is installed or cached for this call, and on_miss forbids making one{0}")]
-    NoPlan(String),
-    #[error("it has reached its recompile_limit of {limit}{reason}")]
-    Limit { limit: usize, reason: String },
-    #[error("what it reads has changed under {0} traces. Raise stall_ms, or pass background=False")]
-    Restless(usize),
-    #[error("the process has no room for a compile: {0}")]
-    NoRoom(String),
-    #[error("{0} is on, and must see your code run")]
-    Watched(&'static str),
-    #[error("stoker failed on it: {0}")]
-    Fault(String),
-    #[error("a dispatch mode, a functorch transform, forward-mode differentiation or jit tracing is active")]
-    Mode,
-    #[error("the stance is force_eager, or torch._dynamo.config.disable is set")]
-    Forced,
-    #[error("a checkpoint is recomputing what ran eagerly")]
-    Recomputation,
-    #[error("another thread changed what its guards read")]
-    Changed,
-    #[error("it was called from inside the compiler, from a signal handler, or at exit")]
-    CannotWait,
-    #[error("{0}")]
-    Unusable(String),
-}
-
-impl Eager {
-    pub fn is_for_want_of_a_plan(&self) -> bool {
-        matches!(self, Eager::Compiling | Eager::SwapAfter | Eager::QueueFull | Eager::NoPlan(_) | Eager::Limit { .. })
-    }
-}
-
-pub type Resolution = Result<Arc<Variant>, Eager>;
+pub type Resolution = Result<Arc<SitePlan>, Eager>;
 
 pub struct Miss<'a, 'py> {
     pub py: Python<'py>,
@@ -116,8 +79,8 @@ impl Miss<'_, '_> {
         let mut own: Vec<Arc<Job>> = Vec::new();
         let (mut prepared, mut _collections) = (false, None);
         loop {
-            if let Some(variant) = self.matching_variant() {
-                return self.follow(variant, own.last().map(|job| &**job), &policy, &patience, purpose);
+            if let Some(site_plan) = self.matching_plan() {
+                return self.follow(site_plan, own.last().map(|job| &**job), &policy, &patience, purpose);
             }
             if !gil::may_park() || self.process.gate.is_shut() {
                 return Ok(Err(Eager::CannotWait));
@@ -125,7 +88,7 @@ impl Miss<'_, '_> {
             if patience.0.is_some() && own.is_empty() {
                 self.give_up_outdated();
             }
-            if let Some((ticket, _)) = self.site().undecided_miss(self.py) {
+            if let Some((ticket, _)) = self.undecided_miss() {
                 if patience.0.is_some() {
                     return Ok(Err(Eager::Compiling));
                 }
@@ -158,92 +121,97 @@ impl Miss<'_, '_> {
         if site.dynamic == Some(false) {
             return;
         }
-        let now = stoker_trace::history_of_arguments(self.inputs);
-        let is_outdated = |planned: &_| stoker_trace::is_out_of_date(planned, &now);
-        if let Some((ticket, planned)) = site.undecided_miss(py).filter(|(_, planned)| is_outdated(planned)) {
-            site.give_up(py, &ticket, &planned, &now);
+        let now = stoker_trace::sightings_of_arguments(self.inputs);
+        let gives_up =
+            |ticket: &_, planned: &_| site.ledger.with(py, |ledger| ledger.give_up_if_outdated(ticket, planned, &now));
+        if let Some((ticket, planned)) = self.undecided_miss() {
+            gives_up(&ticket, &planned);
         }
-        for variant in site.variants(py).iter().filter(|it| it.is_unproven() && !it.is_settled()) {
-            if is_outdated(&variant.history) {
-                site.give_up(py, &variant.ticket, &variant.history, &now);
-                self.discard(variant);
+        for site_plan in site.plans(py).iter() {
+            let life = site_plan.life(py);
+            if life.is_in_doubt() && life.is_building() && gives_up(&site_plan.ticket, &site_plan.sightings) {
+                self.discard(site_plan);
             }
         }
     }
 
-    fn matching_variant(&self) -> Option<Arc<Variant>> {
-        let variants = self.site().variants(self.py);
-        variants.iter().find(|variant| variant.guards.matches(self.py, self.inputs, self.state)).cloned()
+    fn undecided_miss(&self) -> Option<(Ticket, Sightings)> {
+        self.site().ledger.with(self.py, |ledger| ledger.undecided_miss())
+    }
+
+    fn matching_plan(&self) -> Option<Arc<SitePlan>> {
+        let site_plans = self.site().plans(self.py);
+        site_plans.iter().find(|site_plan| site_plan.guards.matches(self.py, self.inputs, self.state)).cloned()
     }
 
     /// The call's plan exists, or is on its way.
     fn follow(
         &self,
-        variant: Arc<Variant>,
+        site_plan: Arc<SitePlan>,
         own: Option<&Job>,
         policy: &Policy,
         patience: &Patience,
         purpose: Purpose,
     ) -> PyResult<Resolution> {
-        if !variant.is_confirmed() {
-            self.confirm(&variant)?;
+        if !site_plan.life(self.py).is_confirmed() {
+            self.confirm(&site_plan)?;
         }
-        if let Some(stop) = variant.graph_break().filter(|_| self.options.fullgraph && purpose != Purpose::Explain) {
+        if let Some(stop) = site_plan.graph_break().filter(|_| self.options.fullgraph && purpose != Purpose::Explain) {
             let text = report::describe_stop(self.py, stop)?.str()?;
             return Err(Unsupported::new_err(format!("fullgraph=True allows no graph break.\n{text}")));
         }
         if purpose == Purpose::Warm {
             return Ok(Err(Eager::Compiling));
         }
-        if policy.swap_after.is_some_and(|calls| variant.take_eager_call(calls)) {
+        if policy.swap_after.is_some_and(|calls| site_plan.life.with(self.py, |life| life.take_eager_call(calls))) {
             return Ok(Err(Eager::SwapAfter));
         }
-        if !variant.is_settled() && gil::may_park() {
-            let is_loading = matches!(variant.origin, Origin::Cache(_)) && !variant.stalled.load(Ordering::Relaxed);
+        if site_plan.life(self.py).is_building() && gil::may_park() {
+            let is_loading = matches!(site_plan.origin, Origin::Cache(_)) && !site_plan.stalled.load(Ordering::Relaxed);
             if policy.swap_after.is_some() {
-                self.wait(&variant.ticket, Milestone::Installed, None)?;
+                self.wait(&site_plan.ticket, Milestone::Installed, None)?;
             } else if is_loading {
                 // Loading is quick, so one call may spend a whole budget on it, beside the one that looked it up.
                 let budget = patience
                     .left()
                     .unwrap_or(Duration::from_millis(self.process.settings.stall_ms).saturating_sub(self.stalled));
-                variant.stalled.store(own.is_none(), Ordering::Relaxed);
-                self.wait(&variant.ticket, Milestone::Installed, Some(budget))?;
+                site_plan.stalled.store(own.is_none(), Ordering::Relaxed);
+                self.wait(&site_plan.ticket, Milestone::Installed, Some(budget))?;
             }
         }
-        if let Some(fault) = variant.fault() {
+        if let Some(fault) = site_plan.fault() {
             return Ok(Err(Eager::Fault(fault.into())));
         }
         // A fresh trace's own call never runs its plan, which would depend on who won a race of microseconds.
         let traced_just_now =
-            own.is_some() && policy.swap_after.is_none() && !matches!(variant.origin, Origin::Cache(_));
-        if variant.ready().is_none() || traced_just_now {
+            own.is_some() && policy.swap_after.is_none() && !matches!(site_plan.origin, Origin::Cache(_));
+        if site_plan.ready().is_none() || traced_just_now {
             return Ok(Err(Eager::Compiling));
         }
-        variant.swap();
-        Ok(Ok(variant))
+        site_plan.life.with(self.py, Life::take_over);
+        Ok(Ok(site_plan))
     }
 
-    fn confirm(&self, variant: &Variant) -> PyResult<()> {
-        variant.confirm(self.py, self.options.is_backward);
+    fn confirm(&self, site_plan: &SitePlan) -> PyResult<()> {
         self.slot.traces.fetch_add(1, Ordering::Relaxed);
         // A plan that is not installed yet is stored when it is.
-        if let Some(built) = variant.ready() {
+        if let Some(built) = site_plan.confirm(self.py, self.options.is_backward) {
             let (job, _) = Job::new(self.site().clone(), None, Tracing::Forbidden, None);
-            let _ = self.process.pipeline(self.py)?.submit(job.request(Start::Store(built.plan.clone())));
+            let request = job.request(self.py, Start::Store(built.plan.clone(), built.cost))?;
+            let _ = self.process.pipeline(self.py)?.submit(request);
         }
         Ok(())
     }
 
-    fn discard(&self, variant: &Arc<Variant>) {
-        variant.ticket.cancel();
-        self.site().retain(self.py, |other| !Arc::ptr_eq(other, variant));
+    fn discard(&self, site_plan: &Arc<SitePlan>) {
+        site_plan.ticket.cancel();
+        self.site().retain(self.py, |other| !Arc::ptr_eq(other, site_plan));
     }
 
     /// How far the next job may go. `own` are this call's jobs so far, which have given it no plan.
     fn tracing(&self, own: &[Arc<Job>], policy: &Policy) -> Result<Tracing, Eager> {
         let (py, site) = (self.py, self.site());
-        if let Some(fault) = site.state.with(py, |state| state.fault.clone()) {
+        if let Some(fault) = site.ledger.with(py, |ledger| ledger.fault.clone()) {
             return Err(Eager::Fault(fault));
         }
         let because = || self.recompile_reason().map(|reason| format!(": {reason}")).unwrap_or_default();
@@ -253,42 +221,39 @@ impl Miss<'_, '_> {
             return if worth_a_lookup { Ok(Tracing::Forbidden) } else { Err(Eager::NoPlan(because())) };
         }
         if let Some(job) = own.last() {
-            let Some(fresh) = job.variant.get().filter(|variant| !variant.raced() && !variant.is_confirmed()) else {
-                return Err(Eager::Changed);
-            };
-            // The caller held still, so the tracer's thread saw other values: the code reads thread-local state.
-            if own.len() < MOST_TRACES_FOR_A_CALL {
-                return Ok(Tracing::Allowed);
-            }
-            self.discard(fresh);
-            let why_not = fresh.guards.why_not(py, &site.entry, self.inputs, self.state).unwrap_or_default();
-            let fault = format!("a call does not match the guards of its own trace: {why_not}");
-            notices::fault(&site.place.to_string(), &fault);
-            site.state.with(py, |state| state.fault = Some(fault.clone()));
-            return Err(Eager::Fault(fault));
+            return self.trace_again(job, own.len());
         }
-        let limit = policy.recompile_limit as usize;
-        let usage = [
-            (self.slot.traces.load(Ordering::Relaxed) as usize, limit),
-            (site.variants(py).len(), SITE_LIMIT.max(limit)),
-        ];
-        if let Some((_, limit)) = usage.into_iter().find(|(used, limit)| used >= limit) {
-            return Err(Eager::Limit { limit, reason: because() });
+        let (traces, limit) = (self.slot.traces.load(Ordering::Relaxed) as usize, policy.recompile_limit as usize);
+        let plans: Vec<_> = site.plans(py).iter().map(|site_plan| site_plan.life(py)).collect();
+        match site.ledger.with(py, |ledger| ledger.allows_trace(traces, &plans, limit, policy.stall.is_none())) {
+            Ok(()) => Ok(Tracing::Allowed),
+            Err(Refusal::Limit(limit)) => Err(Eager::Limit { limit, reason: because() }),
+            Err(Refusal::Restless(lost)) => Err(Eager::Restless(lost)),
         }
-        let unproven = site.variants(py).iter().filter(|variant| variant.is_unproven()).count();
-        let lost = unproven + site.state.with(py, |state| state.lost_races);
-        if policy.stall.is_some() && lost >= limit.max(MOST_TRACES_FOR_A_CALL) {
-            return Err(Eager::Restless(lost));
+    }
+
+    /// The call does not match its own trace. If it held still, then the tracer's thread saw other values: the code
+    /// reads thread-local state, and the next trace is told what this thread has.
+    fn trace_again(&self, last: &Job, traces: usize) -> Result<Tracing, Eager> {
+        let (py, site) = (self.py, self.site());
+        let fresh = last.site_plan.get().filter(|site_plan| site_plan.life(py).is_untested()).ok_or(Eager::Changed)?;
+        if traces < MOST_TRACES_FOR_A_CALL {
+            return Ok(Tracing::Allowed);
         }
-        Ok(Tracing::Allowed)
+        self.discard(fresh);
+        let why_not = fresh.guards.why_not(py, &site.entry, self.inputs, self.state).unwrap_or_default();
+        let fault = format!("a call does not match the guards of its own trace: {why_not}");
+        notices::fault(&site.place.to_string(), &fault);
+        site.ledger.with(py, |ledger| ledger.fault = Some(fault.clone()));
+        Err(Eager::Fault(fault))
     }
 
     /// What this thread makes of the guards that no call has matched. Those of a call's own last trace are dropped.
     fn answers(&self, own: Option<&Arc<Job>>) -> Vec<Answer> {
-        let variants = self.site().variants(self.py);
-        let unmatched = variants.iter().filter(|variant| !variant.is_confirmed());
-        let answers = unmatched.flat_map(|variant| variant.guards.answers(self.py, self.inputs)).collect();
-        own.and_then(|job| job.variant.get()).into_iter().for_each(|variant| self.discard(variant));
+        let site_plans = self.site().plans(self.py);
+        let unmatched = site_plans.iter().filter(|site_plan| !site_plan.life(self.py).is_confirmed());
+        let answers = unmatched.flat_map(|site_plan| site_plan.guards.answers(self.py, self.inputs)).collect();
+        own.and_then(|job| job.site_plan.get()).into_iter().for_each(|site_plan| self.discard(site_plan));
         answers
     }
 
@@ -312,9 +277,9 @@ impl Miss<'_, '_> {
 
     /// The first guard that fails in the site's most general plan.
     fn recompile_reason(&self) -> Option<String> {
-        let variants = self.site().variants(self.py);
-        let confirmed = variants.iter().filter(|variant| variant.is_confirmed());
-        confirmed.rev().max_by_key(|variant| variant.symbols)?.guards.why_not(
+        let site_plans = self.site().plans(self.py);
+        let confirmed = site_plans.iter().filter(|site_plan| site_plan.life(self.py).is_confirmed());
+        confirmed.rev().max_by_key(|site_plan| site_plan.symbols)?.guards.why_not(
             self.py,
             &self.site().entry,
             self.inputs,
@@ -330,7 +295,7 @@ impl Miss<'_, '_> {
         let _busy = self.py.detach(forks::busy);
         let prepare = || {
             self.process.pipeline(self.py)?;
-            stoker_tensors::preload(self.py)?;
+            stoker_autograd::preload(self.py)?;
             if tracing == Tracing::Forbidden { Ok(()) } else { stoker_trace::preload(self.py) }
         };
         match prepare() {
@@ -347,11 +312,12 @@ impl Miss<'_, '_> {
         let take = if patience.0.is_some() { Sample::without_generators } else { Sample::new };
         let sample = Sample { answers: answers.into(), ..take(py, self.inputs, self.state)? };
         let (job, parked) = Job::new(self.site().clone(), Some(sample), tracing, self.recompile_reason());
-        let ticket = match pipeline.submit(job.request(Start::Lookup)) {
+        let ticket = match pipeline.submit(job.request(py, Start::Lookup)?) {
             Ok(ticket) => job.ticket.get_or_init(|| ticket),
             Err(full) => return Ok(Err(full)),
         };
-        self.site().note_miss(py, ticket.clone(), &stoker_trace::history_of_arguments(self.inputs));
+        let (seen, arguments) = (self.site().sightings(py), stoker_trace::sightings_of_arguments(self.inputs));
+        self.site().ledger.with(py, |ledger| ledger.note_miss(ticket.clone(), seen, &arguments));
         if !gil::park(py, patience.left(), |slice| parked.wait(ticket, Milestone::Guarded, slice))? {
             job.keep_moment(py)?;
         }

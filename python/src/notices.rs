@@ -5,8 +5,9 @@ use std::sync::LazyLock;
 
 use crossbeam::queue::ArrayQueue;
 use pyo3::prelude::*;
+use stoker_actors::counters;
 
-use crate::{StokerWarning, counters};
+use crate::StokerWarning;
 
 /// Past this many unread warnings, more would tell the user nothing.
 const CAPACITY: usize = 64;

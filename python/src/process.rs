@@ -1,25 +1,24 @@
 //! What one process owns: its settings, and the threads and files that start at its first miss.
 
 use std::cell::Cell;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
-use stoker_actors::{Milestone, Pipeline};
+use stoker_actors::{Pipeline, counters};
 use stoker_config::Settings;
 use stoker_process::{forks, pace};
 use stoker_storage::{Cache, Warnings};
 use stoker_telemetry::Telemetry;
 use stoker_torch::Torch;
-use stoker_workers::Builder;
 use tracing::Dispatch;
 
 use crate::gil::{Gate, GilCell};
-use crate::stages::Compiler;
-use crate::{counters, notices, site};
+use crate::host::Interpreter;
+use crate::{notices, site};
 
 /// The most compiles in flight, and the bound of each mailbox.
 const CAPACITY: usize = 64;
@@ -47,7 +46,7 @@ pub struct Process {
 }
 
 struct Running {
-    pipeline: Pipeline<Compiler>,
+    pipeline: Pipeline<Interpreter>,
     telemetry: Option<Telemetry>,
 }
 
@@ -79,16 +78,16 @@ impl Process {
         }))
     }
 
-    pub fn started_pipeline(&self) -> Option<&Pipeline<Compiler>> {
+    pub fn started_pipeline(&self) -> Option<&Pipeline<Interpreter>> {
         self.running.get().map(|running| &running.pipeline)
     }
 
     /// Starts the actors at first use.
-    pub fn pipeline(&'static self, py: Python<'_>) -> PyResult<&'static Pipeline<Compiler>> {
+    pub fn pipeline(&'static self, py: Python<'_>) -> PyResult<&'static Pipeline<Interpreter>> {
         if let Some(pipeline) = self.started_pipeline() {
             return Ok(pipeline);
         }
-        let versions = py.import("stoker._versions")?.call_method0("fingerprint")?.extract()?;
+        let versions: String = py.import("stoker._versions")?.call_method0("fingerprint")?.extract()?;
         let indexer = crate::commands::indexer(py)?;
         watch_exit_of_a_worker(py)?;
         // Another thread may have got here while those ran. From now on the GIL stays with this one.
@@ -97,9 +96,9 @@ impl Process {
         }
         let telemetry = Telemetry::start("stoker", |text| notices::warn(text.into()));
         let cache = Cache::open(&self.settings, indexer, Warnings::new(|text: &str| notices::warn(text.into())));
-        let builder = Builder::new(&self.settings, Arc::clone(&cache));
         let dispatch = telemetry.as_ref().map_or_else(Dispatch::none, |telemetry| telemetry.dispatch());
-        let pipeline = Pipeline::start(Compiler::new(self, cache, builder, versions), CAPACITY, dispatch)?;
+        let version = format!("{} {versions}", env!("SOURCE_HASH"));
+        let pipeline = Pipeline::start((Interpreter(self), &version), &self.settings, cache, CAPACITY, dispatch)?;
         if let Some(telemetry) = &telemetry {
             self.export_metrics(telemetry);
         }
@@ -112,7 +111,7 @@ impl Process {
         }
         let depth = || self.started_pipeline().map_or(0, |pipeline| pipeline.pending().len() as u64);
         telemetry.observe_gauge("stoker.compiles_in_flight", "Compiles that are queued or under way", depth);
-        let waiting = || self.started_pipeline().map_or(0, |pipeline| pipeline.stages().builder.queue_depth() as u64);
+        let waiting = || self.started_pipeline().map_or(0, |pipeline| pipeline.builds_waiting() as u64);
         telemetry.observe_gauge("stoker.builds_waiting", "Batches of kernels that wait for a local compiler", waiting);
     }
 
@@ -124,12 +123,9 @@ impl Process {
         self.gate.shut();
         self.cancel_compiles();
         let Some(Running { pipeline, telemetry }) = self.running.get() else { return };
-        pipeline.stages().builder.stop();
+        pipeline.stop_builds();
         self.gate.wait_until_empty(TRACER_GRACE);
-        if pipeline.pending().iter().any(|ticket| ticket.has_passed(Milestone::Installed)) {
-            pipeline.wait(STORE_GRACE);
-        }
-        pipeline.stages().cache.close(STORE_GRACE);
+        pipeline.close_stores(STORE_GRACE);
         if let Some(telemetry) = telemetry {
             pipeline.wait(TELEMETRY_GRACE);
             telemetry.shutdown(TELEMETRY_GRACE);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use stoker_actors::Origin;
 use stoker_config::Log;
 use stoker_ir::graph::Graph;
 use stoker_ir::plan::{Capture, Plan, Stop, StopKind};
@@ -17,14 +18,14 @@ use stoker_tensors::Times;
 use stoker_torch::State;
 
 use crate::callable::helpers;
+use crate::eager::Eager;
 use crate::job::Job;
-use crate::miss::Eager;
 use crate::process::Process;
 use crate::raw::Context;
 use crate::site::Site;
+use crate::site_plan::{self, Built, SitePlan};
 use crate::steps::{self, Shown};
-use crate::variant::{self, Built, Origin, Variant};
-use crate::{Obj, devices, stages, switches};
+use crate::{Obj, host, switches};
 
 /// The plans that one call ran, and why parts of it ran without one.
 #[derive(Default)]
@@ -37,31 +38,32 @@ pub struct Report {
 
 struct Used {
     site: Arc<Site>,
-    variant: Arc<Variant>,
+    site_plan: Arc<SitePlan>,
     /// The same trace made afresh, since a plan knows no source lines and its break's may have moved.
     located: Option<Capture>,
 }
 
 impl Used {
     fn graph_break(&self) -> Option<&Stop> {
-        let planned = self.variant.graph_break()?;
+        let planned = self.site_plan.graph_break()?;
         let fresh = self.located.as_ref().and_then(|capture| capture.stop.as_ref());
         Some(fresh.filter(|fresh| fresh.code == planned.code).unwrap_or(planned))
     }
 
     /// For each graph that does work, its forward and backwards with their steps.
     fn programs(&self, times: &Times) -> Vec<Vec<Vec<Shown>>> {
-        let Some(Built { plan, installed, .. }) = self.variant.ready() else { return Vec::new() };
+        let Some(Built { plan, installed, .. }) = self.site_plan.ready() else { return Vec::new() };
         let of_graph = |(number, graph): (usize, &Graph)| {
             let fresh = self.located.as_ref().and_then(|capture| capture.graphs.get(number));
             let (located, lowered) = (fresh.filter(|fresh| fresh.nodes == graph.nodes), &plan.lowered[number]);
             let show = |(position, program)| {
-                let seconds = |step| Some(times.of(&installed.graphs()[number], position, step)?.as_secs_f64());
+                let seconds =
+                    |step| Some(times.of(installed.graph(number).schedules().nth(position)?, step)?.as_secs_f64());
                 steps::show(lowered, program, located, seconds)
             };
             lowered.programs().enumerate().map(show).collect()
         };
-        plan.capture.graphs.iter().enumerate().filter(|(_, graph)| variant::does_work(graph)).map(of_graph).collect()
+        plan.capture.graphs.iter().enumerate().filter(|(_, graph)| site_plan::does_work(graph)).map(of_graph).collect()
     }
 }
 
@@ -70,12 +72,12 @@ impl Report {
         &self,
         py: Python<'_>,
         site: &Arc<Site>,
-        variant: &Arc<Variant>,
+        site_plan: &Arc<SitePlan>,
         inputs: &[Obj],
         matched: &Match,
     ) -> PyResult<()> {
         self.found.get_or_init(|| matched.found.iter().map(|found| found.clone().unbind()).collect());
-        if self.plans.borrow().iter().any(|known| Arc::ptr_eq(&known.variant, variant)) {
+        if self.plans.borrow().iter().any(|known| Arc::ptr_eq(&known.site_plan, site_plan)) {
             return Ok(());
         }
         let request = stoker_trace::Request {
@@ -84,23 +86,23 @@ impl Report {
             state: State::capture(py)?,
             dynamic: site.dynamic,
             joins_functions: site.kernels,
-            history: variant.history.clone(),
+            sightings: site_plan.sightings.clone(),
             with_lines: true,
-            gpus: devices::architectures(),
-            answers: variant.guards.answers(py, inputs),
+            gpus: stoker_actors::machine::architectures(),
+            answers: site_plan.guards.answers(py, inputs),
             moment: Arc::default(),
             cancel: Arc::default(),
         };
         let context = Context::copy(py)?;
-        let trace = || Python::attach(|py| stages::trace_here(py, &request, &context).ok());
+        let trace = || Python::attach(|py| host::trace_here(py, &request, &context).ok());
         let located = py.detach(|| stoker_process::pace::awaiting(|| stoker_actors::run_apart(trace)))?;
-        self.plans.borrow_mut().push(Used { site: site.clone(), variant: variant.clone(), located });
+        self.plans.borrow_mut().push(Used { site: site.clone(), site_plan: site_plan.clone(), located });
         Ok(())
     }
 
-    pub fn ran(&self, py: Python<'_>, variant: &Arc<Variant>, outcome: &Outcome) -> PyResult<()> {
-        let captured_nothing = variant.ready().is_some_and(|built| built.plan.capture.script.ending == Ending::Eager);
-        match (outcome, &variant.stop) {
+    pub fn ran(&self, py: Python<'_>, site_plan: &Arc<SitePlan>, outcome: &Outcome) -> PyResult<()> {
+        let captured_nothing = site_plan.ready().is_some_and(|built| built.plan.capture.script.ending == Ending::Eager);
+        match (outcome, &site_plan.stop) {
             (_, Some(stop)) if captured_nothing => self.eager(describe_stop(py, stop)?.to_string()),
             (Outcome::Eager, _) => self.eager("a check failed while its plan ran, so eager took over".into()),
             (Outcome::Fault { message, .. }, _) => self.eager(Eager::Fault(message.clone()).to_string()),
@@ -120,26 +122,30 @@ impl Report {
     pub fn into_dict<'py>(self, result: Obj<'py>, was_compiled: bool, times: &Times) -> PyResult<Bound<'py, PyDict>> {
         let py = result.py();
         let (used, mut eager_reasons) = (self.plans.into_inner(), self.eager_reasons.into_inner());
-        let variants: Vec<_> = used.iter().map(|used| &used.variant).collect();
-        let plans: Vec<&Plan> = variants.iter().filter_map(|variant| Some(&*variant.ready()?.plan)).collect();
+        let site_plans: Vec<_> = used.iter().map(|used| &used.site_plan).collect();
+        let plans: Vec<&Plan> = site_plans.iter().filter_map(|site_plan| Some(&*site_plan.ready()?.plan)).collect();
         let breaks = used.iter().filter_map(Used::graph_break);
         let breaks = breaks.map(|stop| describe_stop(py, stop)).collect::<PyResult<Vec<_>>>()?;
         if !was_compiled && eager_reasons.is_empty() {
             eager_reasons.push("no tensor work was captured between its graph breaks".into());
         }
         eager_reasons
-            .extend(times.replays.iter().map(|reason| format!("a backward ran on eager's formulas, for {reason}")));
+            .extend(times.unfoldings.iter().map(|reason| format!("a backward ran on eager's formulas, for {reason}")));
         let each = |lines: fn(&Plan) -> Vec<String>| plans.iter().flat_map(|plan| lines(plan)).collect::<Vec<_>>();
         let fields = PyDict::new(py);
         fields.set_item("result", result)?;
         fields.set_item("compiled", was_compiled)?;
         fields.set_item("graphs", each(|plan| graphs(&plan.capture)))?;
         fields.set_item("breaks", breaks)?;
-        fields.set_item("guards", variants.iter().flat_map(|variant| variant.describe_guards()).collect::<Vec<_>>())?;
+        fields.set_item(
+            "guards",
+            site_plans.iter().flat_map(|site_plan| site_plan.describe_guards()).collect::<Vec<_>>(),
+        )?;
         fields.set_item("schedules", each(schedules))?;
         fields.set_item("kernels", each(kernels))?;
-        let siblings: Vec<_> = used.iter().flat_map(|used| used.site.variants(py).to_vec()).collect();
-        let recompiles: Vec<_> = siblings.iter().filter_map(|variant| variant.recompile_reason()).collect();
+        let siblings: Vec<_> = used.iter().flat_map(|used| used.site.plans(py).to_vec()).collect();
+        let recompiles: Vec<_> =
+            siblings.iter().filter_map(|site_plan| site_plan.recompile_reason.as_deref()).collect();
         fields.set_item("recompiles", recompiles)?;
         fields.set_item("programs", used.iter().flat_map(|used| used.programs(times)).collect::<Vec<_>>())?;
         fields.set_item("found", self.found.into_inner().unwrap_or_default())?;
@@ -155,11 +161,11 @@ pub fn describe_stop<'py>(py: Python<'py>, stop: &Stop) -> PyResult<Obj<'py>> {
 }
 
 fn graphs(capture: &Capture) -> Vec<String> {
-    capture.graphs.iter().filter(|graph| variant::does_work(graph)).map(ToString::to_string).collect()
+    capture.graphs.iter().filter(|graph| site_plan::does_work(graph)).map(ToString::to_string).collect()
 }
 
 fn schedules(plan: &Plan) -> Vec<String> {
-    let working = plan.capture.graphs.iter().zip(&plan.lowered).filter(|(graph, _)| variant::does_work(graph));
+    let working = plan.capture.graphs.iter().zip(&plan.lowered).filter(|(graph, _)| site_plan::does_work(graph));
     working.flat_map(|(_, lowered)| lowered.programs()).map(ToString::to_string).collect()
 }
 
@@ -201,8 +207,8 @@ pub fn log_capture(py: Python<'_>, wanted: &Log, job: &Job, capture: &Capture) -
     if wanted.graph {
         graphs(capture).iter().for_each(|graph| log("graph", site, graph));
     }
-    if let Some(variant) = job.variant.get().filter(|_| wanted.guards) {
-        log("guards", site, stoker_guards::describe_checks(&capture.guards, &variant.input_names).join("\n"));
+    if let Some(site_plan) = job.site_plan.get().filter(|_| wanted.guards) {
+        log("guards", site, stoker_guards::describe_checks(&capture.guards, &site_plan.input_names).join("\n"));
     }
     Ok(())
 }
@@ -214,13 +220,13 @@ pub fn log_kernels(wanted: &Log, site: &Site, plan: &Plan) {
 }
 
 /// Breaks are logged here so that those of cached plans are too.
-pub fn log_install(py: Python<'_>, wanted: &Log, site: &Site, variant: &Variant, plan: &Plan) -> PyResult<()> {
+pub fn log_install(py: Python<'_>, wanted: &Log, site: &Site, site_plan: &SitePlan, plan: &Plan) -> PyResult<()> {
     let wanted = switches::with_torchs_topics(wanted);
-    if let Some(stop) = variant.stop.as_ref().filter(|stop| wanted.breaks && stop.kind != StopKind::LoopTurn) {
+    if let Some(stop) = site_plan.stop.as_ref().filter(|stop| wanted.breaks && stop.kind != StopKind::LoopTurn) {
         log("breaks", site, describe_stop(py, stop)?);
     }
     if wanted.compiles {
-        let origin = if matches!(variant.origin, Origin::Cache(_)) { "cached" } else { "new" };
+        let origin = if matches!(site_plan.origin, Origin::Cache(_)) { "cached" } else { "new" };
         let kernels: usize = plan.lowered.iter().map(|lowered| lowered.kernels.len()).sum();
         log("compiles", site, format_args!("installed a {origin} plan with {kernels} kernels"));
     }

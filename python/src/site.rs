@@ -8,16 +8,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use pyo3::prelude::*;
-use stoker_actors::{Milestone, Ticket};
+use stoker_actors::Ledger;
 use stoker_guards::Linked;
 use stoker_ir::Digest;
-use stoker_ir::plan::{Entry, History};
+use stoker_ir::plan::{Entry, Sightings};
 
 use crate::Obj;
+use crate::eager::Eager;
 use crate::gil::GilCell;
-use crate::miss::Eager;
 use crate::options::Options;
-use crate::variant::Variant;
+use crate::site_plan::SitePlan;
 
 /// The calls to verify, and whether to use CUDA graphs. They change how a plan is linked, but not the plan.
 type Linking = (Option<u32>, bool);
@@ -39,7 +39,8 @@ pub struct Site {
     pub verify: Option<u32>,
     pub place: Place,
     /// An immutable snapshot, in the order in which calls try them.
-    variants: GilCell<Arc<[Arc<Variant>]>>,
+    plans: GilCell<Arc<[Arc<SitePlan>]>>,
+    pub ledger: GilCell<Ledger>,
     pub state: GilCell<SiteState>,
 }
 
@@ -52,17 +53,8 @@ pub struct Place {
 
 #[derive(Default)]
 pub struct SiteState {
-    /// The latest miss. Until its guards are known, nobody can tell which other calls it will serve.
-    /// It comes with the sizes and numbers that its trace takes as fixed.
-    latest_miss: Option<(Ticket, History)>,
     /// Plans seen in the cache, by a hash of their bytes. `None` until the first lookup.
     pub stored: Option<BTreeMap<Digest, Arc<StoredGuards>>>,
-    /// What was seen by compiles that were given up as out of date, and by the calls that showed it.
-    pub given_up: History,
-    /// Traces that ran beside their callers and failed.
-    pub lost_races: usize,
-    /// The tracer failed here, and would again.
-    pub fault: Option<String>,
     /// The last reason that the log gave for an eager call, which it does not repeat.
     pub logged_eager: Option<Discriminant<Eager>>,
 }
@@ -70,7 +62,7 @@ pub struct SiteState {
 /// As much of a cached plan as it takes to select it.
 pub struct StoredGuards {
     pub guards: Linked,
-    pub history: History,
+    pub sightings: Sightings,
     pub symbols: u32,
 }
 
@@ -96,50 +88,30 @@ impl Site {
             cuda_graphs,
             verify,
             place: Place::of(code, classes, entry, options)?,
-            variants: GilCell::default(),
+            plans: GilCell::default(),
+            ledger: GilCell::default(),
             state: GilCell::default(),
         });
         Ok(SITES.with(py, |sites| sites.entry((key, (verify, cuda_graphs))).or_insert_with(|| site.clone()).clone()))
     }
 
-    pub fn variants(&self, py: Python<'_>) -> Arc<[Arc<Variant>]> {
-        self.variants.with(py, |variants| variants.clone())
+    pub fn plans(&self, py: Python<'_>) -> Arc<[Arc<SitePlan>]> {
+        self.plans.with(py, |site_plans| site_plans.clone())
     }
 
     /// Plans with fewer symbols are faster, so they come first. Among equals the newest does.
-    pub fn add(&self, py: Python<'_>, variant: Arc<Variant>) {
-        let mut variants = self.variants(py).to_vec();
-        variants.insert(variants.partition_point(|other| other.symbols < variant.symbols), variant);
-        self.publish(py, variants);
+    pub fn add(&self, py: Python<'_>, site_plan: Arc<SitePlan>) {
+        let mut site_plans = self.plans(py).to_vec();
+        site_plans.insert(site_plans.partition_point(|other| other.symbols < site_plan.symbols), site_plan);
+        self.publish(py, site_plans);
     }
 
-    pub fn retain(&self, py: Python<'_>, keep: impl Fn(&Arc<Variant>) -> bool) {
-        self.publish(py, self.variants(py).iter().filter(|variant| keep(variant)).cloned().collect());
+    pub fn retain(&self, py: Python<'_>, keep: impl Fn(&Arc<SitePlan>) -> bool) {
+        self.publish(py, self.plans(py).iter().filter(|site_plan| keep(site_plan)).cloned().collect());
     }
 
-    fn publish(&self, py: Python<'_>, variants: Vec<Arc<Variant>>) {
-        drop(self.variants.with(py, |current| std::mem::replace(current, variants.into())));
-    }
-
-    pub fn undecided_miss(&self, py: Python<'_>) -> Option<(Ticket, History)> {
-        let is_undecided = |(ticket, _): &&(Ticket, History)| !ticket.has_passed(Milestone::Guarded);
-        self.state.with(py, |state| state.latest_miss.as_ref().filter(is_undecided).cloned())
-    }
-
-    pub fn note_miss(&self, py: Python<'_>, ticket: Ticket, arguments: &History) {
-        let mut fixed = self.history(py);
-        stoker_trace::merge_history(&mut fixed, arguments);
-        fixed.retain(|place, _| arguments.contains_key(place));
-        self.state.with(py, |state| state.latest_miss = Some((ticket, fixed)));
-    }
-
-    /// Cancels a compile that was planned with `planned`, so that the next is for `now` as well.
-    pub fn give_up(&self, py: Python<'_>, ticket: &Ticket, planned: &History, now: &History) {
-        ticket.cancel();
-        self.state.with(py, |state| {
-            state.latest_miss = None;
-            [planned, now].into_iter().for_each(|seen| stoker_trace::merge_history(&mut state.given_up, seen));
-        });
+    fn publish(&self, py: Python<'_>, site_plans: Vec<Arc<SitePlan>>) {
+        drop(self.plans.with(py, |current| std::mem::replace(current, site_plans.into())));
     }
 
     pub fn stored(&self, py: Python<'_>) -> Option<BTreeMap<Digest, Arc<StoredGuards>>> {
@@ -147,15 +119,13 @@ impl Site {
     }
 
     /// The sizes and numbers that this site's plans have seen, here or in the cache.
-    pub fn history(&self, py: Python<'_>) -> History {
-        let mut history = self.state.with(py, |state| state.given_up.clone());
-        for stored in self.stored(py).unwrap_or_default().values() {
-            stoker_trace::merge_history(&mut history, &stored.history);
-        }
-        for variant in self.variants(py).iter() {
-            stoker_trace::merge_history(&mut history, &variant.history);
-        }
-        history
+    pub fn sightings(&self, py: Python<'_>) -> Sightings {
+        let (stored, site_plans) = (self.stored(py).unwrap_or_default(), self.plans(py));
+        let of_plans = stored
+            .values()
+            .map(|stored| &stored.sightings)
+            .chain(site_plans.iter().map(|site_plan| &site_plan.sightings));
+        self.ledger.with(py, |ledger| ledger.sightings(of_plans))
     }
 }
 
@@ -188,10 +158,6 @@ pub fn epoch() -> u64 {
     EPOCH.load(Ordering::Relaxed)
 }
 
-pub fn all(py: Python<'_>) -> Vec<Arc<Site>> {
-    SITES.with(py, |sites| sites.values().cloned().collect())
-}
-
 pub fn forget_all(py: Python<'_>) {
     EPOCH.fetch_add(1, Ordering::Relaxed);
     for site in SITES.with(py, std::mem::take).into_values() {
@@ -203,7 +169,8 @@ pub fn forget_all(py: Python<'_>) {
 pub fn abandon_compiles(py: Python<'_>) {
     for site in SITES.with(py, |sites| sites.clone()).into_values() {
         // Dropping a ticket takes its channels' locks, which a thread that no longer exists may hold.
-        std::mem::forget((site.variants(py), site.state.with(py, |state| state.latest_miss.take())));
-        site.retain(py, |variant| variant.is_settled());
+        std::mem::forget(site.plans(py));
+        site.ledger.with(py, Ledger::abandon_miss);
+        site.retain(py, |site_plan| !site_plan.life(py).is_building());
     }
 }

@@ -51,18 +51,18 @@ def raise_modified(tensor: Tensor, saved_version: int) -> None:
 
 
 class Detour:
-    """Sends what a second derivative gives to a replayed node's results on to the real ones, which the caller has."""
+    """Sends what a second derivative gives to a unfolded node's results on to the real ones, which the caller has."""
 
     def __init__(self, results: list[Tensor | None]) -> None:
         self.results = results
         self.taken: list[Tensor | None] = []
 
     def around(self, operand: Tensor) -> Any:
-        """An operand for the replayed node, through which that leads to the real results too."""
+        """An operand for the unfolded node, through which that leads to the real results too."""
         return _Fork.apply(self.taken, operand, *self.results)
 
-    def open(self, replayed: Sequence[Tensor]) -> None:
-        numbers, taken = [result.output_nr for result in replayed], self.taken
+    def open(self, unfolded: Sequence[Tensor]) -> None:
+        numbers, taken = [result.output_nr for result in unfolded], self.taken
         is_real = [result is not None for result in self.results]
 
         def take(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
@@ -70,7 +70,7 @@ class Detour:
             moved = {number for number, real in zip(numbers, is_real, strict=True) if real}
             return tuple(None if number in moved else gradient for number, gradient in enumerate(gradients))
 
-        replayed[0].grad_fn.register_prehook(take)  # type: ignore[union-attr]
+        unfolded[0].grad_fn.register_prehook(take)  # type: ignore[union-attr]
 
 
 class _Fork(torch.autograd.Function):
@@ -113,7 +113,7 @@ def differentiate(
     create_graph: bool,
     detour: Detour | None,
 ) -> list[Tensor | None]:
-    """The backward of replayed nodes. An absent seed does not arrive, and an absent stop is not wanted."""
+    """The backward of unfolded nodes. An absent seed does not arrive, and an absent stop is not wanted."""
     starts = [(root, seed) for root, seed in zip(roots, seeds, strict=True) if seed is not None]
     if not starts:
         with torch.enable_grad():

@@ -85,7 +85,7 @@ def fill_context(ctx: Any, attributes: dict[str, Any]) -> None:
 
 
 def attach_again(description: tuple[Any, ...], operands: list[Any], outputs: list[Any]) -> list[Tensor]:
-    """For the replay of one that has. Gives the outputs that are tensors."""
+    """For the unfolding of one that has. Gives the outputs that are tensors."""
     function, attributes, inputs, saved, is_inert = description
     tensors = operands + outputs
     saved = [None if place is None else tensors[place] for place in saved]

@@ -1,6 +1,6 @@
 """The Python functions that the tracer does not simply inline, each with the name of its treatment.
 
-The treatments are in `compiler/trace/src/natives/special.rs`.
+The treatments are in `compiler/trace/src/treatment.rs`.
 """
 
 from __future__ import annotations

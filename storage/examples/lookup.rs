@@ -32,7 +32,7 @@ fn main() -> Result<(), Error> {
         let settings = Settings::with_cache_dir(home.path());
         let open = || Cache::open(&settings, Vec::new(), Warnings::new(|text| panic!("{text}")));
         let (cache, folder) = (open(), Folder::open(&settings)?);
-        (0..plans).for_each(|number| cache.store_plan(&key(number), "forward", &[0; PLAN_BYTES]));
+        (0..plans).for_each(|number| cache.store_plan(&key(number), "forward", &[0; PLAN_BYTES], Duration::ZERO));
         Index::open(&folder)?.close();
 
         let index = median(5, |_| Index::open(&folder).expect("an index").close());

@@ -61,7 +61,7 @@ pub fn import(folder: &Folder, path: &Path) -> Result<Contents, Error> {
     })?;
     source.rewind().at(path)?;
     each_record(&mut source, path, |name, envelope, artifact| {
-        folder.write(name, envelope)?;
+        folder.write(name, envelope, None)?;
         match artifact {
             Artifact::Library(library) => folder.point_to(envelope.id(), library, None),
             Artifact::Plan(_) => Ok(()),

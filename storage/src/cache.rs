@@ -1,5 +1,6 @@
 //! The cache as a training process sees it: nothing fails, and trouble is one warning.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,8 +10,9 @@ use stoker_config::Settings;
 use crate::envelope::Envelope;
 use crate::folder::{At, remove_file};
 use crate::index::Helper;
+use crate::notes::News;
 use crate::record::{Artifact, PlanRecord};
-use crate::{Digest, Error, Folder, Lease, LeaseWatch, Library, Name, Server, ServerError, Warnings};
+use crate::{Digest, Error, Folder, Lease, LeaseWatch, Library, Name, Server, ServerError, Tuning, Warnings};
 
 /// Each candidate costs its caller a decode and a run of its guards.
 const MOST_CANDIDATES: usize = 64;
@@ -67,16 +69,17 @@ impl Cache {
 
     /// Records that a plan's guards matched, which keeps it from eviction. One from the fleet is stored here.
     pub fn used(&self, plan: &StoredPlan) {
-        match &plan.download {
-            Some(envelope) => self.write(|folder| folder.write(&plan.name, envelope)),
-            None => self.touch(&plan.name),
+        if let Some(envelope) = &plan.download {
+            self.write(|folder| folder.write(&plan.name, envelope, None));
         }
+        self.count_hit(&plan.name);
     }
 
-    pub fn store_plan(&self, key: &Digest, label: &str, bytes: &[u8]) {
+    /// `cost` is how long it took to trace and lower.
+    pub fn store_plan(&self, key: &Digest, label: &str, bytes: &[u8], cost: Duration) {
         match Envelope::seal(&PlanRecord { key: *key, label: label.to_owned(), bytes: bytes.to_owned() }) {
             Ok(envelope) => {
-                self.write(|folder| folder.write(&Name::Plan { key: *key, id: envelope.id() }, &envelope));
+                self.write(|folder| folder.write(&Name::Plan { key: *key, id: envelope.id() }, &envelope, Some(cost)));
                 self.with_server(|server| server.store_plan(key, &envelope));
             }
             Err(damage) => self.warnings.once("size", &format!("the plan of {label} is not cached: {damage}")),
@@ -99,17 +102,30 @@ impl Cache {
     pub fn library(&self, id: &Digest) -> Option<Library> {
         let name = Name::Library { id: *id };
         let Artifact::Library(library) = self.read(&name)? else { return None };
-        self.touch(&name);
+        self.count_hit(&name);
         Some(library)
     }
 
     /// `compiler` identifies the local compiler that built it, if one did.
-    pub fn store_library(&self, library: &Library, compiler: Option<Digest>) {
+    pub fn store_library(&self, library: &Library, compiler: Option<Digest>, cost: Duration) {
         self.write(|folder| {
             let envelope = Envelope::seal(library).at(folder.root())?;
-            folder.write(&Name::Library { id: envelope.id() }, &envelope)?;
+            folder.write(&Name::Library { id: envelope.id() }, &envelope, Some(cost))?;
             folder.point_to(envelope.id(), library, compiler)
         });
+    }
+
+    /// All that have been found on this machine, by key.
+    pub fn tunings(&self) -> BTreeMap<Digest, Tuning> {
+        let Some(folder) = &self.folder else { return BTreeMap::new() };
+        let noted: Vec<_> = folder.noted_tunings().collect();
+        let mut tunings = folder.read_tunings().unwrap_or_else(|error| self.heal(&error).unwrap_or_default());
+        tunings.extend(noted);
+        tunings
+    }
+
+    pub fn store_tuning(&self, key: &Digest, tuning: Tuning) {
+        self.write(|folder| folder.note_tuning(key, tuning));
     }
 
     /// `None` while someone else is building this kernel.
@@ -130,7 +146,7 @@ impl Cache {
         let folder = self.folder.as_ref()?;
         let found = folder.read(name).unwrap_or_else(|error| {
             let nothing = self.heal(&error);
-            folder.note(name).ok();
+            folder.note(name, None).ok();
             nothing
         });
         found.map(|(_, artifact)| artifact)
@@ -148,9 +164,9 @@ impl Cache {
     }
 
     /// A read-only cache serves its hits in silence.
-    fn touch(&self, name: &Name) {
+    fn count_hit(&self, name: &Name) {
         if let Some(folder) = &self.folder {
-            folder.touch(name).ok();
+            folder.touch(name, Some(News::Hit)).ok();
         }
     }
 

@@ -22,6 +22,7 @@ pub enum Kind {
     Library = 2,
     Kernel = 3,
     Bundle = 4,
+    Tunings = 5,
 }
 
 /// Why some bytes are not the record that was expected.

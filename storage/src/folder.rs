@@ -4,12 +4,13 @@ use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use stoker_config::Settings;
 
 use crate::envelope::Envelope;
-use crate::record::{Artifact, KernelRecord};
+use crate::notes::News;
+use crate::record::{Artifact, KernelRecord, TuningsRecord};
 use crate::trust::User;
 use crate::{Damage, Digest, FORMAT, Library, Name, from_hex, hex};
 
@@ -128,6 +129,12 @@ impl Folder {
         if record.key == *key { Ok(Some(record)) } else { Err(Damage::Misplaced).at(&path) }
     }
 
+    /// As the index last published them.
+    pub(crate) fn read_tunings(&self) -> Result<TuningsRecord, Error> {
+        let path = self.join("tunings");
+        self.read_file(&path)?.map_or(Ok(TuningsRecord::new()), |envelope| envelope.open().at(&path))
+    }
+
     fn read_file(&self, path: &Path) -> Result<Option<Envelope>, Error> {
         let mut file = match File::open(path) {
             Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
@@ -145,9 +152,9 @@ impl Folder {
         }
     }
 
-    pub(crate) fn write(&self, name: &Name, envelope: &Envelope) -> Result<(), Error> {
+    pub(crate) fn write(&self, name: &Name, envelope: &Envelope, cost: Option<Duration>) -> Result<(), Error> {
         self.publish(&self.path(name), envelope.bytes())?;
-        self.touch(name)
+        self.touch(name, cost.map(News::Cost))
     }
 
     /// Makes a library that was just written the one that serves its kernels.
@@ -170,21 +177,16 @@ impl Folder {
     }
 
     /// Marks a record as used now. Its date keeps that, so that a rebuilt index has the same order.
-    pub(crate) fn touch(&self, name: &Name) -> Result<(), Error> {
+    pub(crate) fn touch(&self, name: &Name, news: Option<News>) -> Result<(), Error> {
         let path = self.path(name);
         File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).at(&path)?;
-        self.note(name)
+        self.note(name, news)
     }
 
-    /// Tells the index that a record has come, gone or been used.
-    pub(crate) fn note(&self, name: &Name) -> Result<(), Error> {
-        self.create(&self.join("journal").join(name.to_string())).map(drop)
-    }
-
-    /// Opens a file for writing, and makes it and its folder if they are missing.
+    /// Opens a file for appending, and makes it and its folder if they are missing.
     pub(crate) fn create(&self, path: &Path) -> Result<File, Error> {
         self.make_folder(path.parent().unwrap_or(&self.base))?;
-        OpenOptions::new().write(true).create(true).truncate(false).mode(self.mode(0o666)).open(path).at(path)
+        OpenOptions::new().append(true).create(true).mode(self.mode(0o666)).open(path).at(path)
     }
 
     pub(crate) fn remove(&self, name: &Name) -> Result<(), Error> {

@@ -4,7 +4,7 @@
 //! - Records are the only truth. Each is a checksummed file, published by rename, so a reader needs no lock.
 //! - Locks and leases only save work. Where they do nothing, results are the same.
 //! - A process that trains never opens sled. It leaves notes in a journal, and a helper process folds them
-//!   into the index, which orders, totals and evicts.
+//!   into the index, which orders, totals and evicts. It alone knows uses, costs and tunings, which only save work.
 //! - No failure here stops training. It costs a miss and one warning.
 
 pub mod bundle;
@@ -13,6 +13,7 @@ mod envelope;
 mod folder;
 pub mod index;
 mod lease;
+mod notes;
 mod record;
 mod shared;
 mod trust;
@@ -22,6 +23,7 @@ pub use cache::{Cache, StoredPlan};
 pub use envelope::{Damage, FORMAT, decode, encode};
 pub use folder::{Error, Folder};
 pub use lease::{Lease, LeaseWatch};
+pub use notes::Tuning;
 pub use record::{Library, Name};
 pub use shared::{Server, ServerError};
 pub use warnings::Warnings;

@@ -1,11 +1,12 @@
 //! The records of format 1. Changing one of these types means a new format.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use bincode::{Decode, Encode};
 
 use crate::envelope::{Envelope, Kind, Record};
-use crate::{Damage, Digest, from_hex, hex};
+use crate::{Damage, Digest, Tuning, from_hex, hex};
 
 #[derive(Encode, Decode)]
 pub struct PlanRecord {
@@ -36,6 +37,13 @@ pub struct KernelRecord {
 #[derive(Encode, Decode)]
 pub struct Manifest {
     pub names: Vec<Name>,
+}
+
+/// The index's tunings, for processes that may not open it.
+pub type TuningsRecord = BTreeMap<Digest, Tuning>;
+
+impl Record for TuningsRecord {
+    const KIND: Kind = Kind::Tunings;
 }
 
 impl Record for PlanRecord {

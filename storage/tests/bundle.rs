@@ -4,6 +4,7 @@ mod common;
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use common::{Lab, code, damaged_copies, files_in, key, library, plans};
 use stoker_storage::bundle::{Contents, export, import};
@@ -21,8 +22,8 @@ fn assert_holds_the_sample(lab: &Lab) {
 #[test]
 fn a_bundle_carries_a_cache_to_a_machine_with_another_compiler() {
     let (here, there) = (Lab::new(), Lab::new());
-    here.cache().store_plan(&key(1), "forward", b"a plan");
-    here.cache().store_library(&library(&[2, 3]), Some(key(100)));
+    here.cache().store_plan(&key(1), "forward", b"a plan", Duration::ZERO);
+    here.cache().store_library(&library(&[2, 3]), Some(key(100)), Duration::ZERO);
     let bundle = here.home.path().join("plans.bundle");
     assert_eq!(export(&here.folder(), &bundle).unwrap(), Contents { plans: 1, kernels: 2 });
     assert_eq!(import(&there.folder(), &bundle).unwrap(), Contents { plans: 1, kernels: 2 });

@@ -4,6 +4,7 @@ mod common;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
 
 use common::{Lab, code, damaged_copies, files_in, key, library, plans};
 
@@ -11,7 +12,7 @@ use common::{Lab, code, damaged_copies, files_in, key, library, plans};
 fn a_new_process_finds_plans_in_order_of_use() {
     let lab = Lab::new();
     for text in ["first", "second", "first", "third"] {
-        lab.cache().store_plan(&key(1), "forward", text.as_bytes());
+        lab.cache().store_plan(&key(1), "forward", text.as_bytes(), Duration::ZERO);
     }
     let cache = lab.cache();
     assert_eq!(plans(&cache, 1), ["third", "first", "second"]);
@@ -24,8 +25,8 @@ fn a_new_process_finds_plans_in_order_of_use() {
 fn code_from_another_local_compiler_is_stale() {
     let (lab, gcc, clang) = (Lab::new(), key(100), key(101));
     let cache = lab.cache();
-    cache.store_library(&library(&[1, 2]), Some(gcc));
-    cache.store_library(&library(&[3]), None);
+    cache.store_library(&library(&[1, 2]), Some(gcc), Duration::ZERO);
+    cache.store_library(&library(&[3]), None, Duration::ZERO);
     assert!(cache.locate(&key(2), Some(&gcc)).is_some() && cache.locate(&key(2), Some(&clang)).is_none());
     assert!(cache.locate(&key(3), Some(&clang)).is_some());
     assert_eq!(code(&cache, 2), Some(library(&[1, 2])));
@@ -35,8 +36,8 @@ fn code_from_another_local_compiler_is_stale() {
 fn any_damage_to_any_record_is_a_miss_with_one_warning_and_then_heals() {
     let lab = Lab::new();
     let fill = || {
-        lab.cache().store_plan(&key(1), "forward", b"plan");
-        lab.cache().store_library(&library(&[2]), None);
+        lab.cache().store_plan(&key(1), "forward", b"plan", Duration::ZERO);
+        lab.cache().store_library(&library(&[2]), None, Duration::ZERO);
     };
     let hits = || usize::from(plans(&lab.cache(), 1) == ["plan"]) + usize::from(code(&lab.cache(), 2).is_some());
     fill();
@@ -57,9 +58,9 @@ fn any_damage_to_any_record_is_a_miss_with_one_warning_and_then_heals() {
 fn an_intact_record_under_another_name_is_not_used() {
     let lab = Lab::new();
     let cache = lab.cache();
-    cache.store_library(&library(&[1]), None);
-    cache.store_library(&library(&[2]), None);
-    cache.store_plan(&key(1), "forward", b"plan");
+    cache.store_library(&library(&[1]), None, Duration::ZERO);
+    cache.store_library(&library(&[2]), None, Duration::ZERO);
+    cache.store_plan(&key(1), "forward", b"plan", Duration::ZERO);
     let kernels = files_in(&lab.path("kernels"));
     fs::copy(&kernels[0], &kernels[1]).unwrap();
     fs::rename(lab.path("plans").join("01".repeat(32)), lab.path("plans").join("02".repeat(32))).unwrap();
@@ -71,7 +72,7 @@ fn an_unusable_folder_costs_one_warning_that_names_it() {
     let lab = Lab::new();
     fs::write(&lab.settings.cache_dir, "").unwrap();
     let cache = lab.cache();
-    cache.store_plan(&key(1), "forward", b"plan");
+    cache.store_plan(&key(1), "forward", b"plan", Duration::ZERO);
     assert!(plans(&cache, 1).is_empty() && cache.lease(&key(1)).is_some());
     let [warning] = &lab.take_warnings()[..] else { panic!("one warning") };
     assert!(warning.contains(lab.settings.cache_dir.to_str().unwrap()), "{warning}");
@@ -80,7 +81,7 @@ fn an_unusable_folder_costs_one_warning_that_names_it() {
 #[test]
 fn a_folder_that_takes_no_writes_still_serves() {
     let lab = Lab::new();
-    lab.cache().store_plan(&key(1), "forward", b"plan");
+    lab.cache().store_plan(&key(1), "forward", b"plan", Duration::ZERO);
     // Permissions do not stop root, but a file in the way of a folder does.
     for part in ["tmp", "journal"] {
         fs::remove_dir_all(lab.path(part)).unwrap();
@@ -89,8 +90,8 @@ fn a_folder_that_takes_no_writes_still_serves() {
     let cache = lab.cache();
     cache.used(&cache.plans(&key(1))[0]);
     assert!(lab.take_warnings().is_empty());
-    cache.store_plan(&key(1), "forward", b"another");
-    cache.store_library(&library(&[2]), None);
+    cache.store_plan(&key(1), "forward", b"another", Duration::ZERO);
+    cache.store_library(&library(&[2]), None, Duration::ZERO);
     assert_eq!(plans(&cache, 1), ["plan"]);
     assert_eq!(lab.take_warnings().len(), 1);
 }
@@ -98,7 +99,7 @@ fn a_folder_that_takes_no_writes_still_serves() {
 #[test]
 fn what_others_can_write_is_refused_unless_allowed() {
     let mut lab = Lab::new();
-    lab.cache().store_library(&library(&[1]), None);
+    lab.cache().store_library(&library(&[1]), None, Duration::ZERO);
     for path in [lab.settings.cache_dir.clone(), files_in(&lab.path("libraries")).remove(0)] {
         fs::set_permissions(&path, Permissions::from_mode(0o777)).unwrap();
         lab.settings.cache_shared = false;
@@ -119,7 +120,7 @@ fn writers_that_take_no_locks_never_show_a_reader_half_a_record() {
             scope.spawn(|| {
                 for number in 0..20 {
                     let cache = lab.cache();
-                    cache.store_plan(&key(number), "forward", plan.as_bytes());
+                    cache.store_plan(&key(number), "forward", plan.as_bytes(), Duration::ZERO);
                     assert_eq!(plans(&cache, number), [&*plan]);
                 }
             });

@@ -3,6 +3,7 @@
 mod common;
 
 use std::fs;
+use std::time::{Duration, SystemTime};
 
 use common::{Lab, code, files_in, key, library, plans};
 use stoker_storage::index::{Index, Totals, verify};
@@ -21,9 +22,9 @@ fn totals(lab: &Lab) -> Totals {
 fn filled() -> Lab {
     let lab = Lab::new();
     let cache = lab.cache();
-    cache.store_library(&library(&[8, 9]), None);
+    cache.store_library(&library(&[8, 9]), None, Duration::ZERO);
     for number in 1..=4 {
-        cache.store_plan(&key(number), "forward", &[b'x'; 1000]);
+        cache.store_plan(&key(number), "forward", &[b'x'; 1000], Duration::ZERO);
     }
     lab
 }
@@ -47,8 +48,8 @@ fn the_least_recently_used_go_first() {
 fn evicting_a_library_spares_a_kernel_that_was_built_again() {
     let lab = Lab::new();
     let cache = lab.cache();
-    cache.store_library(&library(&[1, 2]), None);
-    cache.store_library(&library(&[2]), None);
+    cache.store_library(&library(&[1, 2]), None, Duration::ZERO);
+    cache.store_library(&library(&[2]), None, Duration::ZERO);
     with_index(&lab, |index| index.evict(index.totals().unwrap().bytes - 1).unwrap());
     assert_eq!((code(&cache, 1), code(&cache, 2)), (None, Some(library(&[2]))));
 }
@@ -82,7 +83,7 @@ fn two_indexes_that_are_open_at_once_lose_no_record() {
     let first = Index::open(&lab.folder()).unwrap();
     // The next one locks another file, which is as good as a lock that does nothing.
     fs::remove_file(lab.path("index.lock")).unwrap();
-    lab.cache().store_plan(&key(5), "forward", b"only the second index hears of it");
+    lab.cache().store_plan(&key(5), "forward", b"only the second index hears of it", Duration::ZERO);
     let second = Index::open(&lab.folder()).unwrap();
     first.close();
     second.close();
@@ -94,7 +95,7 @@ fn two_indexes_that_are_open_at_once_lose_no_record() {
 fn collecting_removes_damage_and_finds_what_the_journal_missed() {
     let lab = filled();
     totals(&lab);
-    lab.cache().store_plan(&key(5), "forward", b"its writer was killed before the note");
+    lab.cache().store_plan(&key(5), "forward", b"its writer was killed before the note", Duration::ZERO);
     fs::remove_dir_all(lab.path("journal")).unwrap();
     fs::write(&files_in(&lab.path("libraries"))[0], "junk").unwrap();
     assert_eq!(verify(&lab.folder()).problems.len(), 1);
@@ -121,4 +122,38 @@ fn clearing_leaves_other_files_alone() {
     fs::write(&notes, "mine").unwrap();
     assert_eq!(Index::open(&lab.folder()).unwrap().clear().unwrap().records, 5);
     assert_eq!(files_in(&lab.settings.cache_dir), [notes, lab.path("index.lock")]);
+}
+
+#[test]
+fn what_is_dear_or_often_used_outlasts_what_is_newer() {
+    let lab = Lab::new();
+    let cache = lab.cache();
+    for (number, seconds) in [(1, 600), (2, 1), (3, 1), (4, 1)] {
+        cache.store_plan(&key(number), "forward", &[b'x'; 1000], Duration::from_secs(seconds));
+    }
+    (0..20).for_each(|_| cache.used(&cache.plans(&key(2))[0]));
+    for (number, hours) in [(1, 9), (2, 8), (3, 2), (4, 1)] {
+        let file = files_in(&lab.path("plans").join(stoker_storage::hex(&key(number)))).remove(0);
+        fs::File::open(file).unwrap().set_modified(SystemTime::now() - Duration::from_secs(hours * 3600)).unwrap();
+    }
+    with_index(&lab, |index| index.evict(2500).unwrap());
+    assert_eq!([1, 2, 3, 4].map(|number| plans(&cache, number).len()), [1, 1, 0, 0]);
+
+    with_index(&lab, |index| index.evict(0).unwrap());
+    let savings = with_index(&lab, |index| index.savings().unwrap());
+    assert_eq!((savings.plan_hits, savings.time), (20, Duration::from_secs(20)));
+}
+
+#[test]
+fn tunings_are_known_before_and_after_the_index_takes_them_and_outlive_its_loss() {
+    let lab = Lab::new();
+    let known = || lab.cache().tunings().into_iter().collect::<Vec<_>>();
+    lab.cache().store_tuning(&key(1), Some(3));
+    assert_eq!(known(), [(key(1), Some(3))]);
+    assert_eq!(with_index(&lab, |index| index.tunings().unwrap()), 1);
+    fs::remove_dir_all(lab.path("index")).unwrap();
+    lab.cache().store_tuning(&key(2), None);
+    totals(&lab);
+    assert!(files_in(&lab.path("journal")).is_empty());
+    assert_eq!(known(), [(key(1), Some(3)), (key(2), None)]);
 }

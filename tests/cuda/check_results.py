@@ -112,7 +112,7 @@ def test_tensors_on_the_cpu_and_on_other_gpus():
         check(function, *args)
 
 
-def test_streams_and_events_keep_their_order():
+def test_streams_and_events_keep_their_order(counted):
     side = torch.cuda.Stream()
 
     def function(x):
@@ -126,6 +126,7 @@ def test_streams_and_events_keep_their_order():
 
     x = torch.randn(1 << (10 if stand_in.is_active() else 24))
     assert_same(stoker.compile(function, background=False)(x), function(x))
+    assert counted().kernels >= 3 and (counted().calls_compiled, counted().failures) == (1, 0)
 
 
 def small_network():
@@ -183,7 +184,7 @@ def test_a_bad_index_is_a_device_side_assert(processes):
 
 
 @on_hardware
-def test_a_step_does_not_wait_for_the_gpu():
+def test_a_step_does_not_wait_for_the_gpu(counted):
     model, tokens = language_model("gpt2", "cuda"), torch.randint(97, (2, 16))
     compiled = stoker.compile(model, background=False, options={"verify": 0})
     compiled(tokens).backward()
@@ -192,16 +193,18 @@ def test_a_step_does_not_wait_for_the_gpu():
         compiled(tokens).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    assert (counted().calls_compiled, counted().failures) == (2, 0)
 
 
 @on_hardware
-def test_more_elements_than_32_bits_count():
+def test_more_elements_than_32_bits_count(counted):
     if torch.cuda.mem_get_info()[0] < 12 << 30:
         pytest.skip("it needs 12 GiB")
     x = torch.ones(3, 1 << 30, dtype=torch.uint8)
     x[-1, -1] = 9
     y, most = stoker.compile(lambda x: (x + 1, x.amax(1)), background=False, options={"verify": 0})(x)
     assert (y[-1, -2:].tolist(), y.min().item(), most.tolist()) == ([2, 10], 2, [1, 1, 9])
+    assert counted().kernels > 0 and counted().calls_compiled == 1
 
 
 def test_a_triton_launch_stays_in_the_graph(processes):

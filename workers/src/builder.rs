@@ -14,6 +14,7 @@ use stoker_process::pace;
 use stoker_storage::{Cache, Lease, Library};
 use tracing::{Dispatch, Span, field};
 
+use crate::compiler::sweep_scratch;
 use crate::fleet::Request;
 use crate::found::{Found, Origin};
 use crate::pool::Pool;
@@ -47,14 +48,9 @@ impl Builder {
         let compiler = Compiler::new(settings);
         let workshop = Workshop { cache, compiler, identity: OnceLock::new(), stopping: AtomicBool::new(false) };
         let spare_cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1);
-        Self { workshop: Arc::new(workshop), pool: Pool::new(settings.build_jobs), spare_cores }
-    }
-
-    /// Never builds, and runs no program.
-    pub fn cached(&self, kernels: &[&Kernel], target: Target) -> Option<Built> {
-        let mut found = Found::nothing(kernels, target);
-        found.look_in(&self.workshop.cache, self.workshop.identity(target));
-        found.finish()
+        let scratch = std::env::temp_dir();
+        let pool = Pool::new("build", settings.build_jobs, 16 << 20, move || sweep_scratch(&scratch));
+        Self { workshop: Arc::new(workshop), pool, spare_cores }
     }
 
     /// Blocks until every kernel has code. For a CPU, the user has been warned of any error but `Rejected` and
@@ -210,7 +206,7 @@ impl Workshop {
         }
 
         let span = build_span(batch.len(), target, waited);
-        let mut renewed = Instant::now();
+        let (started, mut renewed) = (Instant::now(), Instant::now());
         let mut keep_going = || {
             if renewed.elapsed() > Lease::PATIENCE / 10 {
                 leases.iter().for_each(Lease::renew);
@@ -219,7 +215,7 @@ impl Workshop {
             self.check_running().is_ok()
         };
         let library = build_library(&self.compiler, &batch, target, &span, &mut keep_going)?;
-        self.cache.store_library(&library, self.identity(target).copied());
+        self.cache.store_library(&library, self.identity(target).copied(), started.elapsed());
         drop(leases);
         self.cache.with_server(|server| server.store_library(&library));
         Ok(Some(library))

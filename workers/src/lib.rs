@@ -1,9 +1,11 @@
-//! Turns kernels into machine code: from the cache, from a fleet of workers, or on a local pool of compilers.
+//! The expensive half of a compile. It lowers graphs and turns kernels into machine code, on a fleet of workers or
+//! on local pools.
 
 mod builder;
 mod compiler;
 pub mod fleet;
 mod found;
+mod lowerer;
 mod nvrtc;
 mod pool;
 mod process;
@@ -13,6 +15,7 @@ use std::time::Duration;
 
 pub use builder::Builder;
 pub use compiler::Compiler;
+pub use lowerer::Lowerer;
 use stoker_ir::Digest;
 use stoker_ir::loops::{Gpu, Kernel, Target};
 

@@ -1,15 +1,13 @@
 //! Threads at low priority, fed through a bounded channel.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use crossbeam::channel::{Sender, bounded};
 use stoker_process::forks;
 
 use crate::BuildError;
-use crate::compiler::sweep_scratch;
 use crate::process::lower_this_threads_priority;
 
 const QUEUE_LENGTH: usize = 32;
@@ -18,7 +16,10 @@ type Job = Box<dyn FnOnce() + Send>;
 
 pub struct Pool {
     size: usize,
-    scratch: PathBuf,
+    name: &'static str,
+    stack_bytes: usize,
+    /// The first thread does this before its jobs.
+    first_chore: Arc<dyn Fn() + Send + Sync>,
     state: Mutex<State>,
 }
 
@@ -29,8 +30,13 @@ enum State {
 }
 
 impl Pool {
-    pub fn new(size: usize) -> Self {
-        Self { size, scratch: std::env::temp_dir(), state: Mutex::new(State::Unstarted) }
+    pub fn new(
+        name: &'static str,
+        size: usize,
+        stack_bytes: usize,
+        first_chore: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
+        Self { size, name, stack_bytes, first_chore: Arc::new(first_chore), state: Mutex::new(State::Unstarted) }
     }
 
     pub fn size(&self) -> usize {
@@ -64,17 +70,19 @@ impl Pool {
     fn start(&self) -> std::io::Result<State> {
         let (queue, jobs) = bounded::<Job>(QUEUE_LENGTH);
         let spawn = |number| {
-            let (jobs, scratch) = (jobs.clone(), self.scratch.clone());
-            thread::Builder::new().name(format!("stoker-build-{number}")).stack_size(16 << 20).spawn(move || {
-                lower_this_threads_priority();
-                if number == 0 {
-                    sweep_scratch(&scratch);
-                }
-                for job in jobs {
-                    let _busy = forks::busy();
-                    catch_unwind(AssertUnwindSafe(job)).ok();
-                }
-            })
+            let (jobs, first_chore) = (jobs.clone(), self.first_chore.clone());
+            thread::Builder::new().name(format!("stoker-{}-{number}", self.name)).stack_size(self.stack_bytes).spawn(
+                move || {
+                    lower_this_threads_priority();
+                    if number == 0 {
+                        first_chore();
+                    }
+                    for job in jobs {
+                        let _busy = forks::busy();
+                        catch_unwind(AssertUnwindSafe(job)).ok();
+                    }
+                },
+            )
         };
         Ok(State::Running { threads: (0..self.size).map(spawn).collect::<Result<_, _>>()?, queue })
     }
@@ -97,7 +105,7 @@ mod tests {
 
     #[test]
     fn the_queue_is_bounded_and_outlives_a_panic() {
-        let pool = Pool::new(1);
+        let pool = Pool::new("test", 1, 1 << 20, || ());
         let (release, held) = bounded::<()>(0);
         let (started, has_started) = bounded(0);
         let block_then_panic = move || {

@@ -42,7 +42,7 @@ pub fn read<'py>(
     inputs: &[Obj<'py>],
     found: &dyn Fn(Path) -> Option<Obj<'py>>,
 ) -> Option<Obj<'py>> {
-    let parents = parents(access).map(|path| Some((path, found(path)?))).collect::<Option<Vec<_>>>()?;
+    let parents = access.parents().map(|path| Some((path, found(path)?))).collect::<Option<Vec<_>>>()?;
     let parent = |wanted| parents.iter().find(|(path, _)| *path == wanted).map_or(null_mut(), |(_, at)| at.as_ptr());
     let mut made = Vec::new();
     // SAFETY: `parents` and `made` keep every object alive until the result has a reference of its own.
@@ -50,28 +50,6 @@ pub fn read<'py>(
 }
 
 /// The paths that an access reads from.
-pub(crate) fn parents(access: &Access) -> impl Iterator<Item = Path> + use<> {
-    let parents = match *access {
-        Access::Input(_) | Access::Module(_) | Access::Import(_) => [None, None],
-        Access::TypeOf(parent)
-        | Access::InstanceDict(parent)
-        | Access::ClassAttr(parent, _)
-        | Access::Field(parent, _)
-        | Access::Index(parent, _)
-        | Access::Key(parent, _)
-        | Access::Items(parent)
-        | Access::Proxied(parent)
-        | Access::AccumulatorHooks(parent)
-        | Access::Filled(parent, _)
-        | Access::Call(parent, _) => [Some(parent), None],
-        Access::SuperAttr(first, second, _)
-        | Access::Described(first, second)
-        | Access::KeyAt(first, second)
-        | Access::CallWithText(first, _, _, second) => [Some(first), Some(second)],
-    };
-    parents.into_iter().flatten()
-}
-
 impl Read {
     pub fn link(py: Python<'_>, access: &Access) -> PyResult<Read> {
         let name = |name: &str| PyString::intern(py, name).into_any().unbind();

@@ -1,4 +1,4 @@
-//! Builds, links and evaluates guards.
+//! Links and evaluates guards.
 //!
 //! Guards link to one flat program, in which each path is read once. Most of what it reads is the same from
 //! one call to the next, so a walk that passes leaves a shortcut for the next.
@@ -7,7 +7,6 @@
 
 mod abstract_class;
 mod access;
-mod build;
 mod check;
 mod describe;
 mod evidence;
@@ -21,7 +20,6 @@ mod shortcut;
 mod tests;
 
 pub use access::read;
-pub use build::{add_structure, build};
 pub use describe::{describe, describe_checks, input_names};
 pub use linked::{Answer, Linked, Match};
 pub use literal::{MOST_ITEMS, literal_of, to_python};

@@ -10,7 +10,7 @@ use stoker_ir::guard::{Access, Check, Guards, Path};
 use stoker_ir::{Bindings, Size, Sym};
 use stoker_torch::TensorRef;
 
-use crate::access::{Read, parents};
+use crate::access::Read;
 use crate::check::{Symbols, Test, other_path};
 
 pub(crate) enum Op {
@@ -71,7 +71,7 @@ impl Linker<'_, '_> {
         let mut pending = vec![path];
         while let Some(&path) = pending.last() {
             let access = &self.guards.paths[path.index()];
-            match parents(access).find(|parent| !self.is_read[parent.index()]) {
+            match access.parents().find(|parent| !self.is_read[parent.index()]) {
                 Some(parent) if parent >= path => return Err(PyValueError::new_err("a path comes before its parent")),
                 Some(parent) => pending.push(parent),
                 None => {
@@ -206,7 +206,7 @@ fn spans(guards: &Guards) -> Vec<(Path, bool)> {
 }
 
 fn only_indexed(guards: &Guards, handed_on: impl Iterator<Item = Path>) -> Vec<bool> {
-    let read_from = guards.paths.iter().filter(|access| !matches!(access, Access::Index(..))).flat_map(parents);
+    let read_from = guards.paths.iter().filter(|access| !matches!(access, Access::Index(..))).flat_map(Access::parents);
     let checks = guards.checks.iter().filter(|(_, check)| !matches!(check, Check::Len(_) | Check::Present));
     let checked = checks.flat_map(|(path, check)| other_path(check).into_iter().chain([*path]));
     let mut flags: Vec<bool> = guards.paths.iter().map(|access| matches!(access, Access::Items(_))).collect();

@@ -10,7 +10,6 @@ use stoker_cpython::layout::{Ptr, Word};
 use stoker_ir::Bindings;
 use stoker_ir::guard::Path;
 
-use crate::access::parents;
 use crate::evidence::{Evidence, Known};
 use crate::program::{Op, Program};
 
@@ -94,7 +93,8 @@ impl Recorder<'_> {
     }
 
     fn stays_missing(&self, path: Path, values: &[Ptr]) -> bool {
-        parents(&self.program.guards.paths[path.index()])
+        self.program.guards.paths[path.index()]
+            .parents()
             .any(|parent| self.known[parent.index()] > Known::Nothing && values[parent.index()].is_null())
     }
 

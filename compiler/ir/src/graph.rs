@@ -315,3 +315,17 @@ impl Graph {
         Value::new(self.types.len() - 1)
     }
 }
+
+impl Graph {
+    /// Where its kernels run: the GPU that holds most of its values, or the CPU if none holds any.
+    pub fn device(&self) -> Device {
+        let mut values = [0_usize; 256];
+        for ty in &self.types {
+            if let Device::Cuda(index) = ty.device {
+                values[usize::from(index)] += 1;
+            }
+        }
+        let busiest = (0..=u8::MAX).rev().max_by_key(|index| values[usize::from(*index)]);
+        busiest.filter(|index| values[usize::from(*index)] > 0).map_or(Device::Cpu, Device::Cuda)
+    }
+}

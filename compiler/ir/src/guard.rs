@@ -1,7 +1,10 @@
 //! Guards: everything that a trace read, as places to look and what must be found there.
 
+mod tidy;
+
 use bincode::{Decode, Encode};
 
+pub use self::tidy::{add_structure, tidy};
 use crate::{Cond, Digest, Float, RealSym, Sym, TensorType};
 
 crate::index_type!(

@@ -1,10 +1,12 @@
-//! A plan: one traced variant of a call, or of the rest of a frame after a break.
+//! A plan: what serves one kind of call, or the rest of a frame after a break.
 
-use std::collections::BTreeMap;
+mod sightings;
+
 use std::sync::Arc;
 
 use bincode::{Decode, Encode};
 
+pub use self::sightings::Sightings;
 use crate::Bindings;
 use crate::graph::Graph;
 use crate::guard::Guards;
@@ -50,9 +52,6 @@ pub struct Stop {
     pub stack: Vec<Location>,
 }
 
-/// Sizes and numbers that a trace read, by a hash of their path. `None` marks one that has been seen to change.
-pub type History = BTreeMap<u64, Vec<Option<i64>>>;
-
 /// What the tracer makes.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct Capture {
@@ -64,7 +63,7 @@ pub struct Capture {
     /// The symbols' values while tracing, to guide choices that do not affect results.
     pub hints: Bindings,
     pub stop: Option<Stop>,
-    pub history: History,
+    pub sightings: Sightings,
     /// The architectures of the process's GPUs, if the trace may have depended on them.
     pub gpus: Option<Vec<u16>>,
 }

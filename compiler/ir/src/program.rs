@@ -1,6 +1,7 @@
 //! Flat schedules: what the passes make of a graph, and what the runtime runs.
 
 mod prune;
+mod verify;
 
 use bincode::{Decode, Encode};
 
@@ -275,6 +276,8 @@ pub struct Frozen {
 /// A graph made ready to run.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct Lowered {
+    /// Where its kernels run.
+    pub device: Device,
     /// Distinct kernels, shared by all the programs.
     pub kernels: Vec<Kernel>,
     /// Takes the graph's inputs. Its outputs are the graph's results, then what else the backward saves.

@@ -3,9 +3,9 @@
 use rustc_hash::FxHashSet;
 use stoker_ir::graph::{Binds, Graph, Op};
 use stoker_ir::size::Atom;
-use stoker_ir::{Bindings, Device, Real, RealSym, Size, Sym};
+use stoker_ir::{Bindings, Real, RealSym, Size, Sym};
 
-use crate::device::Breadth;
+use crate::Backend;
 
 /// Stands in for a symbol that had no value during the trace.
 const UNKNOWN_HINT: i64 = 64;
@@ -17,7 +17,7 @@ pub struct Facts {
     sizes: FxHashSet<Size>,
     late_ints: FxHashSet<Sym>,
     late_reals: FxHashSet<RealSym>,
-    device: Option<Device>,
+    pub backend: Backend,
 }
 
 impl Facts {
@@ -37,21 +37,9 @@ impl Facts {
         facts
     }
 
-    /// For kernels on this device, and not on the CPU.
-    pub fn on(self, device: Device) -> Facts {
-        Facts { device: Some(device), ..self }
-    }
-
-    pub fn device(&self) -> Device {
-        self.device.unwrap_or(Device::Cpu)
-    }
-
-    pub fn on_gpu(&self) -> bool {
-        matches!(self.device(), Device::Cuda(_))
-    }
-
-    pub fn breadth(&self) -> Breadth {
-        Breadth::of(self.device())
+    /// For this back end, and not for the CPU.
+    pub fn on(self, backend: Backend) -> Facts {
+        Facts { backend, ..self }
     }
 
     /// A likely value. It may steer a choice between correct programs, and nothing else.

@@ -5,15 +5,16 @@
 //! steps get their memory (`schedule`). Nothing here knows about Python or does I/O.
 
 mod attention;
+mod backend;
 mod checkpoints;
 mod chunks;
 mod decompose;
-mod device;
 mod emit;
 mod facts;
 mod freeze;
 mod fuse;
 mod index;
+mod job;
 mod prim;
 mod rewrite;
 mod schedule;
@@ -26,9 +27,9 @@ use stoker_ir::graph::{Graph, Write};
 use stoker_ir::program::{Lowered, LoweredPart, Program};
 use stoker_ir::{Bindings, DType, Device, Size, TensorType};
 
-pub use crate::device::{Processor, kernel_device};
+pub use crate::backend::{Backend, Processor};
 use crate::facts::Facts;
-pub use crate::freeze::{lower_frozen, weights_of};
+pub use crate::job::{Job, VERSION};
 use crate::schedule::Kernels;
 use crate::split::{Local, PartHalf};
 use crate::translate::Returns;
@@ -37,14 +38,12 @@ use crate::translate::Returns;
 pub struct Options {
     /// Without kernels every step is an ATen call.
     pub kernels: bool,
-    /// Kernels compute only tensors on this device: see [`kernel_device`]. ATen computes the others.
-    pub device: Device,
-    pub processor: Processor,
+    pub backend: Backend,
 }
 
 impl Default for Options {
     fn default() -> Options {
-        Options { kernels: true, device: Device::Cpu, processor: Processor::default() }
+        Options { kernels: true, backend: Backend::default() }
     }
 }
 
@@ -55,13 +54,12 @@ impl Options {
     }
 
     /// Whether a matrix product, a convolution or attention of this type may run on our own prebuilt kernels.
-    /// Those are for the CPU. On a GPU these operators stay with ATen.
     fn has_prebuilt(&self, ty: &TensorType) -> bool {
-        self.fuses(ty) && ty.device == Device::Cpu
+        self.fuses(ty) && self.backend.has_prebuilt
     }
 
     fn fuses_elements(&self, dtype: DType, device: Device, sizes: &[Size]) -> bool {
-        self.kernels && device == self.device && dtype.fits_kernels() && !sizes.contains(&Size::ZERO)
+        self.kernels && device == self.backend.device && dtype.fits_kernels() && !sizes.contains(&Size::ZERO)
     }
 }
 
@@ -70,31 +68,41 @@ impl Options {
 pub enum Error {
     #[error("the graph is malformed: {0}")]
     Malformed(String),
+    #[error("{pass} left something malformed: {complaint}")]
+    Broken { pass: &'static str, complaint: String },
+}
+
+fn after(pass: &'static str, verdict: Result<(), String>) -> Result<(), Error> {
+    verdict.map_err(|complaint| Error::Broken { pass, complaint })
 }
 
 /// `hints` has the values that symbols had during the trace. They steer choices, and bind nothing.
+///
+/// A verifier follows each pass, in released builds too, so that a fault of ours leaves a call to eager.
 pub fn lower(graph: &Graph, hints: &Bindings, options: &Options) -> Result<Lowered, Error> {
     graph.verify().map_err(Error::Malformed)?;
     let mut graph = graph.clone();
     let mut retired = chunks::cut_losses(&mut graph, hints, options);
+    after("cutting losses into chunks", graph.verify())?;
     let mut graph = rewrite::for_saving(&graph, options);
+    after("rewriting", graph.verify())?;
     checkpoints::repeat_for_inner_backwards(&mut graph, hints);
+    after("repeating checkpoints", graph.verify())?;
     retired.extend(attention::recognise(&mut graph, hints, options));
-    let facts = Facts::of(&graph, hints).on(options.device);
-    let mut kernels = Kernels::default();
-    let Some(backward) = &graph.backward else {
-        let forward = forward_program(&graph, &facts, options, &mut kernels)?;
-        return Ok(Lowered { kernels: kernels.into_list(), forward, parts: Vec::new(), frozen: None });
-    };
-    let halves = split::split(&graph, backward, &retired, &facts, options);
-    let forward = forward_program(&halves.forward, &facts, options, &mut kernels)?;
-    let mut parts = Vec::new();
-    for PartHalf { saved, formulas, restore, lent } in halves.parts {
+    after("recognising attention", graph.verify())?;
+
+    let (facts, mut kernels) = (Facts::of(&graph, hints).on(options.backend), Kernels::default());
+    let halves = graph.backward.as_ref().map(|backward| split::split(&graph, backward, &retired, &facts, options));
+    let forward = halves.as_ref().map_or(&graph, |halves| &halves.forward);
+    let (forward, mut parts) = (forward_program(forward, &facts, options, &mut kernels)?, Vec::new());
+    for PartHalf { saved, formulas, restore, lent } in halves.into_iter().flat_map(|halves| halves.parts) {
         let programs =
             formulas.iter().map(|formula| backward_program(formula, saved.len(), &facts, options, &mut kernels));
         parts.push(LoweredPart { programs: programs.collect::<Result<_, _>>()?, saved, restore, lent });
     }
-    Ok(Lowered { kernels: kernels.into_list(), forward, parts, frozen: None })
+    let lowered =
+        Lowered { device: options.backend.device, kernels: kernels.into_list(), forward, parts, frozen: None };
+    after("scheduling", lowered.verify()).map(|()| lowered)
 }
 
 fn forward_program(graph: &Graph, facts: &Facts, options: &Options, kernels: &mut Kernels) -> Result<Program, Error> {

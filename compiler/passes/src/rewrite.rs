@@ -3,10 +3,10 @@
 use rustc_hash::FxHashMap;
 use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Aten, Graph, Node, Op, Value, View};
-use stoker_ir::{DType, Device, Size, TensorType};
+use stoker_ir::{DType, Size, TensorType};
 
-use crate::Options;
 use crate::prim::is_dense;
+use crate::{Backend, Options, Processor};
 
 /// A graph whose nodes are being replaced one by one.
 pub struct Rewriter {
@@ -71,7 +71,7 @@ pub fn for_saving(graph: &Graph, options: &Options) -> Graph {
     for node in &graph.nodes {
         let result = node.results.first().copied().flatten().filter(|value| options.fuses(graph.ty(*value)));
         let replaced = result.and_then(|result| match node.operator()? {
-            Operator::BernoulliInPlaceFloat if !matches!(options.device, Device::Cuda(_)) => {
+            Operator::BernoulliInPlaceFloat if options.backend.eager.draws_masks_alike => {
                 rewriter.mask_as_bools(node, result)
             }
             Operator::LogSoftmax if is_differentiated => rewriter.log_softmax_in_steps(node, result),
@@ -173,8 +173,8 @@ impl Rewriter {
         };
         let (table, count) = (self.graph.ty(sum).clone(), self.graph.ty(*indices).numel());
         let plain = matches!(table.dtype, DType::F32 | DType::F64) && self.graph.ty(*grad).dtype == table.dtype;
-        // On a GPU, `index_add_` adds in no fixed order.
-        if *self.graph.ty(dense) != table || !plain || table.device != Device::Cpu {
+        let adds_in_order = Backend::of(table.device, Processor::default()).eager.adds_rows_in_order;
+        if *self.graph.ty(dense) != table || !plain || !adds_in_order {
             return None;
         }
         let mut flat = |value: Value, sizes: Vec<Size>| {

@@ -239,8 +239,8 @@ fn run<'py>(
         }
         Ok(call_as(operator.object.bind(py), operator, objects.clone()).map(|result| (objects, result)))
     };
-    let rehearsal = gpu::rehearsal(args).filter(|_| !operator.id.has(Trait::GpuAttention));
-    let attempt = |first| match rehearsal.as_ref().map(|on_cpu| call(on_cpu, first)).transpose()? {
+    let moved = gpu::moved_to_cpu(args).filter(|_| !operator.id.has(Trait::GpuAttention));
+    let attempt = |first| match moved.as_ref().map(|on_cpu| call(on_cpu, first)).transpose()? {
         Some(Err(error)) if !gpu::is_gpu_only(py, &error) => Ok(Err(error)),
         _ => call(args, first),
     };

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use stoker_ir::Device;
 use stoker_ir::guard::{Check, Guards};
-use stoker_ir::plan::{Capture, Entry, History, Location, Stop, StopKind};
+use stoker_ir::plan::{Capture, Entry, Location, Sightings, Stop, StopKind};
 use stoker_ir::script::{Ending, Script};
 use stoker_record::{Failure, Recorder, Recording};
 
@@ -14,7 +14,7 @@ use crate::natives::callbacks;
 use crate::script::Draft;
 use crate::tensors::functions::Joining;
 use crate::tensors::overrides::Enabled;
-use crate::tracer::{Args, Checkpoint, Halt, Tracer};
+use crate::tracer::{Args, Halt, Mark, Tracer};
 use crate::{Fault, Obj, Request};
 
 /// Each further run stops earlier than the last, so few are ever needed.
@@ -22,7 +22,7 @@ const RUN_LIMIT: usize = 12;
 
 /// A decision to break the graph.
 struct Cut {
-    at: Checkpoint,
+    at: Mark,
     stop: Stop,
     rest_eagerly: bool,
     /// The guards of the run that met the trouble.
@@ -66,7 +66,7 @@ fn attempt(
     let tracer = Tracer::new(request, known, &recorder, joining, cut.map(|cut| cut.at));
     let ending = callbacks::serving(&tracer, || tracer.run_entry(enabled, cut.is_some_and(|cut| cut.rest_eagerly)));
     let stack = tracer.stack();
-    let (draft, stop) = match (ending, tracer.halt.take()) {
+    let (draft, stop) = match (ending, tracer.stack.halt.take()) {
         (_, Some(Halt::Fault(detail))) => return Err(Fault(detail)),
         (_, Some(Halt::Unjoined)) => return Ok(Outcome::Unjoined),
         (Ok(ending), None) => {
@@ -79,7 +79,7 @@ fn attempt(
             // A break that only moves back keeps the reason for which it was first needed.
             let stop =
                 cut.filter(|_| at.is_some()).map_or_else(|| describe(code, &detail, stack), |cut| cut.stop.clone());
-            let at = at.or_else(|| breaking_point(&tracer.unwound.borrow()));
+            let at = at.or_else(|| breaking_point(&tracer.stack.unwound.borrow()));
             match at.filter(|&at| at > 0 && !last && cut.is_none_or(|cut| at < cut.at)) {
                 Some(at) => {
                     let cause = cut.map_or_else(|| tracer.take_reads().0, |cut| cut.cause.clone());
@@ -95,16 +95,16 @@ fn attempt(
         }
         (_, Some(Halt::Arrived)) => return Err(Fault("a break was left unfinished".to_owned())),
     };
-    let (mut guards, history) = tracer.take_reads();
-    cut.into_iter().for_each(|cut| stoker_guards::add_structure(&mut guards, &cut.cause));
-    let has_asked_about_gpus = tracer.has_asked_about_gpus.get();
+    let (mut guards, sightings) = tracer.take_reads();
+    cut.into_iter().for_each(|cut| stoker_ir::guard::add_structure(&mut guards, &cut.cause));
+    let has_asked_about_gpus = tracer.torch.has_asked_about_gpus.get();
     drop(tracer);
     let recording = recorder.finish(py);
     // As where the caller gets a Function's output that is also its input.
     if recording.is_err() && joining.has_joined.get() && !joining.is_off.replace(true) {
         return Ok(Outcome::Unjoined);
     }
-    let mut capture = assemble(py, request, recording, guards, history, draft, stop)?;
+    let mut capture = assemble(py, request, recording, guards, sightings, draft, stop)?;
     capture.gpus = (has_asked_about_gpus || uses_a_gpu(&capture)).then(|| request.gpus.clone());
     Ok(Outcome::Captured(Box::new(capture)))
 }
@@ -122,7 +122,7 @@ fn assemble<'py>(
     request: &Request,
     recording: Result<Recording, Failure>,
     mut guards: Guards,
-    history: History,
+    sightings: Sightings,
     draft: Option<Draft<'py>>,
     mut stop: Option<Stop>,
 ) -> Result<Capture, Fault> {
@@ -155,12 +155,12 @@ fn assemble<'py>(
     guards.real_symbols = guards.real_symbols.max(hints.reals.len() as u32);
     let (script, graphs) =
         captured.unwrap_or((Script { vars: 0, actions: Vec::new(), ending: Ending::Eager }, Vec::new()));
-    Ok(Capture { entry: request.entry.clone(), guards, script, graphs, hints, stop, history, gpus: None })
+    Ok(Capture { entry: request.entry.clone(), guards, script, graphs, hints, stop, sightings, gpus: None })
 }
 
 /// The innermost frame that can be resumed, or its caller if it is only a library's wrapper around the trouble.
-fn breaking_point(unwound: &[Unwound]) -> Option<Checkpoint> {
-    let resumable = || unwound.iter().filter_map(|frame| Some((frame.checkpoint?, frame.idle_library)));
+fn breaking_point(unwound: &[Unwound]) -> Option<Mark> {
+    let resumable = || unwound.iter().filter_map(|frame| Some((frame.mark?, frame.idle_library)));
     resumable().find(|(_, idle_library)| !idle_library).or(resumable().next_back()).map(|(at, _)| at)
 }
 
@@ -181,8 +181,8 @@ impl<'py> Tracer<'_, 'py> {
         self.read_modes(enabled)?;
         match self.enter() {
             Ok(result) if !self.halted() => self.end_with_return(&result),
-            Err(_) if matches!(*self.halt.borrow(), Some(Halt::Arrived)) => {
-                self.halt.take();
+            Err(_) if matches!(*self.stack.halt.borrow(), Some(Halt::Arrived)) => {
+                self.stack.halt.take();
                 self.end_with_resume(rest_eagerly)
             }
             Ok(_) => Err(self.fault("C code swallowed the end of a trace")),
@@ -208,7 +208,7 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn stack(&self) -> Vec<Location> {
-        self.unwound.borrow().iter().rev().filter_map(|frame| frame.location.clone()).collect()
+        self.stack.unwound.borrow().iter().rev().filter_map(|frame| frame.location.clone()).collect()
     }
 
     /// Names the exception without running its `__str__`, which may be the user's.

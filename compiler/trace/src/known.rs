@@ -5,6 +5,7 @@ use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::FxHashMap;
 
 use crate::Obj;
+use crate::treatment::Treatment;
 
 pub struct Numpy<'py> {
     pub array: Obj<'py>,
@@ -41,8 +42,8 @@ pub struct Known<'py> {
     model_globals: Vec<Obj<'py>>,
     /// Models by the name of the C function that each stands for.
     pub native_models: FxHashMap<String, Obj<'py>>,
-    /// Python functions that are not simply inlined, by their own address or their code's, each with the name of its treatment.
-    pub special_functions: FxHashMap<usize, (Obj<'py>, String)>,
+    /// Python functions that are not simply inlined, by their own address or their code's, each with its treatment.
+    pub special_functions: FxHashMap<usize, (Obj<'py>, Treatment)>,
     /// The folders of the standard library and of torch.
     pub library_folders: Vec<String>,
     /// The names by which torch reports operators' methods to `__torch_function__`.
@@ -64,7 +65,7 @@ impl<'py> Known<'py> {
         for pair in from("stoker._special", "special_functions")?.call0()?.try_iter()? {
             let pair = pair?.cast_into::<PyTuple>()?;
             let function = pair.get_item(0)?;
-            special_functions.insert(address(&function), (function, pair.get_item(1)?.extract()?));
+            special_functions.insert(address(&function), (function, Treatment::named(pair.get_item(1)?.extract()?)?));
         }
         let mut native_models = FxHashMap::default();
         for (name, model) in models.getattr("MODELS")?.cast_into::<PyDict>()? {

@@ -21,18 +21,19 @@ mod protocols;
 mod script;
 mod tensors;
 mod tracer;
+mod treatment;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use pyo3::prelude::*;
-use stoker_ir::plan::{Entry, History};
+use stoker_ir::plan::{Entry, Sightings};
 
 pub use attempt::trace;
 pub use breaks::{BREAK_CODES, BreakCode};
-pub use outside::history::{history_of_arguments, is_out_of_date, merge_history};
 pub use outside::moment::Moment;
+pub use outside::sightings::sightings_of_arguments;
 
 type Obj<'py> = Bound<'py, PyAny>;
 
@@ -46,7 +47,7 @@ pub struct Request {
     /// Whether an `autograd.Function`'s backward may join its graph. An FX module would not know of it.
     pub joins_functions: bool,
     /// What the site's earlier plans saw.
-    pub history: History,
+    pub sightings: Sightings,
     /// Whether the graphs are to say which source line made each value.
     pub with_lines: bool,
     /// The architectures of the process's GPUs, by which torch chooses operators.

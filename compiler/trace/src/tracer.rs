@@ -32,7 +32,7 @@ pub const DEPTH_LIMIT: usize = 400;
 pub const STACK_RESERVE: usize = 256 << 10;
 
 /// Counts the instructions at which the graph could be broken. Equal inputs give equal counts in every run.
-pub type Checkpoint = u64;
+pub type Mark = u64;
 
 /// Why a run stopped. While one is set, errors unwind past every handler of the traced code.
 pub enum Halt {
@@ -40,14 +40,14 @@ pub enum Halt {
     Break {
         code: &'static BreakCode,
         detail: String,
-        at: Option<Checkpoint>,
+        at: Option<Mark>,
     },
     /// Leave the whole entry to eager.
     Eager {
         code: &'static BreakCode,
         detail: String,
     },
-    /// This run has reached the checkpoint at which it was told to stop.
+    /// This run has reached the mark at which it was told to stop.
     Arrived,
     /// The backward of a Function cannot join its graph after all, so the trace must start again.
     Unjoined,
@@ -117,11 +117,11 @@ pub enum Note<'py> {
     /// An int that is this object's `id`.
     IdOf(Obj<'py>),
     /// An iterator that this method made over a dict, or over a view of one.
-    Walks { method: Obj<'py>, source: Obj<'py>, born: Checkpoint },
+    Walks { method: Obj<'py>, source: Obj<'py>, born: Mark },
     /// A container that a memoised function returned, which eager would hand to later calls too.
     Memoised,
-    /// It may be impossible to rebuild. If so, the graph breaks at this checkpoint, before it was made.
-    Born(Checkpoint),
+    /// It may be impossible to rebuild. If so, the graph breaks at this mark, before it was made.
+    Born(Mark),
 }
 
 /// A table by address, which holds each object so that its address is not reused.
@@ -133,29 +133,57 @@ pub struct Tracer<'a, 'py> {
     pub known: &'a Known<'py>,
     pub recorder: &'a Recorder,
     pub joining: &'a Joining,
-    /// Set while the backward of a Function is traced for joining: whether the innermost frame is the user's.
-    pub in_joined_backward: Cell<Option<bool>>,
     pub reads: RefCell<Reads<'py>>,
+    pub heap: Heap<'py>,
+    pub effects: Effects<'py>,
+    pub torch: TorchState<'py>,
+    pub stack: Stack<'py>,
+    pub progress: Progress,
+}
+
+/// What is known of the objects that the traced code has met or made.
+#[derive(Default)]
+pub struct Heap<'py> {
     pub shadows: RefCell<FxHashMap<usize, Shadow<'py>>>,
+    pub callbacks: RefCell<Callbacks<'py>>,
+    pub codes: RefCell<FxHashMap<usize, Rc<Code<'py>>>>,
+    pub native_names: ByIdentity<'py, Option<Rc<str>>>,
+    pub notes: ByIdentity<'py, Rc<Note<'py>>>,
+}
+
+/// What the traced code has done to the program, which the script must do for real.
+#[derive(Default)]
+pub struct Effects<'py> {
     pub journal: RefCell<Journal<'py>>,
     pub builder: RefCell<Builder<'py>>,
-    pub callbacks: RefCell<Callbacks<'py>>,
-    pub overrides: RefCell<Overrides<'py>>,
-    pub gradients: RefCell<Gradients<'py>>,
     pub context_writes: RefCell<Vec<ContextWrite<'py>>>,
     pub locks: RefCell<Locks<'py>>,
     /// The profiler's ranges that have been entered and not left, each with its `__enter__`.
     pub ranges: RefCell<Vec<(Obj<'py>, Obj<'py>)>>,
+    /// Something has happened that a rerun in eager would repeat.
+    pub committed: Cell<bool>,
+}
+
+/// The parts of torch's state that the interpreter follows, and the recorder does not.
+#[derive(Default)]
+pub struct TorchState<'py> {
+    pub overrides: RefCell<Overrides<'py>>,
+    pub gradients: RefCell<Gradients<'py>>,
+    /// Set while the backward of a Function is traced for joining: whether the innermost frame is the user's.
+    pub in_joined_backward: Cell<Option<bool>>,
     /// The attention backends that the traced code has turned on or off, by name.
     pub attention_backends: RefCell<FxHashMap<String, bool>>,
     /// Some tensor shares memory with an array, which the recorder cannot see.
     pub shares_memory_with_numpy: Cell<bool>,
     pub has_asked_about_gpus: Cell<bool>,
-    /// Something has happened that a rerun in eager would repeat.
-    pub committed: Cell<bool>,
-    pub codes: RefCell<FxHashMap<usize, Rc<Code<'py>>>>,
-    pub native_names: ByIdentity<'py, Option<Rc<str>>>,
-    pub notes: ByIdentity<'py, Rc<Note<'py>>>,
+}
+
+/// The calls that are under way, and how they are being left.
+#[derive(Default)]
+pub struct Stack<'py> {
+    /// The function and line of each, outermost first.
+    pub callers: RefCell<Vec<(Obj<'py>, u32)>>,
+    pub depth: Cell<usize>,
     /// The exception that the innermost open `except` block is handling.
     pub handling: RefCell<Option<Obj<'py>>>,
     pub halt: RefCell<Option<Halt>>,
@@ -163,11 +191,13 @@ pub struct Tracer<'a, 'py> {
     pub unwound: RefCell<Vec<Unwound>>,
     /// The same frames themselves, after [`Halt::Arrived`].
     pub suspended: RefCell<Vec<Frame<'py>>>,
-    /// The function and line of each call that is under way, outermost first.
-    pub callers: RefCell<Vec<(Obj<'py>, u32)>>,
-    pub checkpoint: Cell<Checkpoint>,
-    pub stop_at: Option<Checkpoint>,
-    pub depth: Cell<usize>,
+}
+
+/// How far the run has come, and may go.
+#[derive(Default)]
+pub struct Progress {
+    pub mark: Cell<Mark>,
+    pub stop_at: Option<Mark>,
     pub tensor_calls: Cell<u64>,
     instructions: Cell<u64>,
 }
@@ -178,7 +208,7 @@ impl<'a, 'py> Tracer<'a, 'py> {
         known: &'a Known<'py>,
         recorder: &'a Recorder,
         joining: &'a Joining,
-        stop_at: Option<Checkpoint>,
+        stop_at: Option<Mark>,
     ) -> Self {
         let py = known.builtins.py();
         Tracer {
@@ -187,49 +217,27 @@ impl<'a, 'py> Tracer<'a, 'py> {
             known,
             recorder,
             joining,
-            in_joined_backward: Cell::new(None),
             reads: RefCell::new(Reads::new(request.inputs.iter().map(|input| input.bind(py).clone()).collect())),
-            shadows: RefCell::default(),
-            journal: RefCell::default(),
-            builder: RefCell::default(),
-            callbacks: RefCell::default(),
-            overrides: RefCell::default(),
-            gradients: RefCell::default(),
-            context_writes: RefCell::default(),
-            locks: RefCell::default(),
-            ranges: RefCell::default(),
-            attention_backends: RefCell::default(),
-            shares_memory_with_numpy: Cell::new(false),
-            has_asked_about_gpus: Cell::new(false),
-            committed: Cell::new(false),
-            codes: RefCell::default(),
-            native_names: RefCell::default(),
-            notes: RefCell::default(),
-            handling: RefCell::default(),
-            halt: RefCell::default(),
-            unwound: RefCell::default(),
-            suspended: RefCell::default(),
-            callers: RefCell::default(),
-            checkpoint: Cell::new(0),
-            stop_at,
-            depth: Cell::new(0),
-            tensor_calls: Cell::new(0),
-            instructions: Cell::new(0),
+            heap: Heap::default(),
+            effects: Effects::default(),
+            torch: TorchState::default(),
+            stack: Stack::default(),
+            progress: Progress { stop_at, ..Progress::default() },
         }
     }
 
     /// Stops the run. The error carries nothing: it only unwinds, through C code too.
     pub fn stop(&self, halt: Halt) -> PyErr {
-        let mut current = self.halt.borrow_mut();
+        let mut current = self.stack.halt.borrow_mut();
         if current.is_none() {
             *current = Some(halt);
-            self.unwound.borrow_mut().clear();
+            self.stack.unwound.borrow_mut().clear();
         }
         PyBaseException::new_err("stoker stopped tracing")
     }
 
     pub fn halted(&self) -> bool {
-        self.halt.borrow().is_some()
+        self.stack.halt.borrow().is_some()
     }
 
     pub fn unsupported(&self, code: &'static BreakCode, detail: impl Into<String>) -> PyErr {
@@ -259,8 +267,8 @@ impl<'a, 'py> Tracer<'a, 'py> {
 
     /// Counts one instruction, and now and then lets other threads have the GIL.
     pub fn tick(&self) -> PyResult<()> {
-        let count = self.instructions.get() + 1;
-        self.instructions.set(count);
+        let count = self.progress.instructions.get() + 1;
+        self.progress.instructions.set(count);
         if !count.is_multiple_of(64) {
             return Ok(());
         }
@@ -279,20 +287,20 @@ impl<'a, 'py> Tracer<'a, 'py> {
     }
 
     pub fn add_note(&self, object: &Obj<'py>, note: Note<'py>) {
-        self.notes.borrow_mut().entry(address(object)).or_insert_with(|| (object.clone(), Rc::new(note)));
+        self.heap.notes.borrow_mut().entry(address(object)).or_insert_with(|| (object.clone(), Rc::new(note)));
     }
 
     pub fn note(&self, object: &Obj<'py>) -> Option<Rc<Note<'py>>> {
-        self.notes.borrow().get(&address(object)).map(|(_, note)| note.clone())
+        self.heap.notes.borrow().get(&address(object)).map(|(_, note)| note.clone())
     }
 
     pub fn note_birth(&self, object: &Obj<'py>) {
-        self.add_note(object, Note::Born(self.checkpoint.get()));
+        self.add_note(object, Note::Born(self.progress.mark.get()));
     }
 
     /// The name that pins a C function, C descriptor or immutable type.
     pub fn native_name(&self, object: &Obj<'py>) -> Option<Rc<str>> {
-        let mut names = self.native_names.borrow_mut();
+        let mut names = self.heap.native_names.borrow_mut();
         let name = || (object.clone(), stoker_cpython::native_name(object).map(Rc::from));
         names.entry(address(object)).or_insert_with(name).1.clone()
     }

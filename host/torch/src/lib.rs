@@ -6,10 +6,8 @@
 #![allow(unsafe_code, reason = "this crate reads torch's objects and calls its exported functions")]
 
 mod blas;
-mod heap;
 mod history;
 mod layout;
-mod limits;
 mod profiler;
 mod random;
 mod recycle;
@@ -23,7 +21,6 @@ mod torch;
 mod twister;
 
 pub use blas::{Blas, Gemm};
-pub use heap::Block;
 pub use history::History;
 pub use random::Bernoulli;
 pub use recycle::{Recycling, release_memory};

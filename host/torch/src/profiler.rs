@@ -3,6 +3,8 @@
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicIsize, Ordering};
 
+use stoker_process::heap::{OBSERVER, Observer};
+
 use crate::symbols::Loaded;
 use crate::torch::CPU;
 
@@ -26,13 +28,16 @@ static FUNCTIONS: LazyLock<Option<Functions>> = LazyLock::new(|| {
     }
 });
 
+pub(crate) fn observe_blocks() {
+    OBSERVER.get_or_init(|| Observer { is_watching: watches_memory, report });
+}
+
 pub(crate) fn watches_memory() -> bool {
     // SAFETY: it only reads this thread's state.
     FUNCTIONS.as_ref().is_some_and(|functions| unsafe { (functions.is_on)() })
 }
 
-/// `bytes` is negative for a block that is freed.
-pub(crate) fn report(data: *mut u8, bytes: isize) {
+fn report(data: *mut u8, bytes: isize) {
     static TOTAL: AtomicIsize = AtomicIsize::new(0);
     let total = TOTAL.fetch_add(bytes, Ordering::Relaxed) + bytes;
     if let Some(functions) = &*FUNCTIONS {

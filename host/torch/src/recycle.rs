@@ -9,9 +9,9 @@ use std::marker::PhantomData;
 use std::sync::OnceLock;
 
 use crate::Torch;
-use crate::heap::{Heap, SMALLEST};
 use crate::layout::DataPtr;
 use crate::torch::CPU;
+use stoker_process::heap::{Heap, SMALLEST};
 
 /// Positions in the vtable of a `c10::Allocator`. The two destructors come first.
 const ALLOCATE: usize = 2;

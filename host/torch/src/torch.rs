@@ -96,6 +96,7 @@ impl Torch {
             return Err(UnknownTorch(format!("it is version {version}, and stoker needs 2.{oldest} to 2.{newest}")));
         }
         let library = Loaded::open()?;
+        crate::profiler::observe_blocks();
         let symbols = Symbols::find(library)?;
         let tls = Tls::find(library, &symbols)?;
         let _pristine = tls.pristine();

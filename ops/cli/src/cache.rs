@@ -11,15 +11,26 @@ use stoker_storage::{Error, FORMAT, Folder, Name, hex};
 
 use crate::{Outcome, Report, count};
 
+#[derive(clap::Subcommand)]
 pub enum Action {
+    /// List the cached plans and libraries, most recently used first
+    #[command(name = "ls")]
     List,
+    /// Show the cache's folder, contents and size, and the compile time that it has saved
     Stats,
+    /// Check every record, and exit with 1 if any is damaged
     Verify,
+    /// Remove what is damaged, and what exceeds the size limit
+    #[command(name = "gc")]
     Collect,
+    /// Remove everything
     Clear,
-    Export(PathBuf),
-    Import(PathBuf),
-    /// What a training process runs after it has stored something: take in the journal, and apply the size limit.
+    /// Write the cache to a bundle
+    Export { file: PathBuf },
+    /// Add a bundle to the cache; it holds machine code, so import only what you trust
+    Import { file: PathBuf },
+    /// What a training process runs after it has stored something: take in the journal, and apply the size limit
+    #[command(hide = true)]
     Index,
 }
 
@@ -40,9 +51,9 @@ impl Action {
                 index.reconcile()?;
                 removal(index.clear()?)
             }
-            Self::Export(path) => transfer("Exported", bundle::export(&folder, &path)?),
-            Self::Import(path) => {
-                let contents = bundle::import(&folder, &path).map_err(|error| match error {
+            Self::Export { file } => transfer("Exported", bundle::export(&folder, &file)?),
+            Self::Import { file } => {
+                let contents = bundle::import(&folder, &file).map_err(|error| match error {
                     Error::Damaged { .. } => format!("this is not a usable bundle, and nothing was imported: {error}"),
                     other => other.to_string(),
                 })?;
@@ -88,6 +99,9 @@ fn list(index: &Index) -> Result<Report, Error> {
         object["id"] = id.into();
         object["bytes"] = bytes.into();
         object["last_used"] = last_used.as_secs().into();
+        let worth = index.worth(&name)?;
+        object["hits"] = worth.hits.into();
+        object["cost_seconds"] = worth.cost.as_secs_f64().into();
         records.push(object);
     }
     let text = if records.is_empty() { "The cache is empty.".to_owned() } else { lines.join("\n") };
@@ -97,6 +111,7 @@ fn list(index: &Index) -> Result<Report, Error> {
 fn stats(index: &Index, settings: &Settings) -> Result<Report, Error> {
     let index::Totals { plans, libraries, kernels, bytes } = index.totals()?;
     let (folder, limit) = (settings.cache_dir.to_string_lossy(), settings.cache_size);
+    let (savings, tunings) = (index.savings()?, index.tunings()?);
     let lines = [
         format!("folder     {folder}"),
         format!("format     {FORMAT}"),
@@ -104,10 +119,14 @@ fn stats(index: &Index, settings: &Settings) -> Result<Report, Error> {
         format!("kernels    {kernels}"),
         format!("libraries  {libraries}"),
         format!("size       {} of {}", size(bytes), size(limit)),
+        format!("tunings    {tunings}"),
+        format!("hits       {}", savings.plan_hits),
+        format!("saved      {:.1} s of compiling", savings.time.as_secs_f64()),
     ];
     let json = json!({
         "folder": folder, "format": FORMAT, "plans": plans, "kernels": kernels, "libraries": libraries,
-        "bytes": bytes, "limit_bytes": limit,
+        "bytes": bytes, "limit_bytes": limit, "tunings": tunings, "hits": savings.plan_hits,
+        "saved_seconds": savings.time.as_secs_f64(),
     });
     Ok(Report { text: lines.join("\n"), json, succeeded: true })
 }

@@ -7,34 +7,40 @@ mod worker;
 use std::error::Error;
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
 
+use clap::{CommandFactory, Parser, Subcommand};
 pub use doctor::{Check, Health};
-use stoker_config::{Settings, nearest};
+use stoker_config::Settings;
 
-const USAGE: &str = "\
-usage: stoker COMMAND
+#[derive(Parser)]
+#[command(
+    name = "stoker",
+    version,
+    about = "A drop-in replacement for torch.compile",
+    no_binary_name = true,
+    bin_name = "stoker"
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Answer in JSON (doctor and cache)
+    #[arg(long, global = true)]
+    json: bool,
+}
 
-  run SCRIPT [ARGS]    run a script, or -m MODULE, with torch.compile routed to stoker
-  doctor               check this machine, and say how to fix what is wrong
-  worker               build kernels for the trainers on STOKER_QUEUE_URL
-
-  cache ls             list the cached plans and libraries, most recently used first
-  cache stats          show the cache's folder, contents and size
-  cache verify         check every record, and exit with 1 if any is damaged
-  cache gc             remove what is damaged, and what exceeds the size limit
-  cache clear          remove everything
-  cache export FILE    write the cache to a bundle
-  cache import FILE    add a bundle to the cache; it holds machine code, so import only what you trust
-
-  --json               answer in JSON (doctor and cache)
-  --version, --help";
-
+#[derive(Subcommand)]
 enum Command {
-    Help,
-    Version,
+    /// Run a script, or -m MODULE, with torch.compile routed to stoker
+    Run {
+        #[arg(allow_hyphen_values = true, value_name = "SCRIPT [ARGS]")]
+        _arguments: Vec<OsString>,
+    },
+    /// Check this machine, and say how to fix what is wrong
     Doctor,
+    /// Lower graphs and build kernels for the trainers on STOKER_QUEUE_URL
     Worker,
+    /// List, check, trim, export or import the cache
+    #[command(subcommand)]
     Cache(cache::Action),
 }
 
@@ -51,13 +57,15 @@ type Outcome = Result<Report, Box<dyn Error>>;
 ///
 /// `host_checks` are those of `stoker doctor` that need Python.
 pub fn run(arguments: &[OsString], host_checks: &dyn Fn() -> Vec<Check>) -> u8 {
-    let as_json = arguments.iter().any(|argument| argument == "--json");
-    let words: Vec<_> = arguments.iter().filter(|argument| *argument != "--json").collect();
-    let command = match parse(&words) {
-        Ok(command) => command,
-        Err(problem) => {
-            log(&format!("{problem}\n\n{USAGE}"));
+    let Arguments { command, json: as_json } = match Arguments::try_parse_from(arguments) {
+        Ok(Arguments { command: Some(Command::Run { .. }), .. }) => {
+            log("`stoker run` comes with the Python package, and this program has no Python");
             return 2;
+        }
+        Ok(arguments) => arguments,
+        Err(problem) => {
+            problem.print().ok();
+            return if problem.use_stderr() { 2 } else { 0 };
         }
     };
     match execute(command, host_checks) {
@@ -76,54 +84,14 @@ pub fn run(arguments: &[OsString], host_checks: &dyn Fn() -> Vec<Check>) -> u8 {
     }
 }
 
-fn execute(command: Command, host_checks: &dyn Fn() -> Vec<Check>) -> Outcome {
+fn execute(command: Option<Command>, host_checks: &dyn Fn() -> Vec<Check>) -> Outcome {
     let plain = |text: &str| Ok(Report { text: text.to_owned(), json: text.into(), succeeded: true });
     match command {
-        Command::Help => plain(USAGE),
-        Command::Version => plain(concat!("stoker ", env!("CARGO_PKG_VERSION"))),
-        Command::Doctor => Ok(doctor::examine(host_checks())),
-        Command::Worker => worker::serve(&Settings::load()?).and_then(|()| plain("")),
-        Command::Cache(action) => action.run(&Settings::load()?),
+        None | Some(Command::Run { .. }) => plain(Arguments::command().render_help().to_string().trim_end()),
+        Some(Command::Doctor) => Ok(doctor::examine(host_checks())),
+        Some(Command::Worker) => worker::serve(&Settings::load()?).and_then(|()| plain("")),
+        Some(Command::Cache(action)) => action.run(&Settings::load()?),
     }
-}
-
-fn parse(arguments: &[&OsString]) -> Result<Command, String> {
-    use cache::Action;
-    const COMMANDS: [&str; 4] = ["run", "doctor", "worker", "cache"];
-    const ACTIONS: [&str; 7] = ["ls", "stats", "verify", "gc", "clear", "export", "import"];
-
-    let words: Vec<_> = arguments.iter().map(|argument| argument.to_string_lossy()).collect();
-    let words: Vec<_> = words.iter().map(AsRef::as_ref).collect();
-    if words.iter().any(|word| ["-h", "--help"].contains(word)) {
-        return Ok(Command::Help);
-    }
-    Ok(match words[..] {
-        [] | ["help", ..] => Command::Help,
-        ["--version" | "-V"] => Command::Version,
-        ["run", ..] => return Err("`stoker run` comes with the Python package, and this program has no Python".into()),
-        ["doctor"] => Command::Doctor,
-        ["worker"] => Command::Worker,
-        ["cache", "ls"] => Command::Cache(Action::List),
-        ["cache", "stats"] => Command::Cache(Action::Stats),
-        ["cache", "verify"] => Command::Cache(Action::Verify),
-        ["cache", "gc"] => Command::Cache(Action::Collect),
-        ["cache", "clear"] => Command::Cache(Action::Clear),
-        ["cache", "index"] => Command::Cache(Action::Index),
-        ["cache", "export" | "import", option, ..] if option.starts_with('-') => {
-            return Err(format!("there is no option {option:?}"));
-        }
-        ["cache", "export", _] => Command::Cache(Action::Export(PathBuf::from(arguments[2]))),
-        ["cache", "import", _] => Command::Cache(Action::Import(PathBuf::from(arguments[2]))),
-        ["cache", action @ ("export" | "import"), ..] => return Err(format!("`cache {action}` takes one file")),
-        ["cache"] => return Err(format!("`cache` takes one of {}", ACTIONS.join(", "))),
-        ["cache", action, ..] if !ACTIONS.contains(&action) => {
-            return Err(format!("there is no `cache {action}`; did you mean `cache {}`?", nearest(action, ACTIONS)));
-        }
-        ["cache", _, extra, ..] | ["doctor" | "worker", extra, ..] => return Err(format!("unexpected {extra:?}")),
-        [command, ..] => {
-            return Err(format!("there is no command {command:?}; did you mean {:?}?", nearest(command, COMMANDS)));
-        }
-    })
 }
 
 fn log(message: &str) {

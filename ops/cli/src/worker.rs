@@ -41,6 +41,10 @@ pub fn serve(settings: &Settings) -> Result<(), Box<dyn Error>> {
     }
 
     let report = |event| match event {
+        Event::Lowered { graphs } if settings.log.compiles => {
+            log(&format!("lowered {}", count(graphs as u64, "graph")))
+        }
+        Event::Lowered { .. } => {}
         Event::Built { kernels, target } => {
             built.fetch_add(kernels as u64, Ordering::Relaxed);
             if settings.log.compiles {

@@ -34,8 +34,8 @@ fn open(settings: &Settings) -> std::sync::Arc<Cache> {
 fn filled() -> TempDir {
     let home = tempdir().unwrap();
     let cache = open(&Settings::with_cache_dir(home.path().join("cache")));
-    cache.store_library(&Library { kernels: vec![[2; 32], [3; 32]], bytes: vec![0; 100] }, None);
-    cache.store_plan(&[1; 32], "Model.forward\x1b[2J", b"plan");
+    cache.store_library(&Library { kernels: vec![[2; 32], [3; 32]], bytes: vec![0; 100] }, None, Duration::ZERO);
+    cache.store_plan(&[1; 32], "Model.forward\x1b[2J", b"plan", Duration::ZERO);
     cache.close(Duration::from_secs(60));
     home
 }
@@ -73,7 +73,7 @@ fn a_trainer_leaves_its_cache_within_the_limit() {
     let home = tempdir().unwrap();
     let cache = open(&Settings { cache_size: 3500, ..Settings::with_cache_dir(home.path().join("cache")) });
     for number in 0..10 {
-        cache.store_plan(&[number; 32], "forward", &[0; 1000]);
+        cache.store_plan(&[number; 32], "forward", &[0; 1000], Duration::ZERO);
     }
     cache.close(Duration::from_secs(60));
     assert_eq!((0..10).filter(|number| !cache.plans(&[*number; 32]).is_empty()).collect::<Vec<_>>(), [7, 8, 9]);
@@ -94,10 +94,10 @@ fn mistakes_are_named() {
     let home = tempdir().unwrap();
     fs::write(home.path().join("notes.txt"), "These are not the plans you are looking for.").unwrap();
     for (arguments, variables, wanted_status, message) in [
-        ("cahce ls", &[][..], 2, r#"did you mean "cache"?"#),
-        ("cache stat", &[], 2, "did you mean `cache stats`?"),
-        ("cache clear now", &[], 2, r#"unexpected "now""#),
-        ("cache export", &[], 2, "takes one file"),
+        ("cahce ls", &[][..], 2, "similar subcommand exists: 'cache'"),
+        ("cache stat", &[], 2, "similar subcommand exists: 'stats'"),
+        ("cache clear now", &[], 2, "unexpected argument 'now'"),
+        ("cache export", &[], 2, "<FILE>"),
         ("cache import notes.txt", &[], 1, "nothing was imported: notes.txt: it was not written by stoker"),
         ("cache import gone.bundle", &[], 1, "gone.bundle: No such file"),
         ("cache ls", &[("STOKER_CACHE_SIZE", "big")], 1, "STOKER_CACHE_SIZE: expected a size"),

@@ -4,6 +4,7 @@ mod common;
 
 use std::process::Output;
 use std::thread;
+use std::time::Duration;
 
 use common::builds::{Trainer, compiler, eventually, kernel};
 use common::{Fleet, PASSWORD, SECRET, free_port, stoker};
@@ -30,7 +31,7 @@ fn what_one_machine_made_serves_every_other() {
     assert_eq!(first.counts(0..6), [0, 0, 6]);
     assert_eq!(second.counts(4..7), [2, 0, 1]);
 
-    first.cache.store_plan(&[1; 32], "forward", b"plan");
+    first.cache.store_plan(&[1; 32], "forward", b"plan", Duration::ZERO);
     assert!(first.cache.shared_plans(&[1; 32]).is_empty(), "it has that one already");
     second.cache.used(&second.cache.shared_plans(&[1; 32])[0]);
     assert_eq!(second.cache.plans(&[1; 32])[0].bytes, b"plan");
@@ -202,15 +203,12 @@ fn a_job_that_the_server_evicts_is_queued_again() {
 
 #[test]
 #[ignore = "needs valkey-server"]
+#[cfg(target_arch = "x86_64")]
 fn a_worker_keeps_every_job_of_one_read_from_looking_abandoned() {
     let fleet = Fleet::start();
     let worker = fleet.worker(&compiler(fleet.home.path(), "waits", WAITS));
     let trainer = fleet.trainer();
     let mut streams = fleet.keys("jobs");
-    if streams.len() < 2 {
-        // This compiler builds for one target only.
-        return;
-    }
     // The worker is kept busy until both streams hold a job.
     thread::scope(|scope| {
         scope.spawn(|| trainer.counts([1]));
@@ -226,6 +224,7 @@ fn a_worker_keeps_every_job_of_one_read_from_looking_abandoned() {
         eventually("the first job ends", || (fleet.entries("jobs") == 2).then_some(()));
 
         streams.retain(|stream| fleet.ask::<usize>(redis::cmd("XLEN").arg(stream)) == 1);
+        assert_eq!(streams.len(), 2);
         for stream in &streams {
             let pending = || {
                 let listing = redis::cmd("XPENDING").arg(&[stream, "workers", "-", "+", "1"]).clone();

@@ -6,11 +6,13 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3::{ffi, intern};
+use stoker_autograd::Executable;
 use stoker_cpython::{Obj, call_from};
+use stoker_fx::Export;
 use stoker_guards::to_python;
 use stoker_ir::Bindings;
 use stoker_ir::script::{Action, Label, Make, Var};
-use stoker_tensors::{Executable, RunError};
+use stoker_tensors::RunError;
 
 /// The object that an action needs on every run: its value, its attribute's name or its keywords.
 pub(crate) fn constant(py: Python<'_>, action: &Action) -> PyResult<Option<Py<PyAny>>> {
@@ -85,16 +87,16 @@ impl<'py> Run<'py> {
         &mut self,
         action: &Action,
         constant: Option<&Obj<'py>>,
-        graphs: &[Arc<Executable>],
+        graphs: &[(Arc<Executable>, Export)],
     ) -> Result<Option<Label>, RunError> {
         match action {
             Action::Let(var, make) => self.vars[var.index()] = Some(self.make(make, constant)?),
             Action::Graph { graph, inputs, objects, outputs } => {
                 let (inputs, objects) = (self.all(inputs)?, self.all(objects)?);
-                let (graph, bindings, committed) = (&graphs[*graph], &mut self.bindings, &mut self.committed);
+                let ((graph, export), bindings, committed) = (&graphs[*graph], &mut self.bindings, &mut self.committed);
                 let results = match &self.backend {
                     None => graph.run(self.py, &inputs, &objects, bindings, committed)?,
-                    Some(backend) => graph.run_through(backend, &inputs, &objects, bindings, committed)?,
+                    Some(backend) => export.run(&graph.graph, backend, &inputs, &objects, bindings, committed)?,
                 };
                 for (var, result) in outputs.iter().zip(results) {
                     self.vars[var.index()] = Some(result);

@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use stoker_autograd::Executable;
 use stoker_cpython::Obj;
+use stoker_fx::Export;
 use stoker_guards::{Linked, Match};
 use stoker_ir::guard::Path;
 use stoker_ir::plan::{Plan, StopKind};
 use stoker_ir::script::{Action, Ending, Label, LiveFrame, Make, Var};
-use stoker_tensors::{Executable, RunError};
+use stoker_tensors::RunError;
 use stoker_torch::State;
 
 use crate::Outcome;
@@ -22,7 +24,7 @@ use crate::frame::Frame;
 pub struct Installed {
     plan: Arc<Plan>,
     guards: Linked,
-    graphs: Vec<Arc<Executable>>,
+    graphs: Vec<(Arc<Executable>, Export)>,
     /// By action.
     constants: Vec<Option<Py<PyAny>>>,
     /// The position of each label among the actions.
@@ -46,11 +48,12 @@ impl Installed {
             Action::Label(label) => Some((*label, position)),
             _ => None,
         });
+        let graphs = graphs.into_iter().map(|graph| (graph, Export::default())).collect();
         Ok(Installed { labels: labels.collect(), plan, guards, graphs, constants })
     }
 
-    pub fn graphs(&self) -> &[Arc<Executable>] {
-        &self.graphs
+    pub fn graph(&self, position: usize) -> &Executable {
+        &self.graphs[position].0
     }
 
     pub fn matches<'py>(&self, py: Python<'py>, inputs: &[Obj<'py>], state: &State) -> Option<Match<'py>> {
@@ -58,7 +61,7 @@ impl Installed {
     }
 
     /// Runs the script on a match of this plan's own guards.
-    /// For `backend`, see [`Executable::run_through`].
+    /// For `backend`, see [`Export::run`].
     pub fn run<'py>(&self, py: Python<'py>, found: Match<'py>, backend: Option<&Py<PyAny>>) -> Outcome<'py> {
         let script = &self.plan.capture.script;
         let mut run = Run::new(py, script.vars, found);

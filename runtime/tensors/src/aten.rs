@@ -5,6 +5,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyComplex, PyFloat, PyList, PyString, PyTuple};
 use pyo3::{IntoPyObjectExt, ffi, intern};
+use stoker_executor::{Linker, Numbers, Window};
 use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Aten, Binds, Effect};
 use stoker_ir::{Bindings, Real, Size, program};
@@ -12,11 +13,10 @@ use stoker_torch::{Obj, Tensor, TensorRef, Torch};
 
 use crate::failure::Failure;
 use crate::frame::Frame;
-use crate::numbers::Numbers;
-use crate::schedule::{Linker, Window, malformed};
+use crate::malformed;
 
 /// An overload, with what its schema says about calling it.
-pub(crate) struct Overload {
+pub struct Overload {
     callable: Callable,
     positional: usize,
     /// The names of the arguments after the positional ones.
@@ -33,7 +33,7 @@ enum Callable {
 
 /// What an operator returned, with lists flattened.
 #[derive(Default)]
-pub(crate) struct Returned<'py> {
+pub struct Returned<'py> {
     /// Python's `None` where one is undefined.
     pub tensors: Vec<Obj<'py>>,
     numbers: Vec<Obj<'py>>,
@@ -129,7 +129,7 @@ impl<'py> Returned<'py> {
 }
 
 /// An argument with its constant parts already made.
-pub(crate) enum Argument<T> {
+pub enum Argument<T> {
     Constant(Py<PyAny>),
     Tensor(T),
     Int(Size),
@@ -191,7 +191,7 @@ impl<T> Argument<T> {
 }
 
 /// A linked [`program::Step::Aten`].
-pub(crate) struct Call {
+pub struct Call {
     op: Aten,
     operator: Arc<Overload>,
     args: Vec<Argument<Window>>,
@@ -203,24 +203,24 @@ pub(crate) struct Call {
 }
 
 /// Whether two layouts of these sizes put each element in the same place.
-pub(crate) fn same_places(sizes: &[i64], left: &[i64], right: &[i64]) -> bool {
+pub fn same_places(sizes: &[i64], left: &[i64], right: &[i64]) -> bool {
     sizes.contains(&0) || sizes.iter().zip(left.iter().zip(right)).all(|(size, (a, b))| *size == 1 || a == b)
 }
 
 impl Call {
     pub fn link(
         py: Python<'_>,
-        op: &Aten,
+        (op, operator): (&Aten, Arc<Overload>),
         args: &[Arg<program::Window>],
         results: &[Option<program::Window>],
         linker: &mut Linker<'_>,
     ) -> PyResult<Call> {
-        let torch = linker.torch;
+        let torch = Torch::get(py)?;
         let args = args.iter().map(|arg| Argument::link(py, torch, arg, &mut |window| linker.window(window)));
         Ok(Call {
             args: args.collect::<PyResult<_>>()?,
             op: op.clone(),
-            operator: linker.operator(py, op.operator)?,
+            operator,
             results: results.iter().map(|result| result.as_ref().map(|window| linker.window(window))).collect(),
             needs_grad_mode: op.operator == Operator::MkldnnRnnLayer && !op.binds.is_empty(),
             stale: Vec::new(),
@@ -235,7 +235,7 @@ impl Call {
         self.stale = numbers.depending_on(&bound.collect::<Vec<_>>());
     }
 
-    pub fn run(&self, frame: &mut Frame<'_, '_>) -> Result<(), Failure> {
+    pub(crate) fn run(&self, frame: &mut Frame<'_, '_>) -> Result<(), Failure> {
         let py = frame.py;
         let mut storages = Vec::new();
         let mut tensor = |window: &Window| {
@@ -246,17 +246,17 @@ impl Call {
         let args = self.args.iter().map(|arg| arg.make(py, frame.memory.bindings, frame.objects, &mut tensor));
         let args = args.collect::<Result<Vec<_>, _>>()?;
         *frame.memory.committed |= self.op.effect == Effect::Opaque;
-        let grad_mode = self.needs_grad_mode.then(|| frame.memory.torch.with_grad(true));
+        let grad_mode = self.needs_grad_mode.then(|| frame.schedule.torch.with_grad(true));
         let returned = self.operator.call(py, &args)?;
         drop(grad_mode);
 
         let memory = &mut frame.memory;
         returned.bind(&self.op.binds, 0, memory.bindings)?;
-        frame.schedule.numbers.fill(&mut memory.numbers, &memory.bindings.ints, self.stale.iter().copied());
+        frame.schedule.steps.numbers.fill(&mut memory.numbers, &memory.bindings.ints, self.stale.iter().copied());
         for (position, window) in self.results.iter().enumerate() {
             if let Some(window) = window {
                 let tensor = self.adopt(frame, window, returned.tensors.get(position), &storages)?;
-                frame.memory.hold(window.buffer, tensor);
+                frame.hold(window.buffer, tensor);
             }
         }
         Ok(())
@@ -272,14 +272,14 @@ impl Call {
     ) -> Result<Tensor, Failure> {
         let (name, memory) = (self.op.operator, &frame.memory);
         let Some((result, found)) = result.and_then(|result| Some((result, TensorRef::of(result)?))) else {
-            return Err(Failure::Fault(format!("{name} did not return a tensor that was traced")));
+            return Err(Failure::fault(format!("{name} did not return a tensor that was traced")));
         };
         let (traced, real) = (
             (Some(window.dtype), Some(window.device), memory.sizes(window)),
             (found.dtype(), found.device(), found.sizes()),
         );
         if real != traced {
-            return Err(Failure::Fault(format!("{name} returned {real:?}, but was traced as {traced:?}")));
+            return Err(Failure::fault(format!("{name} returned {real:?}, but was traced as {traced:?}")));
         }
         // A custom operator may hand out a tensor that it keeps.
         // SAFETY: the object is alive.
@@ -287,7 +287,7 @@ impl Call {
         let unshared = found.owns_storage_alone() && !arguments.contains(&found.storage_id()) && !kept_elsewhere;
         let usable = found.is_plain() && !found.requires_grad() && memory.numbers[window.offset] == 0;
         if unshared && usable && same_places(found.sizes(), found.strides(), memory.strides(window)) {
-            Ok(found.to_owned(memory.torch))
+            Ok(found.to_owned(frame.schedule.torch))
         } else {
             frame.copy_as(window, result)
         }

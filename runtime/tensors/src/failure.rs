@@ -2,6 +2,7 @@
 
 use pyo3::exceptions::{PyIndexError, PyRuntimeError};
 use pyo3::prelude::*;
+use stoker_executor::Halt;
 use stoker_ir::Device;
 use stoker_ir::program::Raises;
 
@@ -24,14 +25,9 @@ impl From<PyErr> for RunError {
 
 /// Why a schedule stopped.
 #[derive(Debug)]
-pub(crate) enum Failure {
-    /// A kernel met a bad value. It holds the kernel's label.
-    Check(Raises, String),
-    Assert,
-    OutOfMemory,
-    OutOfGpuMemory,
+pub enum Failure {
+    Halt(Halt),
     Python(PyErr),
-    Fault(String),
 }
 
 impl From<PyErr> for Failure {
@@ -40,35 +36,59 @@ impl From<PyErr> for Failure {
     }
 }
 
+impl From<Halt> for Failure {
+    fn from(halt: Halt) -> Failure {
+        Failure::Halt(halt)
+    }
+}
+
+impl From<stoker_cuda::Error> for Failure {
+    fn from(error: stoker_cuda::Error) -> Failure {
+        Failure::Halt(error.into())
+    }
+}
+
+pub fn malformed(what: &str) -> PyErr {
+    PyRuntimeError::new_err(format!("cannot link a program: {what}"))
+}
+
 impl Failure {
+    pub fn fault(reason: impl Into<String>) -> Failure {
+        Failure::Halt(Halt::Fault(reason.into()))
+    }
+
     pub fn no_room_on(device: Device) -> Failure {
-        if matches!(device, Device::Cuda(_)) { Failure::OutOfGpuMemory } else { Failure::OutOfMemory }
+        Failure::Halt(Halt::no_room_on(device))
     }
 
     pub fn is_out_of_memory(&self, py: Python<'_>) -> bool {
         match self {
             Failure::Python(error) => error.is_instance_of::<OutOfMemoryError>(py),
-            other => matches!(other, Failure::OutOfMemory | Failure::OutOfGpuMemory),
+            Failure::Halt(halt) => matches!(halt, Halt::OutOfMemory | Halt::OutOfGpuMemory),
         }
     }
 
     /// For a failure that eager cannot be left to repeat.
     pub fn into_exception(self) -> PyErr {
-        match self {
-            Failure::Check(Raises::IndexError, label) => {
+        let halt = match self {
+            Failure::Python(error) => return error,
+            Failure::Halt(halt) => halt,
+        };
+        match halt {
+            Halt::Check(Raises::IndexError, label) => {
                 PyIndexError::new_err(format!("index out of range (in the fused operators: {label})"))
             }
-            Failure::Check(Raises::RuntimeError, label) => {
+            Halt::Check(Raises::RuntimeError, label) => {
                 PyRuntimeError::new_err(format!("an index or value is out of range (in the fused operators: {label})"))
             }
-            Failure::Assert => PyRuntimeError::new_err("a check on a size or number that depends on data failed"),
+            Halt::Assert => PyRuntimeError::new_err("a check on a size or number that depends on data failed"),
+            Halt::DeviceAssert => PyRuntimeError::new_err("CUDA error: device-side assert triggered"),
             // Batch-size finders know these errors by their classes and their first words.
-            Failure::OutOfMemory => {
+            Halt::OutOfMemory => {
                 PyRuntimeError::new_err("DefaultCPUAllocator: can't allocate memory for a compiled step")
             }
-            Failure::OutOfGpuMemory => OutOfMemoryError::new_err("CUDA out of memory. A compiled step needs more."),
-            Failure::Python(error) => error,
-            Failure::Fault(reason) => PyRuntimeError::new_err(format!("stoker failed, and this is its bug: {reason}")),
+            Halt::OutOfGpuMemory => OutOfMemoryError::new_err("CUDA out of memory. A compiled step needs more."),
+            Halt::Fault(reason) => PyRuntimeError::new_err(format!("stoker failed, and this is its bug: {reason}")),
         }
     }
 }

@@ -1,23 +1,17 @@
 //! One run of a schedule.
 
-use std::borrow::Cow;
-use std::ptr::null_mut;
-
 use pyo3::prelude::*;
+use stoker_executor::{Memory, Slots, Stretch, Window};
 use stoker_ir::Bindings;
-use stoker_torch::{Block, Obj, Tensor, TensorRef, Torch};
+use stoker_torch::{Obj, Tensor, TensorRef};
 
-use crate::failure::Failure;
-use crate::launch::Arguments;
-use crate::layer::Slots;
-use crate::schedule::{Native, Schedule, Stretch, Window};
+use crate::host::Tensors;
+use crate::{Failure, Schedule};
 
 /// Taking the GIL back can cost a whole switch interval, so shorter stretches keep it.
 const WORK_WITHOUT_GIL: i64 = 4 << 20;
-/// Keeps slots of a round size from all starting in the same cache sets.
-const SLOT_GAP: usize = 192;
 
-pub(crate) enum Inputs<'a, 'py> {
+pub enum Inputs<'a, 'py> {
     Borrowed(&'a [Obj<'py>]),
     /// With the packed forms of those that are frozen.
     Frozen(&'a [Obj<'py>], &'a Slots),
@@ -25,89 +19,35 @@ pub(crate) enum Inputs<'a, 'py> {
     Owned(Vec<Option<Tensor>>),
 }
 
-/// The part of a run that native steps see, which may go without the GIL.
-pub(crate) struct Memory<'a> {
-    pub torch: &'static Torch,
-    pub threads: usize,
-    pub numbers: Cow<'a, [i64]>,
-    pub bindings: &'a mut Bindings,
-    pub committed: &'a mut bool,
-    /// By buffer: its first byte.
-    pub data: Vec<*mut u8>,
-    /// By buffer: the tensor that owns it, unless that is a borrowed input or there is none.
-    pub tensors: Vec<Option<Tensor>>,
-    pub arguments: Arguments,
-    /// Empty unless weights are frozen.
-    pub packed: &'a Slots,
+pub(crate) struct Frame<'a, 'py> {
+    pub py: Python<'py>,
+    pub schedule: &'a Schedule,
+    pub tensors: Tensors,
+    pub memory: Memory<'a>,
+    pub objects: &'a [Obj<'py>],
+    borrowed: &'a [Obj<'py>],
 }
 
-// SAFETY: releasing the GIL keeps the work on this thread, and the addresses outlive it.
-unsafe impl Send for Memory<'_> {}
+fn missing_input() -> Failure {
+    Failure::fault("a program's input is missing or is not a tensor")
+}
 
-impl Memory<'_> {
-    pub fn sizes(&self, window: &Window) -> &[i64] {
-        &self.numbers[window.sizes.clone()]
-    }
-
-    pub fn strides(&self, window: &Window) -> &[i64] {
-        &self.numbers[window.strides.clone()]
-    }
-
-    pub fn address(&self, window: &Window) -> *mut u8 {
-        self.data[window.buffer].wrapping_offset(self.numbers[window.offset] as isize * window.dtype.bytes() as isize)
-    }
-
-    pub fn empty_like(&self, window: &Window) -> Result<Tensor, Failure> {
-        Tensor::empty(self.torch, window.dtype, window.device, self.sizes(window), self.strides(window))
+impl<'a, 'py> Frame<'a, 'py> {
+    fn empty_like(&self, window: &Window) -> Result<Tensor, Failure> {
+        let (sizes, strides) = (self.memory.sizes(window), self.memory.strides(window));
+        Tensor::empty(self.schedule.torch, window.dtype, window.device, sizes, strides)
             .ok_or(Failure::no_room_on(window.device))
     }
 
     pub fn hold(&mut self, buffer: usize, tensor: Tensor) {
-        self.data[buffer] = tensor.get().data_ptr();
-        self.tensors[buffer] = Some(tensor);
+        self.memory.data[buffer] = tensor.get().data_ptr();
+        self.tensors.held[buffer] = Some(tensor);
     }
 
-    pub fn run(&mut self, steps: &[Native]) -> Result<(), Failure> {
-        let mut steps = steps.iter();
-        while let Some(step) = steps.next() {
-            match step {
-                Native::Kernel(launch) => launch.run(self)?,
-                Native::Layer(layer) => match steps.as_slice() {
-                    [Native::Layer(next), ..] if layer.feed(next, self)? => _ = steps.next(),
-                    _ => layer.run(self)?,
-                },
-                Native::Attention(attention) => crate::attention::run(attention, self),
-                Native::Cuda(launch) => launch.run(self)?,
-                Native::Mask(mask) => mask.run(self)?,
-                Native::Allocate(whole) => self.hold(whole.buffer, self.empty_like(whole)?),
-                Native::Release(buffer) => self.tensors[*buffer] = None,
-                Native::Assert(cond) if cond.eval(self.bindings) => {}
-                Native::Assert(_) => return Err(Failure::Assert),
-                Native::Commit => *self.committed = true,
-            }
-        }
-        Ok(())
-    }
-}
-
-pub(crate) struct Frame<'a, 'py> {
-    pub py: Python<'py>,
-    pub schedule: &'a Schedule,
-    pub memory: Memory<'a>,
-    pub objects: &'a [Obj<'py>],
-    borrowed: &'a [Obj<'py>],
-    _arena: Option<Block>,
-}
-
-fn missing_input() -> Failure {
-    Failure::Fault("a program's input is missing or is not a tensor".into())
-}
-
-impl<'a, 'py> Frame<'a, 'py> {
     fn owner(&self, buffer: usize) -> Option<TensorRef<'_>> {
-        match &self.memory.tensors[buffer] {
+        match &self.tensors.held[buffer] {
             Some(tensor) => Some(tensor.get()),
-            None => TensorRef::with(self.memory.torch, self.borrowed.get(self.schedule.input_of[buffer]?)?),
+            None => TensorRef::with(self.schedule.torch, self.borrowed.get(self.schedule.steps.input_of[buffer]?)?),
         }
     }
 
@@ -117,11 +57,11 @@ impl<'a, 'py> Frame<'a, 'py> {
         let memory = &self.memory;
         let (sizes, strides, offset) = (memory.sizes(window), memory.strides(window), memory.numbers[window.offset]);
         if offset != 0 || owner.sizes() != sizes || owner.strides() != strides {
-            return Some(owner.window(memory.torch, sizes, strides, offset)?.to_python(self.py));
+            return Some(owner.window(self.schedule.torch, sizes, strides, offset)?.to_python(self.py));
         }
-        Some(match &memory.tensors[window.buffer] {
+        Some(match &self.tensors.held[window.buffer] {
             Some(tensor) => tensor.to_python(self.py),
-            None => Ok(self.borrowed[self.schedule.input_of[window.buffer]?].clone()),
+            None => Ok(self.borrowed[self.schedule.steps.input_of[window.buffer]?].clone()),
         })
     }
 
@@ -133,18 +73,18 @@ impl<'a, 'py> Frame<'a, 'py> {
         let memory = &self.memory;
         let (sizes, strides) = (memory.sizes(window), memory.strides(window));
         if sizes.contains(&0) {
-            return Ok(memory.empty_like(window)?.to_python(self.py)?);
+            return Ok(self.empty_like(window)?.to_python(self.py)?);
         }
         // SAFETY: the window lies in a buffer that is live for this step, and results that alias it are copied.
         let tensor = unsafe {
-            Tensor::borrowing(memory.torch, memory.address(window), window.dtype, window.device, sizes, strides)
+            Tensor::borrowing(self.schedule.torch, memory.address(window), window.dtype, window.device, sizes, strides)
         };
-        Ok(tensor.ok_or_else(|| Failure::Fault("torch refused a window".into()))?.to_python(self.py)?)
+        Ok(tensor.ok_or_else(|| Failure::fault("torch refused a window"))?.to_python(self.py)?)
     }
 
     /// A new tensor with the window's layout and these contents.
     pub fn copy_as(&self, window: &Window, source: &Obj<'py>) -> Result<Tensor, Failure> {
-        let copy = self.memory.empty_like(window)?;
+        let copy = self.empty_like(window)?;
         crate::views::copy_into(&copy.to_python(self.py)?, source)?;
         Ok(copy)
     }
@@ -157,19 +97,19 @@ impl<'a, 'py> Frame<'a, 'py> {
     }
 
     fn place_inputs(&mut self, inputs: Inputs<'a, 'py>) -> Result<(), Failure> {
-        let torch = self.memory.torch;
+        let torch = self.schedule.torch;
         match inputs {
             Inputs::Borrowed(objects) | Inputs::Frozen(objects, _) => {
                 self.borrowed = objects;
-                for &(buffer, position) in &self.schedule.inputs {
+                for &(buffer, position) in &self.schedule.steps.inputs {
                     let tensor = objects.get(position).and_then(|object| TensorRef::with(torch, object));
                     self.memory.data[buffer] = tensor.ok_or_else(missing_input)?.data_ptr();
                 }
             }
             Inputs::Owned(tensors) => {
-                for &(buffer, position) in &self.schedule.inputs {
+                for &(buffer, position) in &self.schedule.steps.inputs {
                     let tensor = tensors.get(position).and_then(Option::as_ref).ok_or_else(missing_input)?;
-                    self.memory.hold(buffer, tensor.get().to_owned(torch));
+                    self.hold(buffer, tensor.get().to_owned(torch));
                 }
             }
         }
@@ -178,22 +118,6 @@ impl<'a, 'py> Frame<'a, 'py> {
 }
 
 impl Schedule {
-    /// The arena is one block of the process's heap, taken for the length of a run.
-    fn lease_arena(&self, numbers: &[i64], data: &mut [*mut u8]) -> Result<Option<Block>, Failure> {
-        if self.slots.is_empty() {
-            return Ok(None);
-        }
-        let room = |bytes: i64| (bytes.max(0) as usize).next_multiple_of(64) + if bytes >= 4096 { SLOT_GAP } else { 0 };
-        let total = self.slots.iter().fold(0usize, |total, (bytes, _)| total.saturating_add(room(numbers[*bytes])));
-        let arena = Block::new(total).ok_or(Failure::OutOfMemory)?;
-        let mut next = arena.data();
-        for (bytes, buffers) in &self.slots {
-            buffers.iter().for_each(|buffer| data[*buffer] = next);
-            next = next.wrapping_add(room(numbers[*bytes]));
-        }
-        Ok(Some(arena))
-    }
-
     /// Runs every step below autograd, and returns the outputs.
     pub fn run<'py>(
         &self,
@@ -222,38 +146,32 @@ impl Schedule {
     ) -> Result<Vec<Option<Obj<'py>>>, Failure> {
         let torch = self.torch;
         let (_below, _recycling) = (torch.below_autograd(), torch.recycling());
-        let numbers = self.numbers.evaluate(&bindings.ints);
-        let mut data = vec![null_mut(); self.input_of.len()];
-        let arena = self.lease_arena(&numbers, &mut data)?;
-        self.constants.iter().for_each(|(buffer, block)| data[*buffer] = block.data());
-        for (buffer, constant) in &self.gpu_constants {
-            data[*buffer] = constant.address(py, torch)?;
-        }
-        let tensors = std::iter::repeat_with(|| None).take(data.len()).collect();
-        let (threads, arguments) = (torch.threads(), Arguments::default());
         let packed = if let Inputs::Frozen(_, packed) = inputs { packed } else { &[] };
-        let memory = Memory { torch, threads, numbers, bindings, committed, data, tensors, arguments, packed };
-        let mut frame = Frame { py, schedule: self, memory, objects, borrowed: &[], _arena: arena };
+        let mut memory = self.steps.start(&self.host, packed, bindings, committed)?;
+        for (buffer, constant) in &self.gpu_constants {
+            memory.data[*buffer] = constant.address(py, torch)?;
+        }
+        let tensors = Tensors { torch, held: std::iter::repeat_with(|| None).take(memory.data.len() + 1).collect() };
+        let mut frame = Frame { py, schedule: self, tensors, memory, objects, borrowed: &[] };
         frame.place_inputs(inputs)?;
 
         let is_watched = crate::watch::is_wanted(py)?;
         if is_watched {
             crate::watch::run(&mut frame)?;
         }
-        for stretch in if is_watched { &[] } else { self.stretches.as_slice() } {
+        for stretch in if is_watched { &[] } else { self.steps.stretches.as_slice() } {
             match stretch {
                 Stretch::Native { steps, work } => {
-                    let memory = &mut frame.memory;
-                    if work.iter().fold(0i64, |sum, work| sum.saturating_add(memory.numbers[*work])) < WORK_WITHOUT_GIL
-                    {
-                        memory.run(steps)?;
+                    let Frame { memory, tensors, .. } = &mut frame;
+                    if memory.total(work) < WORK_WITHOUT_GIL {
+                        memory.run(steps, tensors)?;
                     } else {
-                        py.detach(|| memory.run(steps))?;
+                        py.detach(|| memory.run(steps, tensors))?;
                     }
                 }
-                Stretch::Aten(call) => call.run(&mut frame)?,
+                Stretch::Aten(call) => self.steps.calls[*call].run(&mut frame)?,
             }
         }
-        self.outputs.iter().map(|output| output.as_ref().map(|window| frame.output(window)).transpose()).collect()
+        self.steps.outputs.iter().map(|output| output.as_ref().map(|window| frame.output(window)).transpose()).collect()
     }
 }

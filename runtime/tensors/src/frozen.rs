@@ -8,26 +8,26 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyWeakrefReference};
+use stoker_executor::{Kernels, Slots};
 use stoker_ir::{Bindings, program};
 use stoker_torch::Obj;
 
 use crate::failure::Failure;
 use crate::frame::Inputs;
-use crate::layer::Slots;
-use crate::schedule::{Kernels, Schedule};
+use crate::schedule::Schedule;
 use crate::views::tensor;
 
 /// Locked only under the GIL, and never while Python code can run.
 type Sets = Mutex<Vec<Arc<Derived>>>;
 
-pub(crate) struct Frozen {
+pub struct Frozen {
     inputs: Vec<usize>,
     fold: Schedule,
     slots: usize,
     sets: Arc<Sets>,
 }
 
-pub(crate) struct Derived {
+pub struct Derived {
     addresses: Vec<usize>,
     versions: Vec<i64>,
     storages: Vec<Py<PyWeakrefReference>>,

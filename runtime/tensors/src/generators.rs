@@ -7,7 +7,7 @@ use stoker_torch::{Obj, Torch};
 
 /// Each generator, with its state.
 #[derive(Default)]
-pub(crate) struct Snapshot(Vec<(Py<PyAny>, Py<PyAny>)>);
+pub struct Snapshot(Vec<(Py<PyAny>, Py<PyAny>)>);
 
 impl Snapshot {
     /// Covers the default generators of these devices, and the objects that are generators.

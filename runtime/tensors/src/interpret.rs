@@ -4,6 +4,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use rustc_hash::FxHashMap;
+use stoker_executor::{Halt, aligned_copy};
 use stoker_ir::Operator;
 use stoker_ir::graph::{Aten, Graph, Node, Op, Value, View};
 use stoker_ir::types::contiguous_strides;
@@ -12,10 +13,10 @@ use stoker_torch::{Obj, Tensor, Torch};
 
 use crate::aten::{Argument, Overload};
 use crate::failure::Failure;
-use crate::schedule::{aligned_copy, malformed};
+use crate::malformed;
 use crate::views::{Layout, copy_into};
 
-pub(crate) struct Interpreter<'a, 'py> {
+pub struct Interpreter<'a, 'py> {
     py: Python<'py>,
     torch: &'static Torch,
     graph: &'a Graph,
@@ -71,7 +72,7 @@ impl<'a, 'py> Interpreter<'a, 'py> {
             Op::Aten(op) => return self.aten(op, node),
             Op::Attention(_) => return Err(malformed("a traced graph has a node that only the passes make").into()),
             Op::Assert(cond) if cond.eval(self.bindings) => return Ok(Vec::new()),
-            Op::Assert(_) => return Err(Failure::Assert),
+            Op::Assert(_) => return Err(Failure::Halt(Halt::Assert)),
             Op::View(view) => {
                 let mut source = self.value(operands[0])?;
                 if matches!(view, View::AsStrided { .. }) {
@@ -98,7 +99,7 @@ impl<'a, 'py> Interpreter<'a, 'py> {
         let source = unsafe {
             Tensor::borrowing(self.torch, block.data(), ty.dtype, Device::Cpu, &packed.sizes, &packed.strides)
         };
-        Ok(self.layout(ty).copy_of(&source.ok_or(Failure::OutOfMemory)?.to_python(self.py)?)?)
+        Ok(self.layout(ty).copy_of(&source.ok_or(Halt::OutOfMemory)?.to_python(self.py)?)?)
     }
 
     /// `reshape` names the method that changes sizes: `view` where the result must share memory.

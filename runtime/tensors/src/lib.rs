@@ -1,40 +1,28 @@
-//! Runs a plan's graphs on real tensors.
+//! Runs programs on torch's tensors: the executor's steps, and the calls to ATen between them.
 //!
-//! [`Executable::link`] turns each program into a schedule with all that is static worked out. A run walks it
-//! in a frame of its own, so one executable serves any number of threads.
+//! All of it lies below autograd.
 
-#![allow(unsafe_code, reason = "this crate hands tensors' memory to kernels")]
+#![allow(unsafe_code, reason = "this crate makes tensors of the executor's memory")]
 
-mod aten;
-mod attention;
-mod autograd;
-mod code;
-mod convolution;
+pub mod aten;
 mod cuda;
-mod executable;
+mod effects;
 mod failure;
 mod frame;
 mod frozen;
-mod fx;
 mod generators;
+mod host;
 mod interpret;
-mod launch;
-mod layer;
-mod masks;
-mod matmul;
-mod narrow;
-mod numbers;
-mod parameters;
 mod schedule;
-mod tune;
-mod verify;
-mod views;
+pub mod views;
 mod watch;
 
-pub use autograd::preload;
-pub use code::{KernelCode, Library, LoadError};
-pub use executable::Executable;
-pub use failure::RunError;
-pub use stoker_matmul::{Kernels, has_amx};
-pub use tune::tune;
-pub use watch::Times;
+pub use cuda::is_capturing;
+pub use effects::{Effects, undo};
+pub use failure::{Failure, OutOfMemoryError, RunError, malformed};
+pub use frame::Inputs;
+pub use frozen::Frozen;
+pub use generators::Snapshot;
+pub use interpret::Interpreter;
+pub use schedule::{Schedule, has_saved_tensor_hooks};
+pub use watch::{Times, note_unfolding};

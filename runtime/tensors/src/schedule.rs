@@ -1,315 +1,63 @@
-//! A program made ready to run: sizes in one table, operators looked up, allocations and frees written out.
+//! A program linked for this process, with its operators looked up.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use rustc_hash::FxHashMap;
+use stoker_executor::{Foreign, Kernels, Mask, Steps};
 use stoker_ir::Operator;
-use stoker_ir::attention::Attention;
-use stoker_ir::loops::Kernel;
-use stoker_ir::program::{self, BufferId, Place, Program, Step};
-use stoker_ir::{Cond, DType, Device, Size};
-use stoker_torch::{Block, Torch};
+use stoker_ir::graph::Arg;
+use stoker_ir::program::{Place, Program};
+use stoker_torch::Torch;
 
-use crate::KernelCode;
 use crate::aten::{Call, Overload};
-use crate::convolution::Convolution;
-use crate::cuda;
-use crate::launch::Launch;
-use crate::layer::{self, Epilogue, Layer, Producer, Weights};
-use crate::masks::Mask;
-use crate::matmul::Product;
-use crate::narrow::NarrowProduct;
-use crate::numbers::{Number, Numbers, Span};
-use crate::watch::{self, Label};
+use crate::host::{DefaultGenerator, Libtorch};
+use crate::{Failure, cuda};
 
-/// A [`program::Window`] whose sizes are in the table.
-pub(crate) struct Window {
-    pub buffer: usize,
-    pub dtype: DType,
-    pub device: Device,
-    pub sizes: Span,
-    pub strides: Span,
-    pub offset: Number,
-}
-
-/// A step that needs no Python.
-pub(crate) enum Native {
-    Kernel(Launch),
-    Cuda(cuda::Launch),
-    Layer(Box<Layer>),
-    Attention(Box<Attention<Window>>),
-    Mask(Mask),
-    Allocate(Window),
-    Release(usize),
-    Assert(Cond),
-    Commit,
-}
-
-pub(crate) enum Stretch {
-    Native { steps: Vec<Native>, work: Vec<Number> },
-    Aten(Call),
-}
-
-/// What kernels a program's launches refer to.
-#[derive(Clone, Copy)]
-pub(crate) struct Kernels<'a> {
-    pub kernels: &'a [Kernel],
-    pub code: &'a [KernelCode],
-}
-
-pub(crate) struct Schedule {
-    pub torch: &'static Torch,
-    /// What its steps' times are filed under. One that is pruned has that of the whole.
-    pub identity: usize,
-    pub numbers: Numbers,
-    /// For each buffer that is an input, its position.
-    pub input_of: Vec<Option<usize>>,
-    /// The buffers that are inputs and are used, with their positions.
-    pub inputs: Vec<(usize, usize)>,
-    pub constants: Vec<(usize, Block)>,
-    pub gpu_constants: Vec<(usize, cuda::Constant)>,
+pub struct Schedule {
+    pub(crate) torch: &'static Torch,
+    pub(crate) host: Libtorch,
+    pub steps: Steps<Call>,
+    pub(crate) gpu_constants: Vec<(usize, cuda::Constant)>,
     /// Set if the program may be recorded as a CUDA graph.
-    pub graphs: Option<cuda::Graphs>,
-    /// The bytes of each slot of the arena, and the buffers that lie there.
-    pub slots: Vec<(Number, Vec<usize>)>,
-    pub stretches: Vec<Stretch>,
-    pub labels: Vec<Label>,
-    /// How many frozen weights its layers pack.
-    pub packed_weights: usize,
-    pub outputs: Vec<Option<Window>>,
-}
-
-pub(crate) fn malformed(what: &str) -> PyErr {
-    PyRuntimeError::new_err(format!("cannot link a program: {what}"))
-}
-
-/// The state of linking one program.
-pub(crate) struct Linker<'a> {
-    pub torch: &'static Torch,
-    pub numbers: Numbers,
-    program: &'a Program,
-    stretches: Vec<Stretch>,
-    allocated: Vec<bool>,
-    operators: FxHashMap<Operator, Arc<Overload>>,
-    packed_weights: FxHashMap<Weights, usize>,
-}
-
-impl Linker<'_> {
-    pub fn device(&self, buffer: BufferId) -> Device {
-        self.program.buffers[buffer.index()].device
-    }
-
-    pub fn window(&mut self, window: &program::Window) -> Window {
-        Window {
-            buffer: window.buffer.index(),
-            dtype: window.dtype,
-            device: self.device(window.buffer),
-            sizes: self.numbers.add_all(&window.sizes),
-            strides: self.numbers.add_all(&window.strides),
-            offset: self.numbers.add(&window.offset),
-        }
-    }
-
-    pub fn operator(&mut self, py: Python<'_>, operator: Operator) -> PyResult<Arc<Overload>> {
-        if !self.operators.contains_key(&operator) {
-            self.operators.insert(operator, Arc::new(Overload::find(py, self.torch, operator)?));
-        }
-        Ok(self.operators[&operator].clone())
-    }
-
-    fn push(&mut self, step: Native, cost: Option<Number>) {
-        match self.stretches.last_mut() {
-            Some(Stretch::Native { steps, work }) => {
-                steps.push(step);
-                work.extend(cost);
-            }
-            _ => self.stretches.push(Stretch::Native { steps: vec![step], work: cost.into_iter().collect() }),
-        }
-    }
-
-    fn push_layer(&mut self, step: &Step, producer: Producer, work: Number) {
-        let next = self.packed_weights.len();
-        let slot = layer::frozen_weights(step, self.program).map(|it| *self.packed_weights.entry(it).or_insert(next));
-        self.push(Native::Layer(Box::new(Layer { producer, slot, epilogue: None })), Some(work));
-    }
-
-    fn push_epilogue(&mut self, launch: Launch, epilogue: &program::Epilogue) -> PyResult<()> {
-        let alone = || malformed("an epilogue follows no product or convolution");
-        let Some(Stretch::Native { steps, work }) = self.stretches.last_mut() else { return Err(alone()) };
-        let Some(Native::Layer(layer)) = steps.last_mut() else { return Err(alone()) };
-        work.push(launch.work);
-        let elements_per_point = self.numbers.add(&epilogue.elements_per_point);
-        let program::Epilogue { buffer, kept, target, feeds_next, .. } = *epilogue;
-        layer.epilogue = Some(Epilogue { launch, buffer, elements_per_point, kept, target, feeds_next });
-        Ok(())
-    }
-
-    fn in_arena(&self, buffer: BufferId) -> bool {
-        let buffer = &self.program.buffers[buffer.index()];
-        matches!(buffer.place, Place::Arena(_)) && buffer.device == Device::Cpu
-    }
-
-    /// Allocates a buffer at its first use. Off the CPU, temporaries come from torch's caching allocator too.
-    fn allocate(&mut self, id: BufferId) {
-        if std::mem::replace(&mut self.allocated[id.index()], true) || self.in_arena(id) {
-            return;
-        }
-        let buffer = &self.program.buffers[id.index()];
-        let (sizes, strides) = match &buffer.place {
-            Place::Fresh { sizes, strides } => (sizes.clone(), strides.clone()),
-            Place::Arena(slot) => {
-                let element = Size::from(buffer.dtype.bytes() as i64);
-                (vec![self.program.arena[*slot].bytes.ceil_div(&element)], vec![Size::ONE])
-            }
-            Place::Input(_) | Place::Returned | Place::Constant(_) => return,
-        };
-        let whole =
-            self.window(&program::Window { buffer: id, dtype: buffer.dtype, sizes, strides, offset: Size::ZERO });
-        self.push(Native::Allocate(whole), None);
-    }
-
-    fn step(&mut self, py: Python<'_>, step: &Step, kernels: Kernels<'_>) -> PyResult<()> {
-        if let Step::Kernel(launch) = step
-            && let Some(linked) = cuda::Launch::link(launch, kernels, self)?
-        {
-            let work = self.numbers.add(&launch.work);
-            self.push(Native::Cuda(linked), Some(work));
-            return Ok(());
-        }
-        let on_cpu = || step.buffers().iter().all(|id| self.device(*id) == Device::Cpu);
-        match step {
-            Step::Kernel(_) | Step::MatMul(_) | Step::Convolution(_) | Step::Attention(_) if !on_cpu() => {
-                return Err(malformed("a step for the CPU has tensors elsewhere"));
-            }
-            Step::Kernel(launch) => {
-                let linked = Launch::link(launch, kernels, &mut self.numbers)?;
-                let work = linked.work;
-                match &launch.epilogue {
-                    Some(epilogue) => self.push_epilogue(linked, epilogue)?,
-                    None => self.push(Native::Kernel(linked), Some(work)),
-                }
-            }
-            Step::MatMul(product) => {
-                let work = Size::product(product.out.sizes.iter().chain(product.left.sizes.last()));
-                let producer = match product.is_narrow() {
-                    true => Producer::Narrow(NarrowProduct::link(product, self)?),
-                    false => Producer::Product(Product::link(product, self)?),
-                };
-                let work = self.numbers.add(&work);
-                self.push_layer(step, producer, work);
-            }
-            Step::Convolution(convolution) => {
-                let work =
-                    Size::product(convolution.output.sizes.iter().chain(convolution.weight.sizes.iter().skip(1)));
-                let (convolution, work) = (Convolution::link(convolution, self)?, self.numbers.add(&work));
-                self.push_layer(step, Producer::Convolution(convolution), work);
-            }
-            Step::Attention(attention) => {
-                let (attention, work) = crate::attention::link(attention, self)?;
-                let work = self.numbers.add(&work);
-                self.push(Native::Attention(Box::new(attention)), Some(work));
-            }
-            Step::Aten { op, args, results } => match Mask::link(py, op, args, self)? {
-                Some(mask) => {
-                    let work = mask.work;
-                    self.push(Native::Mask(mask), Some(work));
-                }
-                None => {
-                    let call = Call::link(py, op, args, results, self)?;
-                    self.stretches.push(Stretch::Aten(call));
-                }
-            },
-            Step::Assert(cond) => self.push(Native::Assert(cond.clone()), None),
-            Step::Commit => self.push(Native::Commit, None),
-            // Each buffer is freed straight after its last use, which is never later than this.
-            Step::Release(_) => {}
-        }
-        Ok(())
-    }
+    pub(crate) graphs: Option<cuda::Graphs>,
 }
 
 impl Schedule {
     pub fn link(py: Python<'_>, program: &Program, kernels: Kernels<'_>) -> PyResult<Schedule> {
-        let (torch, count) = (Torch::get(py)?, program.buffers.len());
-        let uses = program.buffers_in_use();
-        let mut last_use = vec![None; count];
-        for (position, buffers) in uses.iter().enumerate() {
-            buffers.iter().for_each(|buffer| last_use[buffer.index()] = Some(position));
-        }
-        program.outputs.iter().flatten().for_each(|window| last_use[window.buffer.index()] = Some(usize::MAX));
-
-        let mut linker = Linker {
-            torch,
-            numbers: Numbers::default(),
-            program,
-            stretches: Vec::new(),
-            allocated: vec![false; count],
-            operators: FxHashMap::default(),
-            packed_weights: FxHashMap::default(),
+        let (torch, mut overloads) = (Torch::get(py)?, FxHashMap::<Operator, Arc<Overload>>::default());
+        let steps = Steps::link(program, kernels, |linker, op, args, results| {
+            if let (Operator::BernoulliInPlaceFloat, [Arg::Tensor(window), Arg::Real(probability), Arg::None]) =
+                (op.operator, args)
+                && let Some(bernoulli) = torch.bernoulli(py, window.dtype)?
+                && let Some(mask) = Mask::link(window, probability, Box::new(DefaultGenerator(bernoulli)), linker)
+            {
+                return Ok(Foreign::Mask(mask));
+            }
+            if !overloads.contains_key(&op.operator) {
+                overloads.insert(op.operator, Arc::new(Overload::find(py, torch, op.operator)?));
+            }
+            Ok(Foreign::Call(Call::link(py, (op, overloads[&op.operator].clone()), args, results, linker)?))
+        });
+        let mut steps = steps.map_err(Failure::into_exception)?;
+        steps.calls.iter_mut().for_each(|call| call.find_stale_numbers(&steps.numbers));
+        let constant = |index: &usize| match &program.buffers[*index].place {
+            Place::Constant(bytes) => Some((*index, cuda::Constant::new(bytes, program.buffers[*index].device))),
+            _ => None,
         };
-        let mut labels = Vec::new();
-        for (position, (step, buffers)) in program.steps.iter().zip(&uses).enumerate() {
-            buffers.iter().for_each(|buffer| linker.allocate(*buffer));
-            linker.step(py, step, kernels)?;
-            watch::label(&mut labels, step, position, &linker.stretches);
-            for &buffer in buffers {
-                if last_use[buffer.index()] == Some(position) && !linker.in_arena(buffer) {
-                    linker.push(Native::Release(buffer.index()), None);
-                }
-            }
-        }
-        program.outputs.iter().flatten().for_each(|window| linker.allocate(window.buffer));
-        let outputs =
-            program.outputs.iter().map(|output| output.as_ref().map(|window| linker.window(window))).collect();
+        let gpu_constants = steps.foreign_constants.iter().filter_map(constant).collect();
+        let graphs = cuda::Graphs::of(program, kernels.kernels);
+        Ok(Schedule { torch, host: Libtorch(torch), steps, gpu_constants, graphs })
+    }
 
-        let packed_weights = linker.packed_weights.len();
-        let Linker { mut numbers, mut stretches, .. } = linker;
-        let mut slots: Vec<_> = program.arena.iter().map(|slot| (numbers.add(&slot.bytes), Vec::new())).collect();
-        let (mut input_of, mut inputs, mut constants) = (vec![None; count], Vec::new(), Vec::new());
-        let (mut gpu_constants, graphs) = (Vec::new(), cuda::Graphs::of(program, kernels.kernels));
-        for (index, buffer) in program.buffers.iter().enumerate().filter(|(index, _)| last_use[*index].is_some()) {
-            match (&buffer.place, buffer.device) {
-                (Place::Input(position), _) => {
-                    input_of[index] = Some(*position);
-                    inputs.push((index, *position));
-                }
-                (Place::Arena(slot), Device::Cpu) => slots[*slot].1.push(index),
-                (Place::Constant(bytes), Device::Cpu) => constants.push((index, aligned_copy(bytes)?)),
-                (Place::Constant(bytes), device) => gpu_constants.push((index, cuda::Constant::new(bytes, device))),
-                (Place::Arena(_) | Place::Fresh { .. } | Place::Returned, _) => {}
-            }
-        }
-        slots.retain(|(_, buffers)| !buffers.is_empty());
-        for stretch in &mut stretches {
-            if let Stretch::Aten(call) = stretch {
-                call.find_stale_numbers(&numbers);
-            }
-        }
-        static LINKED: AtomicUsize = AtomicUsize::new(0);
-        Ok(Schedule {
-            torch,
-            identity: LINKED.fetch_add(1, Ordering::Relaxed),
-            numbers,
-            input_of,
-            inputs,
-            constants,
-            gpu_constants,
-            graphs,
-            slots,
-            stretches,
-            labels,
-            packed_weights,
-            outputs,
-        })
+    /// Lets it be recorded as a CUDA graph, if it suits that. The user may get hold of so many of its first outputs.
+    pub fn use_cuda_graphs(&self, visible_outputs: usize) {
+        self.graphs.iter().for_each(|graphs| graphs.turn_on(visible_outputs));
     }
 }
 
-pub(crate) fn aligned_copy(bytes: &[u8]) -> PyResult<Block> {
-    let block = Block::new(bytes.len()).ok_or_else(|| malformed("out of memory"))?;
-    // SAFETY: the block is new, and at least this long.
-    unsafe { block.data().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-    Ok(block)
+pub fn has_saved_tensor_hooks(py: Python<'_>) -> PyResult<bool> {
+    static TOP_HOOKS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    Ok(!TOP_HOOKS.import(py, "torch._C._autograd", "_top_saved_tensors_default_hooks")?.call1((false,))?.is_none())
 }

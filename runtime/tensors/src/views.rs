@@ -7,17 +7,17 @@ use stoker_ir::{DType, Device, Size, TensorType};
 use stoker_torch::{Obj, TensorRef, Torch};
 
 use crate::aten::same_places;
-use crate::schedule::malformed;
+use crate::malformed;
 
 /// A [`TensorType`] with its symbols' values filled in.
-pub(crate) struct Layout {
+pub struct Layout {
     pub dtype: DType,
     pub device: Device,
     pub sizes: Vec<i64>,
     pub strides: Vec<i64>,
 }
 
-pub(crate) fn tensor<'a>(object: &'a Obj<'_>) -> PyResult<TensorRef<'a>> {
+pub fn tensor<'a>(object: &'a Obj<'_>) -> PyResult<TensorRef<'a>> {
     TensorRef::of(object).ok_or_else(|| malformed("a value is not a tensor"))
 }
 
@@ -31,7 +31,7 @@ fn is_contiguous(sizes: &[i64], strides: &[i64]) -> bool {
 }
 
 /// Like `copy_`, but also where the target repeats itself along broadcast dims.
-pub(crate) fn copy_into<'py>(target: &Obj<'py>, source: &Obj<'py>) -> PyResult<()> {
+pub fn copy_into<'py>(target: &Obj<'py>, source: &Obj<'py>) -> PyResult<()> {
     let (py, shape) = (target.py(), tensor(target)?);
     let dims = shape.sizes().iter().zip(shape.strides()).enumerate();
     let repeated: Vec<usize> =
@@ -42,11 +42,11 @@ pub(crate) fn copy_into<'py>(target: &Obj<'py>, source: &Obj<'py>) -> PyResult<(
     once(target)?.call_method1(intern!(py, "copy_"), (once(source)?,)).map(drop)
 }
 
-pub(crate) fn detach<'py>(tensor: &Obj<'py>) -> PyResult<Obj<'py>> {
+pub fn detach<'py>(tensor: &Obj<'py>) -> PyResult<Obj<'py>> {
     tensor.call_method0(intern!(tensor.py(), "detach"))
 }
 
-pub(crate) fn version(tensor: &Obj<'_>) -> PyResult<i64> {
+pub fn version(tensor: &Obj<'_>) -> PyResult<i64> {
     tensor.getattr(intern!(tensor.py(), "_version"))?.extract()
 }
 

@@ -9,40 +9,18 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 use rustc_hash::FxHashMap;
-use stoker_ir::program::Step;
+use stoker_executor::{Label, Stretch};
 
-use crate::Executable;
 use crate::failure::Failure;
 use crate::frame::Frame;
-use crate::schedule::{Schedule, Stretch};
-
-/// Where one of the program's steps ended up in its schedule.
-pub(crate) struct Label {
-    stretch: usize,
-    within: usize,
-    step: usize,
-    name: String,
-}
-
-/// Adds the step that has just been linked. An epilogue runs inside the step before it, and joins that one's label.
-pub(crate) fn label(labels: &mut Vec<Label>, step: &Step, position: usize, stretches: &[Stretch]) {
-    let Some((title, last)) = step.title().zip(stretches.last()) else { return };
-    let stretch = stretches.len() - 1;
-    let within = if let Stretch::Native { steps, .. } = last { steps.len() - 1 } else { 0 };
-    match labels.last_mut() {
-        Some(host) if (host.stretch, host.within) == (stretch, within) => {
-            host.name = format!("{} + {title}", host.name)
-        }
-        _ => labels.push(Label { stretch, within, step: position, name: format!("stoker::{title}") }),
-    }
-}
+use crate::schedule::Schedule;
 
 #[derive(Default)]
 pub struct Times {
     /// The time spent in each step, by the identity of its schedule and its position in the program.
     steps: FxHashMap<(usize, usize), Duration>,
     /// Why backwards ran on eager's nodes and not on their programs.
-    pub replays: BTreeSet<&'static str>,
+    pub unfoldings: BTreeSet<&'static str>,
 }
 
 thread_local!(static TIMES: RefCell<Option<Times>> = const { RefCell::new(None) });
@@ -60,14 +38,14 @@ impl Times {
         (work(), TIMES.take().unwrap_or_default())
     }
 
-    /// `program` goes by [`stoker_ir::program::Lowered::programs`]. `None` if the step did not run.
-    pub fn of(&self, executable: &Executable, program: usize, step: usize) -> Option<Duration> {
-        self.steps.get(&(executable.schedules().nth(program)?.identity, step)).copied()
+    /// `None` if the step did not run.
+    pub fn of(&self, schedule: &Schedule, step: usize) -> Option<Duration> {
+        self.steps.get(&(schedule.steps.identity, step)).copied()
     }
 }
 
-pub(crate) fn note_replay(reason: &'static str) {
-    TIMES.with_borrow_mut(|times| times.iter_mut().for_each(|times| _ = times.replays.insert(reason)));
+pub fn note_unfolding(reason: &'static str) {
+    TIMES.with_borrow_mut(|times| times.iter_mut().for_each(|times| _ = times.unfoldings.insert(reason)));
 }
 
 fn is_profiling(py: Python<'_>) -> PyResult<bool> {
@@ -87,19 +65,19 @@ pub(crate) fn run(frame: &mut Frame<'_, '_>) -> Result<(), Failure> {
     let (py, schedule) = (frame.py, frame.schedule);
     let ranges =
         is_profiling(py)?.then(|| py.import("torch._C._profiler")?.getattr("_RecordFunctionFast")).transpose()?;
-    let mut labels = schedule.labels.iter().peekable();
-    for (number, stretch) in schedule.stretches.iter().enumerate() {
+    let mut labels = schedule.steps.labels.iter().peekable();
+    for (number, stretch) in schedule.steps.stretches.iter().enumerate() {
         let mut label_at = |within| labels.next_if(|label| (label.stretch, label.within) == (number, within));
         match stretch {
             // The profiler hears of an operator from torch itself.
-            Stretch::Aten(call) => timed(schedule, label_at(0), || call.run(frame))?,
+            Stretch::Aten(call) => timed(schedule, label_at(0), || schedule.steps.calls[*call].run(frame))?,
             Stretch::Native { steps, .. } => {
                 for (within, step) in steps.chunks(1).enumerate() {
                     let label = label_at(within);
                     let range = ranges.as_ref().zip(label).map(|(range, label)| range.call1((&label.name,)));
                     let range = range.transpose()?;
                     range.iter().try_for_each(|range| range.call_method0("__enter__").map(drop))?;
-                    let outcome = timed(schedule, label, || frame.memory.run(step));
+                    let outcome = timed(schedule, label, || frame.memory.run(step, &mut frame.tensors));
                     let no_error = (py.None(), py.None(), py.None());
                     range.map(|range| range.call_method1("__exit__", no_error)).transpose()?;
                     outcome?;
@@ -115,7 +93,7 @@ fn timed<T>(schedule: &Schedule, label: Option<&Label>, work: impl FnOnce() -> T
     let (outcome, spent) = (work(), start.elapsed());
     TIMES.with_borrow_mut(|times| {
         if let Some((times, label)) = times.as_mut().zip(label) {
-            *times.steps.entry((schedule.identity, label.step)).or_default() += spent;
+            *times.steps.entry((schedule.steps.identity, label.step)).or_default() += spent;
         }
     });
     outcome

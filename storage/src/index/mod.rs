@@ -1,4 +1,4 @@
-//! The sled index: what the cache holds, how large it is, and what to evict next.
+//! The sled index: what the cache holds, how large it is, what each record is worth, and what to evict next.
 //!
 //! sled's threads do not survive `fork`, a child inherits its lock, and it trusts the bytes that it reads. So only
 //! a short-lived process opens it, and only if its files are exactly as the last one left them. Otherwise it is
@@ -15,11 +15,13 @@ use std::time::{Duration, Instant};
 
 pub(crate) use helper::Helper;
 use tables::Tables;
-pub use tables::{Entry, Totals};
+pub use tables::{Entry, Savings, Totals, Worth};
 use tempfile::TempDir;
 pub use upkeep::{Removed, Verdict, verify};
 
+use crate::envelope::Envelope;
 use crate::folder::{At, entries, remove_file, remove_folder};
+use crate::notes::Note;
 use crate::{Error, Folder, Name};
 
 const LOCK_WAIT: Duration = Duration::from_secs(20);
@@ -90,6 +92,18 @@ impl Index {
         self.tables.totals()
     }
 
+    pub fn worth(&self, name: &Name) -> Result<Worth, Error> {
+        self.tables.worth(name)
+    }
+
+    pub fn savings(&self) -> Result<Savings, Error> {
+        self.tables.savings()
+    }
+
+    pub fn tunings(&self) -> Result<usize, Error> {
+        Ok(self.tables.tunings()?.len())
+    }
+
     /// Least recently used first.
     pub fn by_age(&self) -> impl DoubleEndedIterator<Item = Result<(Name, Entry), Error>> {
         self.tables.by_age()
@@ -103,16 +117,24 @@ impl Index {
         }
         names.sort_unstable();
         names.dedup();
+        for (key, tuning) in self.folder.read_tunings().unwrap_or_default() {
+            self.tables.set_tuning(&key, tuning)?;
+        }
         names.iter().try_for_each(|name| self.refresh(name))
     }
 
     fn read_journal(&self) -> Result<(), Error> {
-        for note in entries(&self.folder.join("journal")) {
-            // The note goes first, so that one left again in the meantime is not lost.
-            remove_file(&note.path())?;
-            if let Some(name) = note.file_name().to_str().and_then(Name::parse) {
-                self.refresh(&name)?;
+        let mut has_new_tunings = false;
+        self.folder.take_notes(|note| match note {
+            Note::Record(name, news) => self.refresh(&name).and_then(|()| self.tables.hear(&name, &news)),
+            Note::Tuning(key, tuning) => {
+                has_new_tunings = true;
+                self.tables.set_tuning(&key, tuning)
             }
+        })?;
+        if has_new_tunings {
+            let path = self.folder.join("tunings");
+            self.folder.publish(&path, Envelope::seal(&self.tables.tunings()?).at(&path)?.bytes())?;
         }
         Ok(())
     }

@@ -1,15 +1,17 @@
 //! The trees of the index, kept in step with each other.
 
 use std::fs::Metadata;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use bincode::{Decode, Encode};
 
 use crate::envelope::HEADER;
-use crate::record::{Artifact, KernelRecord};
-use crate::{Digest, Error, Folder, Name, decode, encode};
+use crate::notes::News;
+use crate::record::{Artifact, KernelRecord, TuningsRecord};
+use crate::{Digest, Error, Folder, Name, Tuning, decode, encode};
 
 const TOTALS: &str = "totals";
+const SAVINGS: &str = "savings";
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Entry {
@@ -63,6 +65,21 @@ impl Totals {
     }
 }
 
+/// What a record has been good for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Worth {
+    pub hits: u64,
+    /// How long it took to make. It is zero for what came from elsewhere.
+    pub cost: Duration,
+}
+
+/// What the cache has been good for, records that are gone included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Savings {
+    pub plan_hits: u64,
+    pub time: Duration,
+}
+
 /// They need no transactions: an index that was not closed is thrown away.
 pub struct Tables {
     database: sled::Db,
@@ -70,12 +87,18 @@ pub struct Tables {
     entries: sled::Tree,
     /// From a date of last use to a name.
     ages: sled::Tree,
+    /// From a name to its worth.
+    worths: sled::Tree,
+    /// From a key to a tuning.
+    tunings: sled::Tree,
 }
 
 impl Tables {
     pub fn open(config: sled::Config) -> Result<Self, Error> {
         let database = config.flush_every_ms(None).cache_capacity(32 << 20).open()?;
-        Ok(Self { entries: database.open_tree("entries")?, ages: database.open_tree("ages")?, database })
+        let [entries, ages, worths, tunings] =
+            ["entries", "ages", "worths", "tunings"].map(|name| database.open_tree(name));
+        Ok(Self { entries: entries?, ages: ages?, worths: worths?, tunings: tunings?, database })
     }
 
     pub fn close(self) -> Result<(), Error> {
@@ -103,9 +126,49 @@ impl Tables {
             self.entries.insert(encode(name), encode(new))?;
         } else {
             self.entries.remove(encode(name))?;
+            self.worths.remove(encode(name))?;
         }
         self.database.insert(TOTALS, encode(&totals))?;
         Ok(())
+    }
+
+    pub fn worth(&self, name: &Name) -> Result<Worth, Error> {
+        self.worths.get(encode(name))?.map_or(Ok(Worth::default()), |bytes| decoded(&bytes))
+    }
+
+    pub fn hear(&self, name: &Name, news: &[News]) -> Result<(), Error> {
+        let (mut worth, mut savings) = (self.worth(name)?, self.savings()?);
+        for piece in news {
+            match *piece {
+                News::Cost(cost) => worth.cost = cost,
+                News::Hit => {
+                    worth.hits += 1;
+                    savings.plan_hits += u64::from(matches!(name, Name::Plan { .. }));
+                    savings.time = savings.time.saturating_add(worth.cost);
+                }
+            }
+        }
+        if self.entries.contains_key(encode(name))? {
+            self.worths.insert(encode(name), encode(&worth))?;
+        }
+        self.database.insert(SAVINGS, encode(&savings))?;
+        Ok(())
+    }
+
+    pub fn savings(&self) -> Result<Savings, Error> {
+        self.database.get(SAVINGS)?.map_or(Ok(Savings::default()), |bytes| decoded(&bytes))
+    }
+
+    pub fn set_tuning(&self, key: &Digest, tuning: Tuning) -> Result<(), Error> {
+        self.tunings.insert(encode(key), encode(&tuning))?;
+        Ok(())
+    }
+
+    pub fn tunings(&self) -> Result<TuningsRecord, Error> {
+        self.tunings
+            .iter()
+            .map(|pair| pair.map_err(Error::from).and_then(|(key, way)| Ok((decoded(&key)?, decoded(&way)?))))
+            .collect()
     }
 
     pub fn totals(&self) -> Result<Totals, Error> {

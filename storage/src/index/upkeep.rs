@@ -1,13 +1,15 @@
 //! Evicting, sweeping, checking and clearing.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use super::{Entry, Index};
+use super::{Entry, Index, Worth};
 use crate::folder::{entries, remove_file, remove_folder};
 use crate::{Error, Folder, Name};
 
 /// No live writer keeps a temporary file, or leaves a lease unrenewed, for this long.
 const ABANDONED: Duration = Duration::from_secs(600);
+/// Making anything again takes a miss, so no record counts as cheaper than this.
+const LEAST_COST: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Removed {
@@ -16,14 +18,13 @@ pub struct Removed {
 }
 
 impl Index {
-    /// Removes the least recently used records until the rest fit, and what killed writers left behind.
+    /// Removes the records that are least worth keeping until the rest fit, and what killed writers left behind.
     pub fn evict(&self, limit: u64) -> Result<Removed, Error> {
         let (total, mut removed) = (self.totals()?.bytes, Removed::default());
-        for oldest in self.by_age() {
+        for (name, entry) in if total > limit { self.by_merit()? } else { Vec::new() } {
             if total.saturating_sub(removed.bytes) <= limit {
                 break;
             }
-            let (name, entry) = oldest?;
             self.remove(&name, &entry)?;
             removed.records += 1;
             removed.bytes += entry.bytes;
@@ -35,6 +36,19 @@ impl Index {
             }
         }
         Ok(removed)
+    }
+
+    /// A record's merit is its cost times its uses, over the time since the last. So one that was twice as dear, or
+    /// is used twice as often, may lie idle twice as long. The least come first.
+    fn by_merit(&self) -> Result<Vec<(Name, Entry)>, Error> {
+        let (now, mut records) = (UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64, Vec::new());
+        for record in self.by_age() {
+            let (name, entry) = record?;
+            let (Worth { hits, cost }, idle) = (self.worth(&name)?, now.saturating_sub(entry.last_used).max(1));
+            records.push((cost.max(LEAST_COST).as_secs_f64() * (hits + 1) as f64 / idle as f64, name, entry));
+        }
+        records.sort_by(|left, right| left.0.total_cmp(&right.0));
+        Ok(records.into_iter().map(|(_, name, entry)| (name, entry)).collect())
     }
 
     fn remove(&self, name: &Name, entry: &Entry) -> Result<(), Error> {
@@ -76,6 +90,7 @@ impl Index {
         for part in ["plans", "kernels", "libraries", "journal", "tmp", "index"] {
             remove_folder(&self.folder.join(part))?;
         }
+        remove_file(&self.folder.join("tunings"))?;
         Ok(Removed { records: totals.plans + totals.libraries, bytes: totals.bytes })
     }
 }

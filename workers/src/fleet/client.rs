@@ -5,18 +5,18 @@ use std::time::{Duration, Instant};
 
 use stoker_ir::Digest;
 use stoker_ir::loops::Target;
-use stoker_storage::{Cache, Server, ServerError, encode, hex};
-use tracing::Span;
+use stoker_storage::{Cache, Server, ServerError, hex};
 
-use super::{FIELD, Job, LARGEST_JOB, LONGEST_STREAM, Lane, failure_key, has_worker};
+use super::jobs::LARGEST_JOB;
+use super::{Lane, Work, failure_key, has_worker};
 use crate::builder::split;
 use crate::found::{Found, Origin};
 
 /// How many workers a small request is spread over.
 const SPREAD: usize = 4;
 /// A claim says that some trainer has queued a kernel. It lapses soon after that trainer does.
-const CLAIM_SECONDS: u64 = 10;
-const REVIEW_EVERY: Duration = Duration::from_secs(1);
+pub const CLAIM_SECONDS: u64 = 10;
+pub const REVIEW_EVERY: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Request<'a> {
@@ -50,8 +50,7 @@ impl Request<'_> {
                 }
                 next_review = Instant::now() + REVIEW_EVERY;
             }
-            let pause = (progressed.elapsed() / 8).clamp(Duration::from_millis(10), LONGEST_PAUSE);
-            stoker_process::forks::resting(|| std::thread::sleep(pause));
+            pause_since(progressed);
             if self.collect(server, found, Origin::Remote)? {
                 progressed = Instant::now();
             }
@@ -63,7 +62,7 @@ impl Request<'_> {
     fn collect(&self, server: &Server, found: &mut Found, origin: Origin) -> Result<bool, ServerError> {
         let missing = missing_keys(found);
         for library in server.libraries(&missing)? {
-            self.cache.store_library(&library, None);
+            self.cache.store_library(&library, None, Duration::ZERO);
             found.add(library, origin);
         }
         Ok(found.missing().len() < missing.len())
@@ -88,7 +87,7 @@ impl Request<'_> {
         found: &Found,
         claimed: &mut HashSet<Digest>,
     ) -> Result<Option<String>, ServerError> {
-        let lane = Lane::new(server, self.target);
+        let lane = Lane::new(server, Work::Building(self.target));
         // A job stays on the stream until its result is stored. So with none there, a full server has evicted our jobs
         // or their results, and our claims must lapse for them to be queued again.
         if !claimed.is_empty() && server.query::<(u64,)>(redis::pipe().cmd("XLEN").arg(&lane.jobs))? == (0,) {
@@ -109,17 +108,18 @@ impl Request<'_> {
         claimed.extend(won.iter().map(|(key, _)| *key));
 
         for batch in split(won, SPREAD) {
-            let kernels = batch.into_iter().map(|(_, kernel)| kernel).collect();
-            let job = encode(&Job { kernels, traceparent: stoker_telemetry::traceparent(&Span::current()) });
-            if job.len() > LARGEST_JOB {
-                return Ok(Some(format!("a job may not exceed {} MiB", LARGEST_JOB >> 20)));
+            if !lane.add(server, batch.into_iter().map(|(_, kernel)| kernel).collect::<Vec<_>>())? {
+                return Ok(Some(format!("a job may not exceed {} MiB, or be deeply nested", LARGEST_JOB >> 20)));
             }
-            let mut adding = redis::pipe();
-            adding.cmd("XADD").arg(&lane.jobs).arg("MAXLEN").arg("~").arg(LONGEST_STREAM).arg("*");
-            server.query::<()>(adding.arg(FIELD).arg(server.sign(&lane.jobs, &job)))?;
         }
         Ok(None)
     }
+}
+
+/// The longer nothing has come, the less often it is looked for.
+pub fn pause_since(progressed: Instant) {
+    let pause = (progressed.elapsed() / 8).clamp(Duration::from_millis(10), LONGEST_PAUSE);
+    stoker_process::forks::resting(|| std::thread::sleep(pause));
 }
 
 fn missing_keys(found: &Found) -> Vec<Digest> {

@@ -1,6 +1,5 @@
-//! The worker's side: take a job, build it, publish the result, acknowledge it.
+//! The worker's side: take a job, have it done, acknowledge it.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
@@ -10,23 +9,21 @@ use redis::streams::{
     StreamAutoClaimReply, StreamId, StreamInfoConsumersReply, StreamPendingCountReply, StreamReadReply,
 };
 use stoker_config::Settings;
-use stoker_ir::loops::{Kernel, Target};
-use stoker_storage::{Library, Server, ServerError, Warnings, decode};
+use stoker_ir::loops::Target;
+use stoker_storage::{Server, ServerError, Warnings};
 use tracing::Dispatch;
 
-use super::{FIELD, GROUP, Job, LARGEST_JOB, Lane, failure_key};
-use crate::builder::{Batch, build_library, build_span};
+use super::tasks::{Outcome, Task};
+use super::{FIELD, GROUP, Lane, Work, failure_key};
 use crate::compiler::sweep_scratch;
-use crate::{BuildError, Compiler, kernel_key};
+use crate::{BuildError, Compiler};
 
 const TARGETS: [Target; 4] = [Target::Sse2, Target::Avx2, Target::Avx512, Target::Neon];
 /// How often a worker shows that it is alive, and that it is still building its job.
-const HEARTBEAT: Duration = Duration::from_millis(500);
+pub const HEARTBEAT: Duration = Duration::from_millis(500);
 const ALIVE_SECONDS: u64 = 5;
 /// A job with no heartbeat for this long goes to another worker.
 const ABANDONED_MS: u64 = 4000;
-/// A job that outlives this many workers is taken to be what kills them.
-const MOST_DELIVERIES: usize = 5;
 /// A consumer with no job that has been silent for this long belonged to a worker that was killed.
 const FORGOTTEN_MS: usize = 3600 * 1000;
 const FAILURE_SECONDS: u64 = 60;
@@ -47,6 +44,7 @@ pub enum WorkerError {
 /// What an operator may want in a log.
 #[derive(Debug)]
 pub enum Event {
+    Lowered { graphs: usize },
     Built { kernels: usize, target: Target },
     SetAside { reason: String },
     Disconnected(ServerError),
@@ -72,14 +70,15 @@ impl Worker {
         let (mut lanes, mut refusal) = (Vec::new(), None);
         for target in TARGETS {
             match compiler.probe(target, &mut || true) {
-                Ok(()) => lanes.push(Lane::new(&server, target)),
+                Ok(()) => lanes.push(Lane::new(&server, Work::Building(target))),
                 Err(error) => refusal = refusal.or(Some(error)),
             }
         }
         if let Some(error) = refusal.filter(|_| lanes.is_empty()) {
             return Err(error.into());
         }
-        lanes.extend(crate::nvrtc::targets().into_iter().map(|target| Lane::new(&server, target)));
+        lanes.extend(crate::nvrtc::targets().into_iter().map(|target| Lane::new(&server, Work::Building(target))));
+        lanes.push(Lane::new(&server, Work::Lowering));
         sweep_scratch(&std::env::temp_dir());
         let name = format!("{}-{:x}", std::process::id(), UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos());
         let worker = Self { server, compiler, lanes, threads: settings.build_jobs, name, backlog: Arc::default() };
@@ -106,7 +105,10 @@ impl Worker {
     }
 
     pub fn targets(&self) -> Vec<Target> {
-        self.lanes.iter().map(|lane| lane.target).collect()
+        self.lanes
+            .iter()
+            .filter_map(|lane| if let Work::Building(target) = lane.work { Some(target) } else { None })
+            .collect()
     }
 
     /// The jobs waiting or being built in this worker's streams, as of its last heartbeat.
@@ -243,70 +245,33 @@ impl Worker {
     fn handle(&self, delivery: &Delivery, renew: &dyn Fn(), report: &dyn Fn(Event)) -> Result<(), ServerError> {
         let Delivery { lane, entry, .. } = delivery;
         let signed: Vec<u8> = entry.get(FIELD).unwrap_or_default();
-        let verified = self.server.verify(&lane.jobs, &signed).filter(|bytes| bytes.len() <= LARGEST_JOB);
+        let task = Task { server: &self.server, deliveries: delivery.count, age: delivery.age(), renew };
+        let outcome = match (self.server.verify(&lane.jobs, &signed), lane.work) {
+            (None, _) => Outcome::Nothing,
+            (Some(job), Work::Lowering) => task.lower(job)?,
+            (Some(job), Work::Building(target)) => task.build(job, &self.compiler, target)?,
+        };
         let mut ending = redis::pipe();
-        if let Some(job) = verified.and_then(|bytes| decode::<Job>(bytes).ok()) {
-            let batch = self.unbuilt(job.kernels, lane.target)?;
-            match self.build(&batch, job.traceparent, delivery, renew) {
-                Ok(None) => {}
-                Ok(Some(library)) => {
-                    self.server.store_library(&library)?;
-                    report(Event::Built { kernels: batch.len(), target: lane.target });
+        match outcome {
+            Outcome::Nothing => {}
+            Outcome::Done(event) => report(event),
+            Outcome::Failed { ids, reason } => {
+                for id in &ids {
+                    self.server.set_signed(
+                        &mut ending,
+                        &failure_key(&self.server, id),
+                        reason.as_bytes(),
+                        FAILURE_SECONDS,
+                    );
                 }
-                Err(reason) => {
-                    for (kernel, _) in &batch {
-                        let key = failure_key(&self.server, kernel);
-                        self.server.set_signed(&mut ending, &key, reason.as_bytes(), FAILURE_SECONDS);
-                    }
-                    ending.cmd("XADD").arg(&lane.set_aside).arg("MAXLEN").arg(SET_ASIDE_KEPT).arg("*");
-                    ending.arg("reason").arg(&reason).arg(FIELD).arg(&signed);
-                    ending.cmd("EXPIRE").arg(&lane.set_aside).arg(STREAM_SECONDS);
-                    report(Event::SetAside { reason });
-                }
+                ending.cmd("XADD").arg(&lane.set_aside).arg("MAXLEN").arg(SET_ASIDE_KEPT).arg("*");
+                ending.arg("reason").arg(&reason).arg(FIELD).arg(&signed);
+                ending.cmd("EXPIRE").arg(&lane.set_aside).arg(STREAM_SECONDS);
+                report(Event::SetAside { reason });
             }
         }
         ending.cmd("XACK").arg(&lane.jobs).arg(GROUP).arg(&entry.id).cmd("XDEL").arg(&lane.jobs).arg(&entry.id);
         self.server.query(&ending)
-    }
-
-    /// A job can be queued twice, or lose its worker between the result and the acknowledgement.
-    fn unbuilt(&self, kernels: Vec<Kernel>, target: Target) -> Result<Batch, ServerError> {
-        let mut batch: Batch = kernels.into_iter().map(|kernel| (kernel_key(&kernel, target), kernel)).collect();
-        let libraries = self.server.libraries(&batch.iter().map(|(key, _)| *key).collect::<Vec<_>>())?;
-        batch.retain(|(key, _)| !libraries.iter().any(|library| library.kernels.contains(key)));
-        Ok(batch)
-    }
-
-    fn build(
-        &self,
-        batch: &Batch,
-        traceparent: Option<String>,
-        delivery: &Delivery,
-        renew: &dyn Fn(),
-    ) -> Result<Option<Library>, String> {
-        if batch.is_empty() {
-            return Ok(None);
-        }
-        if delivery.count > MOST_DELIVERIES {
-            return Err(format!("{MOST_DELIVERIES} workers died while building it"));
-        }
-        batch.iter().try_for_each(|(_, kernel)| kernel.verify()).map_err(|invalid| invalid.to_string())?;
-        let lane = delivery.lane;
-        let span = build_span(batch.len(), lane.target, delivery.age());
-        if let Some(parent) = traceparent {
-            stoker_telemetry::adopt_parent(&span, &parent);
-        }
-        let mut renewed = Instant::now();
-        let mut keep_going = || {
-            if renewed.elapsed() > HEARTBEAT {
-                renew();
-                renewed = Instant::now();
-            }
-            true
-        };
-        let build = || build_library(&self.compiler, batch, lane.target, &span, &mut keep_going);
-        let built = catch_unwind(AssertUnwindSafe(build)).map_err(|_| "stoker failed while rendering it")?;
-        built.map(Some).map_err(|error| error.to_string())
     }
 
     /// Removing a consumer drops its unacknowledged jobs, so one that has any stays for them to be reclaimed.

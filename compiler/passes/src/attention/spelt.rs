@@ -2,6 +2,16 @@
 //!
 //! Every reader of every value between the products must belong to it or to its backward. The backward is checked
 //! too, since hooks and custom functions can make it something else than the derivative.
+//!
+//! The search starts at each product and walks forward, through any views. A [`Place`] follows where each score lies.
+//!
+//! ```text
+//! s = bmm(q, k.mT)               first_product      dv = bmm(d.mT, g)                contractions
+//! t = masked_fill(s / 8, m, -inf) changes           dd = bmm(g, v.mT)                source_of
+//! w = softmax(t, -1)             softmax_of         dt = softmax_backward(dd * n, w) backward
+//! d = w * n                      dropout            ds = masked_fill(dt, m, 0) / 8   scale_under_same_masks
+//! o = bmm(d, v)                  contractions       dq, dk = bmm(ds, k), bmm(ds.mT, q)
+//! ```
 
 use stoker_ir::Operator;
 use stoker_ir::attention::Softmax;

@@ -19,7 +19,7 @@ pub fn flash_operators(graph: &mut Graph, facts: &Facts, options: &Options) {
         (is_forward(node) || is_backward(node)) && {
             // The queries, or their result's gradient.
             let (first, ty) = (node.operands()[0], graph.ty(node.operands()[0]));
-            let leaves = options.processor.leaves_to_aten(ty.dtype, facts.hint(&ty.sizes[2]));
+            let leaves = options.backend.processor.leaves_to_aten(ty.dtype, facts.hint(&ty.sizes[2]));
             is_half(graph, first) && !leaves && node.operands().iter().all(|it| options.has_prebuilt(graph.ty(*it)))
         }
     };

@@ -40,7 +40,7 @@ fn chunks_for(head: &Head, survey: &Survey<'_>, facts: &Facts, options: &Options
     };
     let logits = survey.ty(survey.graph.nodes[head.product].result()?);
     let chunks = (facts.hint(&logits.sizes[0]) / LEAST_ROWS).min(MOST_CHUNKS);
-    let is_left = options.has_prebuilt(logits) && options.processor.leaves_to_aten(logits.dtype, LEAST_ROWS);
+    let is_left = options.has_prebuilt(logits) && options.backend.processor.leaves_to_aten(logits.dtype, LEAST_ROWS);
     if bytes(head.product, None)? < LEAST_BYTES || chunks < 2 || is_left {
         return None;
     }

@@ -44,7 +44,8 @@ impl<'a, 'b> Layer<'a, 'b> {
         let dtype = args.result.dtype;
         let suits = |ty: &TensorType| ty.dtype == dtype && args.options.has_prebuilt(ty);
         let all_suit = args.node.operands().iter().all(|value| suits(args.graph.ty(*value)));
-        let is_ours = dtype.computed_as() == DType::F32 && !args.options.processor.leaves_to_aten(dtype, i64::MAX);
+        let is_ours =
+            dtype.computed_as() == DType::F32 && !args.options.backend.processor.leaves_to_aten(dtype, i64::MAX);
         if !is_ours || !all_suit || !(3..=5).contains(&sizes.len()) {
             return None;
         }
@@ -101,7 +102,7 @@ impl<'a, 'b> Layer<'a, 'b> {
             });
             Self::five_dims(if is_at_start { window } else { tensor.copied(&strides) })
         };
-        (fits && self.args.options.processor.multiplies_bf16_pairs).then(|| [input, weights].map(aligned))
+        (fits && self.args.options.backend.processor.multiplies_bf16_pairs).then(|| [input, weights].map(aligned))
     }
 
     fn step(

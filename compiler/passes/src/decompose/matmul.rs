@@ -25,7 +25,7 @@ fn factors(args: &Args<'_, '_>) -> Option<([Parameter; 2], Option<Parameter>)> {
 
 pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     let ([left, right], addend) = factors(args)?;
-    let (TensorType { dtype, sizes, .. }, processor) = (args.result, args.options.processor);
+    let (TensorType { dtype, sizes, .. }, processor) = (args.result, args.options.backend.processor);
     let given = match args.operator {
         IntMm => processor.multiplies_bytes.then_some(DType::I8)?,
         MmDtype | AddmmDtype => args.ty(left)?.dtype,

@@ -117,8 +117,7 @@ fn batch_norm<'b>(args: &Args<'_, 'b>, training: bool) -> Option<Results<'b>> {
         let new = if training { observed * momentum + old * (1.0 - momentum) } else { old };
         results.push(as_result(args, results.len(), new));
     }
-    // Outside training the CPU returns no statistics, and a GPU the running ones.
-    let (first, is_kept) = (results.len(), training || args.builder.facts.on_gpu());
+    let (first, is_kept) = (results.len(), training || args.options.backend.eager.returns_running_statistics);
     let saved = |offset, tensor| as_result(args, first + offset, tensor).filter(|_| is_kept);
     results.extend([Some(y), saved(1, mean), saved(2, scale)]);
     Some(results)

@@ -91,8 +91,7 @@ fn arithmetic<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
 fn integer_division<'b>(args: &Args<'_, 'b>) -> Option<(Tensor<'b>, Tensor<'b>)> {
     let (a, b) = pair(args, args.common(&[SELF, OTHER]).filter(|dtype| !dtype.is_float())?)?;
     if args.number(OTHER).is_none_or(|divisor| divisor == 0.0) {
-        // On a GPU eager does not fail, and its result is the hardware's.
-        if args.builder.facts.on_gpu() {
+        if !args.options.backend.eager.checks_divisors {
             return None;
         }
         args.check(b.differs(0.0));

@@ -4,7 +4,7 @@ use stoker_ir::Operator::*;
 use stoker_ir::loops::Reduce;
 use stoker_ir::operators::Parameter;
 use stoker_ir::operators::parameters::*;
-use stoker_ir::{DType, Device, Size};
+use stoker_ir::{DType, Size};
 
 use super::Results;
 use super::args::Args;
@@ -93,9 +93,10 @@ fn variance<'b>(args: &Args<'_, 'b>) -> Option<(Tensor<'b>, Vec<usize>)> {
     // Eager warns where none is left.
     args.builder.require_positive(&freedom);
     let mut centred = x - x.mean(&dims);
-    // A deviation can fit in float32 where its square does not. On the CPU eager squares it in float64.
+    // A deviation can fit in float32 where its square does not.
     let ty = args.ty(SELF)?;
-    if matches!(args.operator, Std | StdMean) && ty.dtype == DType::F32 && ty.device == Device::Cpu {
+    if matches!(args.operator, Std | StdMean) && ty.dtype == DType::F32 && args.options.backend.eager.squares_in_double
+    {
         centred = centred.cast(DType::F64);
     }
     Some(((centred * centred).sum(&dims) / &freedom, dims))

@@ -22,7 +22,7 @@ pub fn arrange(members: &[&Stage], rows: &Size, prims: &Prims, facts: &Facts) ->
     let mut passes: Vec<Pass> = Vec::new();
     for member in members {
         let mut stage = within_row(member, rows, facts);
-        if facts.on_gpu() {
+        if facts.backend.lanes_are_threads {
             widen_vector_loop(&mut stage, facts);
         }
         let kept = stage.kept.iter().map(|number| stage.extents[*number].clone());

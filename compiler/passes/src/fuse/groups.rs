@@ -2,6 +2,16 @@
 //!
 //! A group stays *open*, with no place in the order, until a step outside it needs its results. Open groups
 //! depend only on placed steps, so any two can merge without making a cycle.
+//!
+//! Take `h = x @ w; y = softmax(h + b); z = y @ v`, whose stages are a maximum, a sum and a division:
+//!
+//! | Added | What happens | Placed | Open |
+//! |-|-|-|-|
+//! | `x @ w` | A step is placed at once | product | |
+//! | maximum | It follows the product | product | {maximum} |
+//! | sum | It absorbs its open producer, as both work on the same rows | product | {maximum, sum} |
+//! | division | The same | product | {maximum, sum, division} |
+//! | `y @ v` | It needs the group's result, which places the group | product, kernel, product | |
 
 use rustc_hash::FxHashMap;
 use stoker_ir::Size;
@@ -159,49 +169,28 @@ impl<'a> Grouper<'a> {
 
     /// `is_stored` says that its result goes to memory whatever kernel it is in.
     pub fn add_stage(&mut self, number: usize, is_stored: bool) {
-        let (prims, facts, stage) = (self.rows.prims, self.rows.facts, &self.rows.stages[number]);
+        let (prims, stage) = (self.rows.prims, &self.rows.stages[number]);
         let mut group = self.alone(number);
-        let mut producers: Vec<usize> = stage.loads().flat_map(|(root, ..)| self.producers(root)).collect();
-        let last_piece = self.stages_of.get(&stage.node).and_then(|pieces| pieces.last()).copied();
-        if prims[stage.node].kind.is_layered() {
-            producers.extend(last_piece.map(|piece| self.group_of[piece]));
-        }
-        if let Kind::Write { input, .. } = prims[stage.node].kind {
-            producers
-                .extend(self.writes_reading.get(&input).into_iter().flatten().map(|reader| self.group_of[*reader]));
-            stage.loads().for_each(|(root, ..)| self.writes_reading.entry(root).or_default().push(number));
-        }
-        producers.sort_unstable();
-        producers.dedup();
-        producers.sort_by_key(|producer| std::cmp::Reverse(self.groups[*producer].work));
-        for producer in producers {
+        for producer in self.must_follow(number) {
             if !self.absorb(&mut group, producer) {
                 group.follows = group.follows.max(self.place(producer));
             }
         }
 
-        let iterations = facts.hint(&stage.iterations());
-        // Stages that each read a small part of a tensor probably do not read the same part.
-        let is_large = |root: &Id| {
-            (iterations / 4..=iterations.saturating_mul(4)).contains(&facts.hint_product(&prims[*root].sizes))
-        };
-        let large_reads: Vec<Id> = stage.loads().map(|(root, ..)| root).filter(is_large).collect();
-        let is_tiny = group.work <= TINY_WORK;
-        let siblings = large_reads.iter().filter_map(|root| self.last_reader.get(root).copied());
-        let siblings: Vec<usize> =
-            last_piece.into_iter().chain(siblings).chain(self.last_tiny.filter(|_| is_tiny)).collect();
+        let (large_reads, is_tiny) = (self.large_reads(stage), group.work <= TINY_WORK);
+        let fellow_readers = large_reads.iter().filter_map(|root| self.last_reader.get(root).copied());
+        let siblings: Vec<usize> = self
+            .last_piece(stage)
+            .into_iter()
+            .chain(fellow_readers)
+            .chain(self.last_tiny.filter(|_| is_tiny))
+            .collect();
         // An early place would keep what reads this result out of its kernel, unless that reads memory anyway.
         let may_go_early = (is_stored || stage.sink != Sink::Store || is_tiny)
             && group.members.len() == 1
             && !matches!(prims[stage.node].kind, Kind::Assemble { .. });
-        let earlier =
-            [self.placed[group.follows]].into_iter().chain(siblings.iter().map(|stage| self.group_of[*stage]));
-        let earlier: Vec<usize> = earlier.filter(|_| may_go_early).collect();
-        let home = earlier.into_iter().find(|other| self.join_placed(&group, *other)).unwrap_or_else(|| {
-            siblings.iter().for_each(|sibling| _ = self.absorb(&mut group, self.group_of[*sibling]));
-            self.groups.push(group);
-            self.groups.len() - 1
-        });
+        let early_home = may_go_early.then(|| self.join_earlier(&group, &siblings)).flatten();
+        let home = early_home.unwrap_or_else(|| self.open_with(group, &siblings));
 
         self.groups[home].members.iter().for_each(|member| self.group_of[*member] = home);
         self.stages_of.entry(stage.node).or_default().push(number);
@@ -209,6 +198,51 @@ impl<'a> Grouper<'a> {
         if self.groups[home].work <= TINY_WORK {
             self.last_tiny = Some(number);
         }
+    }
+
+    /// The stage before this one that writes the same tensor.
+    fn last_piece(&self, stage: &Stage) -> Option<usize> {
+        self.stages_of.get(&stage.node)?.last().copied()
+    }
+
+    /// The groups that make what a stage reads, or read what it overwrites. The heaviest come first.
+    fn must_follow(&mut self, number: usize) -> Vec<usize> {
+        let (prims, stage) = (self.rows.prims, &self.rows.stages[number]);
+        let mut groups: Vec<usize> = stage.loads().flat_map(|(root, ..)| self.producers(root)).collect();
+        if prims[stage.node].kind.is_layered() {
+            groups.extend(self.last_piece(stage).map(|piece| self.group_of[piece]));
+        }
+        if let Kind::Write { input, .. } = prims[stage.node].kind {
+            groups.extend(self.writes_reading.get(&input).into_iter().flatten().map(|reader| self.group_of[*reader]));
+            stage.loads().for_each(|(root, ..)| self.writes_reading.entry(root).or_default().push(number));
+        }
+        groups.sort_unstable();
+        groups.dedup();
+        groups.sort_by_key(|group| std::cmp::Reverse(self.groups[*group].work));
+        groups
+    }
+
+    /// The tensors that a stage reads about whole. Stages that each read a small part seldom read the same part.
+    fn large_reads(&self, stage: &Stage) -> Vec<Id> {
+        let (prims, facts) = (self.rows.prims, self.rows.facts);
+        let iterations = facts.hint(&stage.iterations());
+        let about_as_many = iterations / 4..=iterations.saturating_mul(4);
+        let roots = stage.loads().map(|(root, ..)| root);
+        roots.filter(|root| about_as_many.contains(&facts.hint_product(&prims[*root].sizes))).collect()
+    }
+
+    /// Moves a group into the placed kernel that it follows, or into a sibling's, and gives the one that took it.
+    fn join_earlier(&mut self, group: &Group, siblings: &[usize]) -> Option<usize> {
+        let of_siblings = siblings.iter().map(|stage| self.group_of[*stage]);
+        let candidates: Vec<usize> = [self.placed[group.follows]].into_iter().chain(of_siblings).collect();
+        candidates.into_iter().find(|other| self.join_placed(group, *other))
+    }
+
+    /// Leaves a group open, with those of its siblings' groups that are open and fit.
+    fn open_with(&mut self, mut group: Group, siblings: &[usize]) -> usize {
+        siblings.iter().for_each(|sibling| _ = self.absorb(&mut group, self.group_of[*sibling]));
+        self.groups.push(group);
+        self.groups.len() - 1
     }
 
     fn alone(&self, number: usize) -> Group {
@@ -267,7 +301,8 @@ impl<'a> Grouper<'a> {
         rows.extend(b.rows.iter().filter(|count| !a.rows.contains(count)).cloned());
         rows.retain(|count| self.rows.suit(&members, &shared, count));
 
-        let parallelism = |rows: &[Size]| rows.iter().map(|count| facts.hint(count).min(facts.breadth().rows)).max();
+        let parallelism =
+            |rows: &[Size]| rows.iter().map(|count| facts.hint(count).min(facts.backend.breadth.rows)).max();
         let work = a.work.saturating_add(b.work);
         let heavier = if a.work > b.work { a } else { b };
         let needed = |group: &Group| parallelism(&group.rows).filter(|_| group.work > SERIAL_WORK);

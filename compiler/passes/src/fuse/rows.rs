@@ -129,7 +129,7 @@ impl<'a> Rows<'a> {
         counts.sort_by_key(|rows| facts.hint(rows));
         let whole = |rows: &Size| Grid { rows: rows.clone(), tiles: None };
         let wide = counts.iter().rfind(|rows| width(rows) >= WIDE).unwrap_or(&counts[0]);
-        let enough = facts.hint(wide) >= facts.breadth().rows;
+        let enough = facts.hint(wide) >= facts.backend.breadth.rows;
         if let Some(length) = self.common_loop(members, wide, &counts[counts.len() - 1]) {
             let limit = if enough || work <= SERIAL_WORK { LONG } else { TILE };
             if length.as_const().map_or(!enough || facts.hint(&length) > LONG, |length| length > limit) {
@@ -141,12 +141,13 @@ impl<'a> Rows<'a> {
         }
         // Rows are either few or narrow, so try taking several narrow ones as one.
         let shared = self.shared_nodes(members);
-        let many = || counts.iter().filter(|rows| facts.hint(rows) >= facts.breadth().rows);
+        let many = || counts.iter().filter(|rows| facts.hint(rows) >= facts.backend.breadth.rows);
         let together = |rows: &Size| {
             (1..=8).rev().filter_map(|bits| exact_quotient(rows, &Size::Const(1 << bits))).collect::<Vec<_>>()
         };
-        let mut coarser =
-            many().flat_map(together).filter(|rows| facts.hint(rows) >= facts.breadth().rows && width(rows) >= WIDE);
+        let mut coarser = many()
+            .flat_map(together)
+            .filter(|rows| facts.hint(rows) >= facts.backend.breadth.rows && width(rows) >= WIDE);
         match coarser.find(|rows| self.suit(members, &shared, rows)) {
             Some(rows) => whole(&rows),
             None => whole(counts.iter().rfind(|rows| width(rows) > 1).unwrap_or(wide)),

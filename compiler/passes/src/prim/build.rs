@@ -104,7 +104,7 @@ impl<'b> Builder<'b> {
 
     /// A node on the kernels' device that has no memory yet.
     pub fn computed(&'b self, kind: Kind, dtype: DType, sizes: Vec<Size>, pace: Vec<i64>) -> Tensor<'b> {
-        self.shared(Node { kind, dtype, device: self.facts.device(), sizes, strides: None, pace, origin: None })
+        self.shared(Node { kind, dtype, device: self.facts.backend.device, sizes, strides: None, pace, origin: None })
     }
 
     /// A node that is not a tensor.

@@ -66,15 +66,17 @@ impl<'b> Tensor<'b> {
         let trailing = order.iter().rev().take_while(|dim| dims.contains(dim)).count();
         let leading = order.iter().take_while(|dim| dims.contains(dim)).count();
         // One GPU thread would walk down a whole column, however few the columns are.
-        let long_columns = self.builder.facts.on_gpu() && trailing == 0 && hint(dims) > LONG_COLUMN;
+        let long_columns = self.builder.facts.backend.lanes_are_threads && trailing == 0 && hint(dims) > LONG_COLUMN;
         if hint(&order) <= SMALL && !long_columns {
             return (self.fold(op, &kept, dims), dims.len());
         }
         if trailing == 0 {
-            let in_blocks = leading == dims.len() && hint(dims) >= 64 && (long_columns || !self.builder.facts.on_gpu());
+            let in_blocks = leading == dims.len()
+                && hint(dims) >= 64
+                && (long_columns || !self.builder.facts.backend.lanes_are_threads);
             return (if in_blocks { self.in_blocks(op, &kept, dims) } else { self.fold(op, &kept, dims) }, dims.len());
         }
-        let enough_results = self.builder.facts.breadth().rows;
+        let enough_results = self.builder.facts.backend.breadth.rows;
         // Rows come first: they fuse with the work around them, and what they leave is small.
         let outer = |count: usize| &order[..order.len() - count];
         let inner = |count: usize| &order[order.len() - count..];
@@ -138,7 +140,7 @@ impl<'b> Tensor<'b> {
     /// Columns: reduces blocks of rows as they come, then the blocks' results.
     fn in_blocks(self, op: Reduce, kept: &[usize], dims: &[usize]) -> Tensor<'b> {
         let rows = self.count(dims);
-        let block = (self.builder.facts.hint(&rows) / self.builder.facts.breadth().blocks).clamp(8, 128);
+        let block = (self.builder.facts.hint(&rows) / self.builder.facts.backend.breadth.blocks).clamp(8, 128);
         let source = self.arranged(&[dims, kept].concat());
         let sizes = [&[rows.ceil_div(&block.into())], &source.sizes()[dims.len()..]].concat();
         let pace = self.builder.dense_pace(&sizes, &vec![0; sizes.len()]);

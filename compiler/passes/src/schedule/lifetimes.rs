@@ -1,7 +1,7 @@
 //! Shares arena slots between temporaries, and releases other buffers after their last use.
 
+use stoker_ir::Size;
 use stoker_ir::program::{BufferId, Place, Program, Slot, Step};
-use stoker_ir::{Device, Size};
 
 use crate::facts::Facts;
 
@@ -51,7 +51,7 @@ fn lease(arena: &mut Vec<Slot>, free: &mut Vec<usize>, bytes: Size, facts: &Fact
     };
     let best = (0..free.len()).rev().take(RECENT_SLOTS).filter_map(misfit).min_by_key(|(misfit, _)| *misfit);
     let Some((_, position)) = best else {
-        arena.push(Slot { device: Device::Cpu, bytes });
+        arena.push(Slot { device: facts.backend.device, bytes });
         return arena.len() - 1;
     };
     let slot = free.remove(position);

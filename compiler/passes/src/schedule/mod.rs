@@ -6,13 +6,13 @@ mod reuse;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::Operator;
+use stoker_ir::Size;
 use stoker_ir::graph::{Arg, Aten, Effect, Graph, Op};
 use stoker_ir::loops::{Kernel, Stmt, visit_stmts};
 use stoker_ir::operators::Trait;
 use stoker_ir::program::{
     Buffer, BufferId, Convolution, Convolved, Launch, MatMul, Place, Program, Raises, Step, Window,
 };
-use stoker_ir::{Device, Size};
 
 use crate::Options;
 use crate::emit::Fused;
@@ -114,7 +114,8 @@ impl Scheduler<'_> {
         };
         let temporary = matches!(place, Place::Fresh { .. })
             && self.options.kernels
-            && node.device == Device::Cpu
+            && self.options.backend.has_arena
+            && node.device == self.options.backend.device
             && !self.escaping.contains_key(&owner)
             && !self.facts.is_late(&bytes)
             && bytes != Size::ZERO;
@@ -201,7 +202,6 @@ impl Scheduler<'_> {
             Op::Attention(_) | Op::View(_) | Op::Constant(_) | Op::Assert(_) => None,
         };
         let names: Vec<&str> = fused.origins.iter().filter_map(operator).filter(|name| seen.insert(*name)).collect();
-        debug_assert_eq!(fused.kernel.verify(), Ok(()), "{}", fused.kernel);
         let mut has_checks = false;
         visit_stmts(&fused.kernel.body, &mut |stmt| has_checks |= matches!(stmt, Stmt::Check(_)));
         let mut operators = fused.origins.iter().filter_map(|origin| graph.nodes[*origin].operator());

@@ -7,6 +7,7 @@ use super::Frame;
 use crate::Obj;
 use crate::known::has_type;
 use crate::tracer::{Args, Tracer};
+use crate::treatment::Treatment;
 
 /// The parts that `MakeFunction` pops, by their bit, from the top of the stack down.
 const FUNCTION_PARTS: [u32; 5] = [8, 16, 4, 2, 1];
@@ -36,15 +37,15 @@ impl<'py> Tracer<'_, 'py> {
             return Ok(unmade);
         }
         // torch's own code asks for breaks only to work around its own compiler.
-        if frame.code.library && self.treatment(&callee) == Some("break") {
+        if frame.code.library && self.treatment(&callee) == Some(&Treatment::Break) {
             return Ok(self.none());
         }
         if frame.model {
             return self.call(&callee, args);
         }
-        self.callers.borrow_mut().push((frame.function.clone(), frame.current().line));
+        self.stack.callers.borrow_mut().push((frame.function.clone(), frame.current().line));
         let result = self.tail_call(&callee, args, frame.resumable);
-        self.callers.borrow_mut().pop();
+        self.stack.callers.borrow_mut().pop();
         result
     }
 

@@ -51,7 +51,7 @@ impl Code<'_> {
 
 impl<'py> Tracer<'_, 'py> {
     pub fn code(&self, object: &Obj<'py>) -> PyResult<Rc<Code<'py>>> {
-        if let Some(code) = self.codes.borrow().get(&address(object)) {
+        if let Some(code) = self.heap.codes.borrow().get(&address(object)) {
             return Ok(code.clone());
         }
         let decoded =
@@ -72,7 +72,7 @@ impl<'py> Tracer<'_, 'py> {
             library: file.starts_with("<frozen ") || self.known.library_folders.iter().any(inside),
             file,
         });
-        self.codes.borrow_mut().insert(address(object), code.clone());
+        self.heap.codes.borrow_mut().insert(address(object), code.clone());
         Ok(code)
     }
 }

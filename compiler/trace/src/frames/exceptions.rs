@@ -26,7 +26,7 @@ impl<'py> Tracer<'_, 'py> {
             self.note_raise(&error, &frame.function, frame.current(), frame.model)?;
         }
         let Some(handler) = frame.current().handler.filter(|_| !self.halted()) else { return Err(error) };
-        self.unwound.borrow_mut().clear();
+        self.stack.unwound.borrow_mut().clear();
         let exception = error.into_value(self.py).into_bound(self.py).into_any();
         // One that was noted came from a `raise`, or has been caught before.
         if self.note(&exception).is_none() {
@@ -43,7 +43,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Sets `__context__`, as CPython does when it raises inside a handler.
     fn chain_to_handled(&self, exception: &Obj<'py>) -> PyResult<()> {
-        let Some(handled) = self.handling.borrow().clone() else { return Ok(()) };
+        let Some(handled) = self.stack.handling.borrow().clone() else { return Ok(()) };
         let context = self.py.get_type::<PyBaseException>().getattr("__context__")?;
         let mut link = handled.clone();
         for _ in 0..DEPTH_LIMIT {
@@ -61,7 +61,7 @@ impl<'py> Tracer<'_, 'py> {
 
     pub(super) fn start_handling(&self, exception: &Obj<'py>) -> Obj<'py> {
         self.note_birth(exception);
-        self.handling.replace(Some(exception.clone())).unwrap_or_else(|| self.none())
+        self.stack.handling.replace(Some(exception.clone())).unwrap_or_else(|| self.none())
     }
 
     /// The exception that `raise value` raises.
@@ -79,7 +79,7 @@ impl<'py> Tracer<'_, 'py> {
     /// The error for a `raise` statement with these operands.
     pub(super) fn raise(&self, operands: &[Obj<'py>]) -> PyResult<PyErr> {
         let Some(value) = operands.first() else {
-            let handled = self.handling.borrow().clone();
+            let handled = self.stack.handling.borrow().clone();
             return Ok(
                 handled.map_or_else(|| PyRuntimeError::new_err("No active exception to reraise"), PyErr::from_value)
             );
@@ -119,7 +119,7 @@ impl<'py> Tracer<'_, 'py> {
         if_false: Label,
     ) -> PyResult<bool> {
         let condition = self.condition(value)?;
-        if self.is_symbolic_number(&condition) && !self.committed.get() {
+        if self.is_symbolic_number(&condition) && !self.effects.committed.get() {
             for (truth, other_side) in [(true, if_false), (false, if_true)] {
                 if only_raises(frame, other_side) {
                     return Ok(self.assume(&condition, truth)? == truth);
@@ -143,7 +143,7 @@ impl<'py> Tracer<'_, 'py> {
         if self.halted() || !self.is_subclass(&self.type_of(error.value(self.py))?, &self.py.get_type::<E>())? {
             return Err(error);
         }
-        self.unwound.borrow_mut().clear();
+        self.stack.unwound.borrow_mut().clear();
         Ok(None)
     }
 }

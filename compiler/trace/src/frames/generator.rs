@@ -36,7 +36,7 @@ impl<'py> Resumed<'py> {
 
 impl<'py> Tracer<'_, 'py> {
     pub(super) fn make_generator(&self, frame: Frame<'py>) -> PyResult<Obj<'py>> {
-        let mut callbacks = self.callbacks.borrow_mut();
+        let mut callbacks = self.heap.callbacks.borrow_mut();
         let generator = Bound::new(self.py, TracedGenerator(callbacks.generators.len()))?.into_any();
         callbacks
             .generators
@@ -51,7 +51,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Sends a value into a generator, or throws an exception into it.
     pub fn resume_generator(&self, index: usize, input: PyResult<Obj<'py>>) -> PyResult<Resumed<'py>> {
-        let set = |state| std::mem::replace(&mut self.callbacks.borrow_mut().generators[index].1, state);
+        let set = |state| std::mem::replace(&mut self.heap.callbacks.borrow_mut().generators[index].1, state);
         let (mut frame, started, own_handling) = match set(Generator::Running) {
             Generator::Suspended { frame, started, handling } => (frame, started, handling),
             Generator::Running => return Err(PyValueError::new_err("generator already executing")),
@@ -64,9 +64,9 @@ impl<'py> Tracer<'_, 'py> {
             set(Generator::Suspended { frame, started, handling: own_handling });
             return Err(PyTypeError::new_err("can't send non-None value to a just-started generator"));
         }
-        let callers = self.handling.borrow().clone();
+        let callers = self.stack.handling.borrow().clone();
         if own_handling.is_some() {
-            self.handling.replace(own_handling);
+            self.stack.handling.replace(own_handling);
         }
         let exit = match input {
             Ok(value) => {
@@ -77,7 +77,7 @@ impl<'py> Tracer<'_, 'py> {
             Err(error) => self.throw_into(&mut frame, error),
         };
         let is_own = |handled: &Obj<'py>| !callers.as_ref().is_some_and(|callers| callers.is(handled));
-        let handling = self.handling.replace(callers.clone()).filter(is_own);
+        let handling = self.stack.handling.replace(callers.clone()).filter(is_own);
         if let Ok(Exit::Yield(value)) = exit {
             set(Generator::Suspended { frame, started: true, handling });
             return Ok(Resumed::Yielded(value));
@@ -151,14 +151,14 @@ impl<'py> Tracer<'_, 'py> {
     /// A generator that was dropped inside a `try` or `with` block, and has something to do on closing. CPython
     /// would do that at the moment that its last reference went, which the interpreter cannot tell.
     pub fn abandoned_generator(&self) -> Option<Obj<'py>> {
-        self.callbacks.borrow().generators.iter().find_map(|(generator, state)| match state {
+        self.heap.callbacks.borrow().generators.iter().find_map(|(generator, state)| match state {
             Generator::Suspended { frame, started: true, .. } if !closes_quietly(frame) => Some(generator.clone()),
             _ => None,
         })
     }
 
     pub fn generator_name(&self, index: usize) -> Option<String> {
-        match &self.callbacks.borrow().generators[index].1 {
+        match &self.heap.callbacks.borrow().generators[index].1 {
             Generator::Suspended { frame, .. } => Some(format!("generator {} of {}", frame.code.name, frame.code.file)),
             Generator::Running | Generator::Finished => None,
         }

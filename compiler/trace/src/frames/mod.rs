@@ -17,7 +17,7 @@ use stoker_ir::guard::Check;
 use stoker_ir::plan::Location;
 
 use self::code::Code;
-use crate::tracer::{Args, Checkpoint, DEPTH_LIMIT, Halt, STACK_RESERVE, Tracer};
+use crate::tracer::{Args, DEPTH_LIMIT, Halt, Mark, STACK_RESERVE, Tracer};
 use crate::{Obj, breaks};
 
 pub struct Frame<'py> {
@@ -33,14 +33,14 @@ pub struct Frame<'py> {
     resumable: bool,
     /// One of stoker's own models of a builtin.
     model: bool,
-    checkpoint: Option<Checkpoint>,
+    mark: Option<Mark>,
     tensor_calls_before: u64,
 }
 
 /// A frame that an error has left.
 pub struct Unwound {
     pub location: Option<Location>,
-    pub checkpoint: Option<Checkpoint>,
+    pub mark: Option<Mark>,
     /// Library code that has recorded no tensor work, so breaking outside it loses nothing.
     pub idle_library: bool,
 }
@@ -96,8 +96,8 @@ impl<'py> Tracer<'_, 'py> {
             at: 0,
             resumable: resumable && !model && !code.is_generator(),
             model,
-            checkpoint: None,
-            tensor_calls_before: self.tensor_calls.get(),
+            mark: None,
+            tensor_calls_before: self.progress.tensor_calls.get(),
             code,
         })
     }
@@ -121,17 +121,19 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn run_to_end(&self, mut frame: Frame<'py>) -> PyResult<Obj<'py>> {
-        let outer = self.in_joined_backward.get();
-        self.in_joined_backward.set(outer.map(|is_users| if frame.model { is_users } else { !frame.code.library }));
+        let outer = self.torch.in_joined_backward.get();
+        self.torch
+            .in_joined_backward
+            .set(outer.map(|is_users| if frame.model { is_users } else { !frame.code.library }));
         let exit = self.run(&mut frame, None);
-        self.in_joined_backward.set(outer);
+        self.torch.in_joined_backward.set(outer);
         match exit {
             Ok(Exit::Return(value)) => Ok(value),
             Ok(Exit::Generator) => self.make_generator(frame),
             Ok(Exit::Yield(_)) => Err(self.fault("a plain function yielded")),
             Err(error) => {
-                if matches!(*self.halt.borrow(), Some(Halt::Arrived)) {
-                    self.suspended.borrow_mut().push(frame);
+                if matches!(*self.stack.halt.borrow(), Some(Halt::Arrived)) {
+                    self.stack.suspended.borrow_mut().push(frame);
                 }
                 Err(error)
             }
@@ -140,26 +142,26 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Runs a frame until it returns or yields. With `thrown`, its current instruction raises that instead.
     fn run(&self, frame: &mut Frame<'py>, thrown: Option<PyErr>) -> PyResult<Exit<'py>> {
-        if self.depth.get() >= DEPTH_LIMIT {
+        if self.stack.depth.get() >= DEPTH_LIMIT {
             return Err(self.over_limit(format!("calls are nested more than {DEPTH_LIMIT} deep")));
         }
         // A trace may run on the caller's own thread, whose stack can be small.
         if stacker::remaining_stack().is_some_and(|bytes| bytes < STACK_RESERVE) {
             return Err(self.over_limit("calls are nested too deep for this thread's stack".to_owned()));
         }
-        self.depth.set(self.depth.get() + 1);
+        self.stack.depth.set(self.stack.depth.get() + 1);
         let exit = self.run_with_handlers(frame, thrown);
-        self.depth.set(self.depth.get() - 1);
+        self.stack.depth.set(self.stack.depth.get() - 1);
         if exit.is_err() {
             let (code, line) = (&frame.code, frame.current().line);
-            self.unwound.borrow_mut().push(Unwound {
+            self.stack.unwound.borrow_mut().push(Unwound {
                 location: (!frame.model).then(|| Location {
                     file: code.file.clone(),
                     line,
                     function: code.name.clone(),
                 }),
-                checkpoint: frame.checkpoint,
-                idle_library: code.library && self.tensor_calls.get() == frame.tensor_calls_before,
+                mark: frame.mark,
+                idle_library: code.library && self.progress.tensor_calls.get() == frame.tensor_calls_before,
             });
         }
         exit
@@ -173,10 +175,10 @@ impl<'py> Tracer<'_, 'py> {
             self.tick()?;
             let located = frame.current();
             if frame.resumable && located.offset.is_some() {
-                let checkpoint = self.checkpoint.get() + 1;
-                self.checkpoint.set(checkpoint);
-                frame.checkpoint = Some(checkpoint);
-                if self.stop_at == Some(checkpoint) {
+                let mark = self.progress.mark.get() + 1;
+                self.progress.mark.set(mark);
+                frame.mark = Some(mark);
+                if self.progress.stop_at == Some(mark) {
                     return Err(self.stop(Halt::Arrived));
                 }
             }

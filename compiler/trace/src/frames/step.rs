@@ -114,7 +114,7 @@ impl<'py> Tracer<'_, 'py> {
                 };
                 if in_place && !is_local && matches!(op, BinaryOp::Add | BinaryOp::Subtract) {
                     let is_sum = is_number(&left) && is_number(&result);
-                    self.journal.borrow_mut().shared.latest_sum = is_sum.then(|| result.clone());
+                    self.effects.journal.borrow_mut().shared.latest_sum = is_sum.then(|| result.clone());
                 }
                 Some(result)
             }
@@ -250,7 +250,7 @@ impl<'py> Tracer<'_, 'py> {
                 Some(exception)
             }
             Instr::PopHandled => {
-                self.handling.replace(Some(frame.pop()).filter(|previous| !previous.is_none())).and(None)
+                self.stack.handling.replace(Some(frame.pop()).filter(|previous| !previous.is_none())).and(None)
             }
             Instr::ExceptionMatches => {
                 let classes = frame.pop();

@@ -5,7 +5,7 @@ use pyo3::types::PyType;
 use stoker_cpython::instr::Instr;
 
 use super::Frame;
-use crate::tracer::{Args, Checkpoint, Halt, Tracer};
+use crate::tracer::{Args, Halt, Mark, Tracer};
 use crate::{Obj, breaks};
 
 const DECORATORS: [&str; 3] = ["staticmethod", "classmethod", "property"];
@@ -13,7 +13,7 @@ const BASE_TYPE_FLAG: u64 = 1 << 10;
 
 /// Lies in the local variable of a class that was not made, with the place of its statement.
 #[pyclass(frozen, immutable_type, module = "stoker._native")]
-struct Unmade(Checkpoint);
+struct Unmade(Mark);
 
 impl<'py> Tracer<'_, 'py> {
     /// Stands in for a call of `__build_class__`, where that is safe.
@@ -31,7 +31,7 @@ impl<'py> Tracer<'_, 'py> {
         if !is_quiet || self.origin(body).is_some() || !self.only_defines(frame, body)? {
             return Ok(None);
         }
-        Ok(Some(Bound::new(self.py, Unmade(self.checkpoint.get()))?.into_any()))
+        Ok(Some(Bound::new(self.py, Unmade(self.progress.mark.get()))?.into_any()))
     }
 
     /// Moves the break back to the statement once its class is wanted.

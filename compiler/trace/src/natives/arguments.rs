@@ -78,7 +78,7 @@ impl<'py> Tracer<'_, 'py> {
             self.add_note(&result, Note::MadeBy(call.callee.clone(), call.args.clone()));
         } else if matches!(call.method, "__iter__" | "__reversed__") && call.owner.to_lowercase().contains("dict") {
             let (method, source) = (call.callee.clone(), call.args.positional[0].clone());
-            self.add_note(&result, Note::Walks { method, source, born: self.checkpoint.get() });
+            self.add_note(&result, Note::Walks { method, source, born: self.progress.mark.get() });
         } else if matches!(call.method, "__new__" | "__iter__" | "__reversed__")
             || matches!(call.owner, "re.Pattern" | "_functools")
         {
@@ -276,13 +276,13 @@ impl<'py> Tracer<'_, 'py> {
         if value.is_exact_instance_of::<PyInt>() {
             return self.note_int_key(&value).map(|()| value);
         }
-        self.journal.borrow_mut().int_keys.hashing += 1;
-        let key = self.rehearse_key(&value);
-        self.journal.borrow_mut().int_keys.hashing -= 1;
+        self.effects.journal.borrow_mut().int_keys.hashing += 1;
+        let key = self.vet_key(&value);
+        self.effects.journal.borrow_mut().int_keys.hashing -= 1;
         key
     }
 
-    fn rehearse_key(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+    fn vet_key(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
         let class = self.type_of(value)?;
         let Some(hash) = self.class_attr(&class, "__hash__")?.filter(|hash| !hash.is_none()) else {
             return Err(PyTypeError::new_err(format!("unhashable type: '{}'", self.class_name(value))));
@@ -305,21 +305,22 @@ impl<'py> Tracer<'_, 'py> {
             Some(_) if self.outside(value).is_none() => {}
             Some(_) => return Err(self.opaque(value)),
             None => {
-                self.rehearse(value, || self.call(&hash, Args::of(&[value])))?;
+                self.vet(value, || self.call(&hash, Args::of(&[value])))?;
                 // The real method meets any symbol that the object holds, and fails on it.
                 value.hash().map_err(|_| self.opaque(value))?;
             }
         }
         match self.class_attr(&class, "__eq__")?.filter(|method| has_type(method, &self.known.function)) {
-            Some(equality) => self.rehearse_equality(&equality, value)?,
+            Some(equality) => self.vet_equality(&equality, value)?,
             None => self.rely_on_identity(value),
         }
         Ok(value.clone())
     }
 
     /// Interprets a method of `key` that is then to run for real, and so may change nothing.
-    fn rehearse<T>(&self, key: &Obj<'py>, interpret: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        let activity = || (self.tensor_calls.get(), self.write_count(), self.journal.borrow().effects.len());
+    fn vet<T>(&self, key: &Obj<'py>, interpret: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        let activity =
+            || (self.progress.tensor_calls.get(), self.write_count(), self.effects.journal.borrow().effects.len());
         let before = activity();
         let answer = interpret()?;
         if before != activity() {
@@ -330,25 +331,25 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     /// Interprets the comparisons that a container could make between this key and those seen before.
-    fn rehearse_equality(&self, equality: &Obj<'py>, key: &Obj<'py>) -> PyResult<()> {
+    fn vet_equality(&self, equality: &Obj<'py>, key: &Obj<'py>) -> PyResult<()> {
         if raw_instance_dict(key).is_some_and(|attributes| self.was_changed(&attributes)) {
             return Err(
                 self.unsupported(breaks::SIDE_EFFECT, format!("a {} is hashed after a write", self.class_name(key)))
             );
         }
-        self.rehearse(key, || self.call(equality, Args::of(&[key, key])))?;
+        self.vet(key, || self.call(equality, Args::of(&[key, key])))?;
         let hash = key.hash()?;
-        let colliding = self.journal.borrow().keys.get(&hash).cloned().unwrap_or_default();
+        let colliding = self.effects.journal.borrow().keys.get(&hash).cloned().unwrap_or_default();
         if colliding.iter().any(|earlier| earlier.is(key)) {
             return Ok(());
         }
         for earlier in &colliding {
-            let is_equal = self.rehearse(key, || self.truth(&self.compare(CompareOp::Eq, earlier, key)?))?;
+            let is_equal = self.vet(key, || self.truth(&self.compare(CompareOp::Eq, earlier, key)?))?;
             if earlier.eq(key).ok() != Some(is_equal) {
                 return Err(self.opaque(key));
             }
         }
-        let mut journal = self.journal.borrow_mut();
+        let mut journal = self.effects.journal.borrow_mut();
         let keys = journal.keys.entry(hash).or_default();
         // A loop that makes the same key at every turn would otherwise take quadratic time.
         keys.truncate(COLLISION_LIMIT);

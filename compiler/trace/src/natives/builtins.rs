@@ -84,8 +84,8 @@ impl<'py> Tracer<'_, 'py> {
                 self.locate(call.callee)?.ok_or_else(|| self.opaque(call.callee))?,
                 Vec::new(),
             ))?,
-            ("sys", "exception", []) => self.handling.borrow().clone().unwrap_or_else(|| self.none()),
-            ("sys", "exc_info", []) => match self.handling.borrow().clone() {
+            ("sys", "exception", []) => self.stack.handling.borrow().clone().unwrap_or_else(|| self.none()),
+            ("sys", "exc_info", []) => match self.stack.handling.borrow().clone() {
                 Some(exception) => {
                     self.tuple(&[self.type_of(&exception)?, exception.clone(), self.traceback_of(&exception)?])?
                 }
@@ -105,7 +105,7 @@ impl<'py> Tracer<'_, 'py> {
         let by_keyword = args.keywords.iter_mut().find(|(name, _)| name == "stacklevel").map(|(_, level)| level);
         let given = by_keyword.or(args.positional.get_mut(2).filter(|_| by_position));
         let level = given.as_ref().map_or(Some(1), |level| level.extract::<usize>().ok())?.max(1);
-        let callers = self.callers.borrow();
+        let callers = self.stack.callers.borrow();
         let (function, line) = callers.iter().rev().nth(level - 1).or(callers.first())?;
         let beyond = level.saturating_sub(callers.len());
         if let Some(given) = given {

@@ -25,7 +25,7 @@ impl<'py> Tracer<'_, 'py> {
             return Ok(None);
         };
         self.rely_on_identity(variable);
-        let mut writes = self.context_writes.borrow_mut();
+        let mut writes = self.effects.context_writes.borrow_mut();
         let latest = writes.iter().rposition(|write| write.variable.is(variable));
         Ok(Some(match (call.method, rest, latest) {
             ("get", _, Some(latest)) => writes[latest].value.clone(),
@@ -55,6 +55,6 @@ impl<'py> Tracer<'_, 'py> {
 
     /// The token of the earliest `set` that is still in force.
     pub fn open_context_token(&self) -> Option<Obj<'py>> {
-        self.context_writes.borrow().first().map(|write| write.token.clone())
+        self.effects.context_writes.borrow().first().map(|write| write.token.clone())
     }
 }

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use super::NativeCall;
 use crate::outside::journal::Callee;
-use crate::tracer::{Args, Checkpoint, Halt, Note, Tracer};
+use crate::tracer::{Args, Halt, Mark, Note, Tracer};
 use crate::{Obj, breaks};
 
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub struct Locks<'py> {
 
 struct Taken<'py> {
     lock: Obj<'py>,
-    at: Checkpoint,
+    at: Mark,
     tensor_calls: u64,
 }
 
@@ -41,19 +41,23 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn take_lock(&self, lock: &Obj<'py>, is_reentrant: bool) -> Option<Obj<'py>> {
-        let open = &mut self.locks.borrow_mut().open;
+        let open = &mut self.effects.locks.borrow_mut().open;
         if !is_reentrant && open.iter().any(|taken| taken.lock.is(lock)) {
             return None;
         }
         self.rely_on_identity(lock);
-        open.push(Taken { lock: lock.clone(), at: self.checkpoint.get(), tensor_calls: self.tensor_calls.get() });
+        open.push(Taken {
+            lock: lock.clone(),
+            at: self.progress.mark.get(),
+            tensor_calls: self.progress.tensor_calls.get(),
+        });
         Some(self.boolean(true))
     }
 
     fn release_lock(&self, lock: &Obj<'py>) -> Option<Obj<'py>> {
-        let Locks { open, used } = &mut *self.locks.borrow_mut();
+        let Locks { open, used } = &mut *self.effects.locks.borrow_mut();
         let taken = open.remove(open.iter().rposition(|taken| taken.lock.is(lock))?);
-        let covers_tensors = taken.tensor_calls != self.tensor_calls.get();
+        let covers_tensors = taken.tensor_calls != self.progress.tensor_calls.get();
         match used.iter_mut().find(|(own, _)| own.is(lock)) {
             Some((_, covers)) => *covers |= covers_tensors,
             None => used.extend(self.outside(lock).map(|_| (taken.lock, covers_tensors))),
@@ -63,7 +67,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// A lock that is still held at the end is left to eager to take.
     pub fn hold_locks(&self) -> PyResult<()> {
-        let Locks { open, used } = self.locks.take();
+        let Locks { open, used } = self.effects.locks.take();
         if let Some(Taken { at, .. }) = open.first() {
             let detail = "a lock is held when the graph ends".to_owned();
             return Err(self.stop(Halt::Break { code: breaks::SIDE_EFFECT, detail, at: Some(*at) }));

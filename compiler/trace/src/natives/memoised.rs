@@ -32,8 +32,8 @@ impl<'py> Tracer<'_, 'py> {
             self.key(value)?;
         }
         self.replay_writes_so_far()?;
-        let activity = || (self.tensor_calls.get(), self.write_count());
-        let progress = || (self.journal.borrow().effects.len(), self.journal.borrow().reads_of_writes);
+        let activity = || (self.progress.tensor_calls.get(), self.write_count());
+        let progress = || (self.effects.journal.borrow().effects.len(), self.effects.journal.borrow().reads_of_writes);
         let (before, (effects, reads_of_writes)) = (activity(), progress());
         let result = self.call(&body, args.clone())?;
         let reports = progress().0 > effects;
@@ -42,7 +42,7 @@ impl<'py> Tracer<'_, 'py> {
         }
         // One that only reports, as `warning_once` does, is replayed whole, so that its cache decides.
         if reports {
-            self.journal.borrow_mut().effects.truncate(effects);
+            self.effects.journal.borrow_mut().effects.truncate(effects);
             return self.replay_in_order(Callee::Value(cache.clone()), args).map(|()| result);
         }
         // The cache is asked before any write is made.

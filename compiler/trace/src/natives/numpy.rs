@@ -102,8 +102,12 @@ impl<'py> Tracer<'_, 'py> {
             .try_map(|value| Ok(self.plain_copy(value, 0, &example)?.unwrap_or_else(|| self.none())))?
             .to_python(self.py)?;
         let unknown = unknown.into_inner();
-        let result =
-            self.numpy_helper("rehearse")?.call1((callee, positional, keywords, PyTuple::new(self.py, &unknown)?));
+        let result = self.numpy_helper("call_on_examples")?.call1((
+            callee,
+            positional,
+            keywords,
+            PyTuple::new(self.py, &unknown)?,
+        ));
         let result = result
             .map_err(|error| self.unsupported(breaks::UNKNOWN_CALL, format!("NumPy: {}", error.value(self.py))))?;
         let is_length = result.is_exact_instance_of::<pyo3::types::PyInt>();
@@ -136,7 +140,7 @@ impl<'py> Tracer<'_, 'py> {
     /// `Tensor.numpy` and `torch.from_numpy`, whose results share memory with their arguments.
     pub fn numpy_bridge(&self, call: &NativeCall<'_, 'py>) -> PyResult<Option<Obj<'py>>> {
         let between = || {
-            self.shares_memory_with_numpy.set(true);
+            self.torch.shares_memory_with_numpy.set(true);
             self.call_between_graphs(Callee::Value(call.callee.clone()), call.args, false)
         };
         match (call.method, call.positional()) {

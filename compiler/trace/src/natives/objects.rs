@@ -98,7 +98,7 @@ impl<'py> Tracer<'_, 'py> {
             "list_iterator" | "tuple_iterator" | "range_iterator" | "str_iterator" | "str_ascii_iterator" => true,
             // These pickle a copy of what is left, which would not show the trace's own writes.
             "dict_keyiterator" | "dict_valueiterator" | "dict_itemiterator" | "odict_iterator" | "set_iterator" => {
-                !self.shadows.borrow().values().any(|shadow| shadow.changed)
+                !self.heap.shadows.borrow().values().any(|shadow| shadow.changed)
             }
             _ => false,
         }

@@ -9,6 +9,7 @@ use super::callbacks::Answer;
 use crate::known::{address, has_type};
 use crate::protocols::raw_class_attr;
 use crate::tracer::{Args, Note, Tracer};
+use crate::treatment::Treatment;
 use crate::{Obj, breaks};
 
 impl<'py> Tracer<'_, 'py> {
@@ -19,59 +20,63 @@ impl<'py> Tracer<'_, 'py> {
         Ok(())
     }
 
-    pub fn treatment(&self, function: &Obj<'py>) -> Option<&str> {
+    pub fn treatment(&self, function: &Obj<'py>) -> Option<&Treatment> {
         if !has_type(function, &self.known.function) {
             return None;
         }
         let listed = |object: &Obj<'py>| self.known.special_functions.get(&address(object));
-        listed(function)
-            .or_else(|| listed(&function.getattr("__code__").ok()?))
-            .map(|(_, treatment)| treatment.as_str())
+        listed(function).or_else(|| listed(&function.getattr("__code__").ok()?)).map(|(_, treatment)| treatment)
     }
 
     pub fn call_special_function(
         &self,
-        treatment: &str,
+        treatment: &Treatment,
         function: &Obj<'py>,
         mut args: Args<'py>,
         resumable: bool,
     ) -> PyResult<Obj<'py>> {
         match (treatment, args.positional.as_slice()) {
-            ("true", _) => Ok(self.boolean(true)),
-            ("compiling", _) => Ok(self.boolean(!self.is_called_by_a_layer()?)),
-            ("false", _) => Ok(self.boolean(false)),
-            ("break", _) => Err(self.unsupported(breaks::DISABLED, function.getattr("__qualname__")?.to_string())),
-            ("nothing", _) => Ok(self.none()),
-            ("first_argument", [first, ..]) => Ok(first.clone()),
-            ("handed_over", _) => self.call_handed_over(function, args, resumable),
-            ("unwrap", _) => self.tail_call(&self.get_attr(function, "__wrapped__")?, args, resumable),
-            ("annotation", _) => self.make_annotation(function, args),
-            ("draw_int" | "draw_float", [source, ..]) if self.is_ordinary_random(source)? => {
-                self.draw(function, &args, treatment == "draw_int")
+            (Treatment::True, _) => Ok(self.boolean(true)),
+            (Treatment::Compiling, _) => Ok(self.boolean(!self.is_called_by_a_layer()?)),
+            (Treatment::False, _) => Ok(self.boolean(false)),
+            (Treatment::Break, _) => {
+                Err(self.unsupported(breaks::DISABLED, function.getattr("__qualname__")?.to_string()))
             }
-            ("check", [condition, ..]) if self.is_symbolic_number(condition) && self.assume(condition, true)? => {
+            (Treatment::Nothing, _) => Ok(self.none()),
+            (Treatment::FirstArgument, [first, ..]) => Ok(first.clone()),
+            (Treatment::HandedOver, _) => self.call_handed_over(function, args, resumable),
+            (Treatment::Unwrap, _) => self.tail_call(&self.get_attr(function, "__wrapped__")?, args, resumable),
+            (Treatment::Annotation, _) => self.make_annotation(function, args),
+            (Treatment::DrawInt | Treatment::DrawFloat, [source, ..]) if self.is_ordinary_random(source)? => {
+                self.draw(function, &args, *treatment == Treatment::DrawInt)
+            }
+            (Treatment::Check, [condition, ..])
+                if self.is_symbolic_number(condition) && self.assume(condition, true)? =>
+            {
                 Ok(self.none())
             }
-            ("launch", _) => self.launch_between_graphs(function, &args),
-            ("checkpoint", _) => self.call_checkpoint(function, args),
-            ("report", _) => self.replay_report(function, &args),
-            ("pure", _) => self.call_pure(function, &args),
-            ("gpu_query", _) => {
-                self.has_asked_about_gpus.set(true);
+            (Treatment::Launch, _) => self.launch_between_graphs(function, &args),
+            (Treatment::Checkpoint, _) => self.call_checkpoint(function, args),
+            (Treatment::Report, _) => self.replay_report(function, &args),
+            (Treatment::Pure, _) => self.call_pure(function, &args),
+            (Treatment::GpuQuery, _) => {
+                self.torch.has_asked_about_gpus.set(true);
                 self.call_pure(function, &args)
             }
-            ("import", [name]) => self.import_module(&self.attribute_name(name)?),
-            ("import", [name, package]) => {
+            (Treatment::Import, [name]) => self.import_module(&self.attribute_name(name)?),
+            (Treatment::Import, [name, package]) => {
                 let resolve = self.py.import("importlib.util")?.getattr("resolve_name")?;
                 self.import_module(&resolve.call1((self.plain(name)?, self.plain(package)?))?.extract::<String>()?)
             }
-            ("fill", [namespace, name]) => Err(self.refuse_entry(function, namespace, &self.plain(name)?)),
-            ("register_hook", [tensor, hook]) => self.register_hook(tensor, hook),
-            ("generator_state", []) => self.generator_state(function),
-            ("is_plain", values) => Ok(self.boolean(self.is_plain(&self.tuple(values)?)?)),
-            ("special", [object, name]) => Ok(self.special(object, &name.to_string())?.unwrap_or_else(|| self.none())),
-            ("refuse", [reason]) => Err(self.unsupported(breaks::OPAQUE_VALUE, reason.to_string())),
-            ("native", [_, ..]) => {
+            (Treatment::Fill, [namespace, name]) => Err(self.refuse_entry(function, namespace, &self.plain(name)?)),
+            (Treatment::RegisterHook, [tensor, hook]) => self.register_hook(tensor, hook),
+            (Treatment::GeneratorState, []) => self.generator_state(function),
+            (Treatment::IsPlain, values) => Ok(self.boolean(self.is_plain(&self.tuple(values)?)?)),
+            (Treatment::Special, [object, name]) => {
+                Ok(self.special(object, &name.to_string())?.unwrap_or_else(|| self.none()))
+            }
+            (Treatment::Refuse, [reason]) => Err(self.unsupported(breaks::OPAQUE_VALUE, reason.to_string())),
+            (Treatment::Native, [_, ..]) => {
                 let callee = args.positional.remove(0);
                 let name = self.native_name(&callee).ok_or_else(|| self.opaque(&callee))?;
                 let (owner, method) = name.rsplit_once('.').unwrap_or_default();
@@ -83,7 +88,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// torch's own layers take other paths for its compiler, on which their results differ from eager's.
     fn is_called_by_a_layer(&self) -> PyResult<bool> {
-        let Some((caller, _)) = self.callers.borrow().last().cloned() else { return Ok(false) };
+        let Some((caller, _)) = self.stack.callers.borrow().last().cloned() else { return Ok(false) };
         let module = caller.getattr("__globals__")?.get_item("__name__").and_then(|name| name.extract::<String>());
         Ok(module.is_ok_and(|module| module.starts_with("torch.nn.modules.")))
     }
@@ -115,7 +120,8 @@ impl<'py> Tracer<'_, 'py> {
     pub fn filled_entry(&self, namespace: &Obj<'py>, name: &str) -> PyResult<Option<Obj<'py>>> {
         let Some(path) = self.outside(namespace).filter(|_| !name.starts_with("__")) else { return Ok(None) };
         let class = namespace.get_type();
-        if raw_class_attr(&class, "__getattr__").is_none_or(|filler| self.treatment(&filler) != Some("fill")) {
+        if raw_class_attr(&class, "__getattr__").is_none_or(|filler| self.treatment(&filler) != Some(&Treatment::Fill))
+        {
             return Ok(None);
         }
         self.pin_function(&self.class_attr(&class, "__getattr__")?.unwrap_or_else(|| self.none()))?;

@@ -42,7 +42,7 @@ fn is_exact_key(key: &Literal) -> bool {
 
 impl<'py> Tracer<'_, 'py> {
     fn with_shadow<T>(&self, container: &Obj<'py>, path: Path, act: impl FnOnce(&mut Shadow<'py>) -> T) -> T {
-        act(self.shadows.borrow_mut().entry(address(container)).or_insert_with(|| Shadow {
+        act(self.heap.shadows.borrow_mut().entry(address(container)).or_insert_with(|| Shadow {
             original: container.clone(),
             path,
             copy: None,
@@ -56,7 +56,7 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn change_shadow(&self, container: &Obj<'py>, path: Path, change: impl FnOnce(&mut Shadow<'py>)) {
-        self.journal.borrow_mut().writes += 1;
+        self.effects.journal.borrow_mut().writes += 1;
         self.with_shadow(container, path, |shadow| {
             shadow.changed = true;
             change(shadow);
@@ -72,12 +72,12 @@ impl<'py> Tracer<'_, 'py> {
         if written.is_some() {
             self.note_reread(dict, key);
         }
-        self.journal.borrow_mut().reads_of_writes += u64::from(written.is_some());
+        self.effects.journal.borrow_mut().reads_of_writes += u64::from(written.is_some());
         written
     }
 
     fn note_whole_read(&self, container: &Obj<'py>) {
-        self.journal.borrow_mut().reads_of_writes += u64::from(self.was_changed(container));
+        self.effects.journal.borrow_mut().reads_of_writes += u64::from(self.was_changed(container));
     }
 
     /// The path of an outside container that has no whole shadow yet.
@@ -87,11 +87,11 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Whether the trace has written to this container of the program's.
     pub fn was_changed(&self, container: &Obj<'py>) -> bool {
-        self.shadows.borrow().get(&address(container)).is_some_and(|shadow| shadow.changed)
+        self.heap.shadows.borrow().get(&address(container)).is_some_and(|shadow| shadow.changed)
     }
 
     pub(super) fn has_appended(&self, list: &Obj<'py>) -> bool {
-        self.shadows.borrow().get(&address(list)).is_some_and(|shadow| !shadow.appended.is_empty())
+        self.heap.shadows.borrow().get(&address(list)).is_some_and(|shadow| !shadow.appended.is_empty())
     }
 
     pub fn is_container(&self, value: &Obj<'py>) -> bool {
@@ -107,7 +107,7 @@ impl<'py> Tracer<'_, 'py> {
         let Some(path) = self.outside(container).filter(|_| self.is_container(container)) else {
             return Ok(container.clone());
         };
-        if self.in_joined_backward.get() == Some(true) {
+        if self.torch.in_joined_backward.get() == Some(true) {
             self.refuse_state(&Access::Items(path), container)?;
         }
         self.note_whole_read(container);
@@ -303,7 +303,7 @@ impl<'py> Tracer<'_, 'py> {
         let (key, place) = self.dict_place(dict, key)?;
         if let Some((path, literal)) = place.filter(|(_, literal)| is_exact_key(literal)) {
             let is_plain_store = !self.was_seen_filled(&Access::Key(path, literal.clone()));
-            self.journal.borrow_mut().plain_stores += u64::from(is_plain_store);
+            self.effects.journal.borrow_mut().plain_stores += u64::from(is_plain_store);
             self.write_entry(dict, path, key, literal, value);
             return Ok(());
         }

@@ -48,7 +48,7 @@ impl<'py> Tracer<'_, 'py> {
             return Ok(());
         }
         let exposed = {
-            let keys = &mut self.journal.borrow_mut().int_keys;
+            let keys = &mut self.effects.journal.borrow_mut().int_keys;
             match self.note(key).as_deref() {
                 Some(Note::IdOf(_)) => keys.unpinned_ids.push(key.clone()),
                 _ => keys.has_foreign_address = true,
@@ -61,7 +61,7 @@ impl<'py> Tracer<'_, 'py> {
     /// The builtin `hash`, which is `function`. A string's is salted, so a plan reads it in the process that runs it.
     pub fn hash_of(&self, function: &Obj<'py>, value: &Obj<'py>) -> PyResult<Obj<'py>> {
         let key = self.key(value)?;
-        let is_seen = self.journal.borrow().int_keys.hashing == 0;
+        let is_seen = self.effects.journal.borrow().int_keys.hashing == 0;
         if let Some(literal) = self.literal(&key).filter(|literal| is_seen && !is_numeric(literal))
             && let Some(path) = self.locate(function)?
         {

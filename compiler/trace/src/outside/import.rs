@@ -5,8 +5,8 @@ use pyo3::types::{PyFloat, PyInt, PyTuple, PyType};
 use stoker_ir::guard::{Access, Check, Literal, Path};
 use stoker_record::Failure;
 
-use super::history::Observed;
 use super::reads::Origin;
+use super::sightings::Observed;
 use super::texts::is_text;
 use crate::Obj;
 use crate::known::{address, has_type, is_kind};
@@ -191,7 +191,7 @@ impl<'py> Tracer<'_, 'py> {
                     size.visit_symbols(&mut |sym| guards.int_symbols = guards.int_symbols.max(sym.0 + 1));
                 }
                 guards.checks.push((path, Check::Tensor(spec)));
-                self.builder.borrow_mut().add_input(id, path, tensor);
+                self.effects.builder.borrow_mut().add_input(id, path, tensor);
                 Ok(Some(stand_in))
             }
         }

@@ -67,12 +67,12 @@ impl<'py> Journal<'py> {
 
 impl<'py> Tracer<'_, 'py> {
     pub fn replay(&self, callee: Callee<'py>, args: Args<'py>) {
-        self.journal.borrow_mut().effects.push(Effect { callee, args });
+        self.effects.journal.borrow_mut().effects.push(Effect { callee, args });
     }
 
     /// What the trace last wrote to a field of an outside object, if it wrote to it.
     pub fn written_field(&self, owner: &Obj<'py>, name: &str) -> Option<Option<Obj<'py>>> {
-        let mut journal = self.journal.borrow_mut();
+        let mut journal = self.effects.journal.borrow_mut();
         if let Some(path) = self.origin(owner) {
             match journal.owners.get_mut(name) {
                 Some(owners) if owners.last() == Some(&path) => {}
@@ -95,7 +95,7 @@ impl<'py> Tracer<'_, 'py> {
     /// Records a write to a field, and the call that replays it.
     pub fn write_field(&self, owner: &Obj<'py>, name: &str, value: Option<&Obj<'py>>, replay: Effect<'py>) {
         self.written_field(owner, name);
-        let mut journal = self.journal.borrow_mut();
+        let mut journal = self.effects.journal.borrow_mut();
         journal.fields.insert((address(owner), name.to_owned()), (owner.clone(), value.cloned()));
         journal.effects.push(replay);
         journal.writes += 1;
@@ -141,21 +141,21 @@ impl<'py> Tracer<'_, 'py> {
 
     /// A number that moves with every write to the program's objects.
     pub fn write_count(&self) -> u64 {
-        self.journal.borrow().writes
+        self.effects.journal.borrow().writes
     }
 
     /// Queues a call that may itself look at the program's objects, as `print` looks at `sys.stdout`.
     pub fn replay_in_order(&self, callee: Callee<'py>, args: Args<'py>) -> PyResult<()> {
         self.replay_writes_so_far()?;
         self.replay(callee, args);
-        let mut journal = self.journal.borrow_mut();
+        let mut journal = self.effects.journal.borrow_mut();
         journal.ordered = journal.effects.len();
         Ok(())
     }
 
     /// Moves the latest effect ahead of all others, and so of every change to a container.
     pub fn replay_latest_first(&self) {
-        let mut journal = self.journal.borrow_mut();
+        let mut journal = self.effects.journal.borrow_mut();
         journal.effects.rotate_right(1);
         journal.ordered += 1;
     }
@@ -171,7 +171,7 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn replay_changes(&self, whole_shadows: bool) -> PyResult<()> {
-        let mut shadows = self.shadows.borrow_mut();
+        let mut shadows = self.heap.shadows.borrow_mut();
         let mut changed: Vec<_> = shadows.values_mut().filter(|shadow| shadow.changed).collect();
         changed.sort_by_key(|shadow| shadow.path);
         let mut effects = Vec::new();
@@ -197,7 +197,7 @@ impl<'py> Tracer<'_, 'py> {
             }
             shadow.replayed = (shadow.writes.len(), shadow.appended.len());
         }
-        let mut journal = self.journal.borrow_mut();
+        let mut journal = self.effects.journal.borrow_mut();
         let at = journal.ordered.min(journal.effects.len());
         journal.ordered = at + effects.len();
         journal.effects.splice(at..at, effects);
@@ -217,7 +217,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Sets of paths that were different objects here, and would see each other's writes if they were one.
     pub(super) fn alias_groups(&self) -> Vec<Vec<Path>> {
-        let (journal, shadows) = (self.journal.borrow(), self.shadows.borrow());
+        let (journal, shadows) = (self.effects.journal.borrow(), self.heap.shadows.borrow());
         let mut groups: Vec<Vec<Path>> = Vec::new();
         let names: rustc_hash::FxHashSet<_> = journal.fields.keys().map(|(_, name)| name).collect();
         groups.extend(names.into_iter().filter_map(|name| journal.owners.get(name).cloned()));

@@ -1,7 +1,6 @@
 //! The program's own objects: reading them under guards, and writing to them without changing them.
 
 pub mod containers;
-pub mod history;
 pub mod identities;
 mod import;
 pub mod journal;
@@ -9,4 +8,5 @@ pub mod moment;
 pub mod reads;
 pub mod sequences;
 pub mod shared;
+pub mod sightings;
 pub mod texts;

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use stoker_ir::guard::{Access, Check, Guards, Literal, Path};
-use stoker_ir::plan::History;
+use stoker_ir::plan::Sightings;
 
 use super::texts::{Texts, is_text};
 use crate::known::address;
@@ -26,7 +26,7 @@ pub struct Origin<'py> {
 pub struct Reads<'py> {
     inputs: Vec<Obj<'py>>,
     pub guards: Guards,
-    pub history: History,
+    pub sightings: Sightings,
     by_access: FxHashMap<Access, Path>,
     found: Vec<Option<Obj<'py>>>,
     /// A hash of each path that does not depend on the order of reading.
@@ -47,7 +47,7 @@ impl<'py> Reads<'py> {
         Reads {
             inputs,
             guards: Guards::default(),
-            history: History::default(),
+            sightings: Sightings::default(),
             by_access: FxHashMap::default(),
             found: Vec::new(),
             places: Vec::new(),
@@ -141,7 +141,7 @@ impl<'py> Tracer<'_, 'py> {
             self.check(path, Check::Missing);
             return Ok(None);
         };
-        if self.in_joined_backward.get() == Some(true) {
+        if self.torch.in_joined_backward.get() == Some(true) {
             let access = self.reads.borrow().guards.paths[path.index()].clone();
             self.refuse_state(&access, &object)?;
         }
@@ -264,7 +264,7 @@ impl<'py> Tracer<'_, 'py> {
         false
     }
 
-    pub fn take_reads(&self) -> (Guards, History) {
+    pub fn take_reads(&self) -> (Guards, Sightings) {
         let mut groups = self.alias_groups();
         let mut reads = self.reads.borrow_mut();
         groups.push(reads.identities.iter().copied().collect());
@@ -273,6 +273,6 @@ impl<'py> Tracer<'_, 'py> {
         groups.sort();
         groups.dedup();
         reads.guards.distinct = groups;
-        (std::mem::take(&mut reads.guards), std::mem::take(&mut reads.history))
+        (std::mem::take(&mut reads.guards), std::mem::take(&mut reads.sightings))
     }
 }

@@ -52,7 +52,7 @@ impl<'py> Tracer<'_, 'py> {
         let Some(((old, times), literal)) = self.times_read(access).zip(stoker_guards::literal_of(key)) else { return };
         let is_number = |old: Obj<'py>| old.is_exact_instance_of::<PyInt>() || old.is_exact_instance_of::<PyFloat>();
         let is_number = self.found(old).is_some_and(is_number);
-        let Shared { rewrites, positions, latest_sum, .. } = &mut self.journal.borrow_mut().shared;
+        let Shared { rewrites, positions, latest_sum, .. } = &mut self.effects.journal.borrow_mut().shared;
         let position = *positions.entry((address(owner), literal)).or_insert(rewrites.len());
         let is_sum = is_number && latest_sum.take_if(|sum| new.is_some_and(|new| sum.is(new))).is_some();
         match rewrites.get_mut(position) {
@@ -66,7 +66,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Called when the traced code reads what it has written.
     pub(super) fn note_reread(&self, owner: &Obj<'py>, key: &Literal) {
-        let Shared { rewrites, positions, .. } = &mut self.journal.borrow_mut().shared;
+        let Shared { rewrites, positions, .. } = &mut self.effects.journal.borrow_mut().shared;
         if let Some(position) = positions.get(&(address(owner), key.clone())) {
             rewrites[*position].is_unused = false;
         }
@@ -74,7 +74,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// The effect that adds to a counter, if this place is one.
     pub(super) fn counting(&self, owner: &Obj<'py>, key: &Obj<'py>, new: &Obj<'py>) -> PyResult<Option<Effect<'py>>> {
-        let shared = &self.journal.borrow().shared;
+        let shared = &self.effects.journal.borrow().shared;
         let position = stoker_guards::literal_of(key).and_then(|key| shared.positions.get(&(address(owner), key)));
         let Some(rewrite) = position.map(|position| &shared.rewrites[*position]).filter(|rewrite| rewrite.is_sum)
         else {
@@ -92,16 +92,16 @@ impl<'py> Tracer<'_, 'py> {
 
     /// The effect that gives a container these items, and keeps what other threads have added.
     pub(super) fn refilling(&self, container: &Obj<'py>, items: &Obj<'py>) -> PyResult<Effect<'py>> {
-        let added = self.placeholder(self.journal.borrow().shared.additions[&address(container)])?;
+        let added = self.placeholder(self.effects.journal.borrow().shared.additions[&address(container)])?;
         Ok(Effect { callee: Callee::Global(HELPERS, "refill"), args: Args::of(&[container, items, &added]) })
     }
 
     pub fn recheck_shared_state(&self) -> PyResult<()> {
         let mut places = Vec::new();
-        for rewrite in self.journal.borrow().shared.rewrites.iter().filter(|it| !(it.is_sum && it.is_unused)) {
+        for rewrite in self.effects.journal.borrow().shared.rewrites.iter().filter(|it| !(it.is_sum && it.is_unused)) {
             places.push(self.tuple(&self.describe_place(rewrite)?)?);
         }
-        let mut refilled: Vec<_> = (self.shadows.borrow().values())
+        let mut refilled: Vec<_> = (self.heap.shadows.borrow().values())
             .filter(|shadow| shadow.changed && shadow.copy.is_some())
             .map(|shadow| (shadow.path, shadow.original.clone()))
             .collect();
@@ -110,7 +110,7 @@ impl<'py> Tracer<'_, 'py> {
             let snapshot = self.call_at_entry(Callee::Global(HELPERS, "snapshot"), &Args::of(&[&container]))?;
             let args = Args::of(&[&container, &self.placeholder(snapshot)?]);
             let added = self.call_after_graph(Callee::Global(HELPERS, "additions"), &args)?;
-            self.journal.borrow_mut().shared.additions.insert(address(&container), added);
+            self.effects.journal.borrow_mut().shared.additions.insert(address(&container), added);
             self.recheck(self.call_after_graph(
                 Callee::Global("operator", "is_"),
                 &Args::of(&[&self.placeholder(added)?, &self.none()]),

@@ -79,7 +79,7 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn refuse_written_base(&self, class: &Obj<'py>, name: &str) -> PyResult<()> {
-        let written = self.journal.borrow().written_classes(name);
+        let written = self.effects.journal.borrow().written_classes(name);
         for base in &written {
             if self.is_subclass(class, base)? {
                 return Err(self.unsupported(breaks::SIDE_EFFECT, format!("{name} is inherited after it was written")));

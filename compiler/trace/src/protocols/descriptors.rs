@@ -111,7 +111,7 @@ impl<'py> Tracer<'_, 'py> {
             Some(self.type_of(instance)?)
         } else if name == "__dict__" && !instance.is_instance_of::<PyType>() {
             self.instance_dict(instance)?
-        } else if name == "__dict__" && self.journal.borrow().has_written_field(instance) {
+        } else if name == "__dict__" && self.effects.journal.borrow().has_written_field(instance) {
             return Err(self.unsupported(breaks::SIDE_EFFECT, "the namespace of a class is read after a write to it"));
         } else if name == "__traceback__" && instance.is_instance_of::<PyBaseException>() {
             Some(self.traceback_of(instance)?)

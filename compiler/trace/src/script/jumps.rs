@@ -10,7 +10,7 @@ use crate::{Obj, breaks};
 
 impl<'py> Tracer<'_, 'py> {
     pub fn new_var(&self) -> Var {
-        self.builder.borrow_mut().new_var()
+        self.effects.builder.borrow_mut().new_var()
     }
 
     pub fn new_label(&self) -> Label {
@@ -18,42 +18,43 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     pub fn place(&self, label: Label) {
-        self.builder.borrow_mut().current.push(Action::Label(label));
+        self.effects.builder.borrow_mut().current.push(Action::Label(label));
     }
 
     pub fn jump(&self, to: Label, unless: Option<&Obj<'py>>) -> PyResult<()> {
         let unless = unless.map(|condition| self.build(condition)).transpose()?;
-        self.builder.borrow_mut().current.push(Action::Jump { to, unless });
+        self.effects.builder.borrow_mut().current.push(Action::Jump { to, unless });
         Ok(())
     }
 
     pub fn assign_tuple(&self, var: Var, items: &[Obj<'py>]) -> PyResult<()> {
         let items = items.iter().map(|item| self.build(item)).collect::<PyResult<_>>()?;
-        self.builder.borrow_mut().current.push(Action::Let(var, Make::Tuple(items)));
+        self.effects.builder.borrow_mut().current.push(Action::Let(var, Make::Tuple(items)));
         Ok(())
     }
 
     pub fn assign_call(&self, var: Var, callee: &Callee<'py>, args: &Args<'py>) -> PyResult<()> {
         let call = self.prepare_call(self.build_callee(callee)?, args)?;
-        self.builder.borrow_mut().current.push(Action::Let(var, call));
+        self.effects.builder.borrow_mut().current.push(Action::Let(var, call));
         Ok(())
     }
 
     /// Makes a call on a tensor that the traced code made, whose result stands for that tensor from then on.
     pub fn replace_tensor(&self, tensor: &Obj<'py>, callee: &Callee<'py>, args: &Args<'py>) -> PyResult<()> {
-        let var = self.builder.borrow_mut().tensor(self.recorder.export(tensor));
+        let var = self.effects.builder.borrow_mut().tensor(self.recorder.export(tensor));
         self.assign_call(var, callee, args)?;
         // It may yet be given attributes.
-        self.builder.borrow_mut().built.remove(&address(tensor));
+        self.effects.builder.borrow_mut().built.remove(&address(tensor));
         self.end_graph()
     }
 
     /// Traces code that a call may run any number of times, or never. So it may change nothing but tensors.
     pub fn enclosed<T>(&self, trace: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        let early_calls = || self.builder.borrow().prelude.iter().filter(|action| **action == Action::Commit).count();
-        let (built, scope) = (self.builder.borrow().built.clone(), self.recorder.open_scope());
+        let early_calls =
+            || self.effects.builder.borrow().prelude.iter().filter(|action| **action == Action::Commit).count();
+        let (built, scope) = (self.effects.builder.borrow().built.clone(), self.recorder.open_scope());
         let before = (self.write_count(), early_calls());
-        let effects = self.journal.borrow().effects.len();
+        let effects = self.effects.journal.borrow().effects.len();
         let result = trace().map_err(|error| match self.halted() {
             true => error,
             false => self.unsupported(breaks::TENSOR_OPERATION, "a branch or a loop's body raises an exception"),
@@ -63,12 +64,13 @@ impl<'py> Tracer<'_, 'py> {
             Callee::Value(callee) => self.recorder.role(callee) == Some(stoker_record::Role::Setter),
             Callee::From { .. } | Callee::Global(..) => false,
         };
-        let only_sets = self.journal.borrow().effects.iter().skip(effects).all(|effect| is_setter(&effect.callee));
+        let only_sets =
+            self.effects.journal.borrow().effects.iter().skip(effects).all(|effect| is_setter(&effect.callee));
         if !only_sets || before != (self.write_count(), early_calls()) {
             return Err(self.unsupported(breaks::SIDE_EFFECT, "a branch or a loop's body changes Python's state"));
         }
         self.recorded(self.recorder.close_scope(scope))?;
-        self.builder.borrow_mut().built = built;
+        self.effects.builder.borrow_mut().built = built;
         Ok(result)
     }
 }

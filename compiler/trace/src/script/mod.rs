@@ -209,7 +209,7 @@ pub struct Placeholder(Var);
 
 impl<'py> Tracer<'_, 'py> {
     fn emit(&self, make: Make) -> Var {
-        self.builder.borrow_mut().emit(make)
+        self.effects.builder.borrow_mut().emit(make)
     }
 
     pub fn global(&self, module: &str, name: &str) -> Var {
@@ -258,7 +258,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Whether a visible call comes before the first graph.
     pub fn has_drawn(&self) -> bool {
-        self.builder.borrow().prelude.contains(&Action::Commit)
+        self.effects.builder.borrow().prelude.contains(&Action::Commit)
     }
 
     /// Makes such a call ahead of any visible one, and leaves the entry to eager unless its result is true.
@@ -292,12 +292,12 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn act(&self, action: Action) {
-        self.builder.borrow_mut().current.push(action);
+        self.effects.builder.borrow_mut().current.push(action);
     }
 
     fn ahead_of_commits<T>(&self, emit: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
         let result = self.apart(emit);
-        let prelude = &mut self.builder.borrow_mut().prelude;
+        let prelude = &mut self.effects.builder.borrow_mut().prelude;
         let at = prelude.iter().position(|action| *action == Action::Commit).unwrap_or(prelude.len());
         prelude.splice(at..at, result.1);
         result.0
@@ -310,34 +310,34 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Moves whenever the script gains an action that is more than a lookup.
     pub fn script_length(&self) -> usize {
-        self.builder.borrow().vars as usize - self.builder.borrow().lookups.len()
+        self.effects.builder.borrow().vars as usize - self.effects.builder.borrow().lookups.len()
     }
 
     fn in_prelude<T>(&self, emit: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
         let (result, actions) = self.apart(emit);
-        self.builder.borrow_mut().prelude.extend(actions);
+        self.effects.builder.borrow_mut().prelude.extend(actions);
         result
     }
 
     /// Gives the actions that `emit` makes, for the caller to place before the first graph.
     fn apart<T>(&self, emit: impl FnOnce() -> T) -> (T, Vec<Action>) {
-        let later = std::mem::take(&mut self.builder.borrow_mut().current);
+        let later = std::mem::take(&mut self.effects.builder.borrow_mut().current);
         // What was built for later actions does not exist yet.
-        let built = std::mem::take(&mut self.builder.borrow_mut().built);
+        let built = std::mem::take(&mut self.effects.builder.borrow_mut().built);
         let result = emit();
-        let mut builder = self.builder.borrow_mut();
+        let mut builder = self.effects.builder.borrow_mut();
         builder.built = built;
         (result, std::mem::replace(&mut builder.current, later))
     }
 
     fn commit(&self) {
-        self.committed.set(true);
-        self.builder.borrow_mut().current.push(Action::Commit);
+        self.effects.committed.set(true);
+        self.effects.builder.borrow_mut().current.push(Action::Commit);
     }
 
     pub fn end_graph(&self) -> PyResult<()> {
         let segment = self.recorded(self.recorder.cut(self.py))?;
-        let mut builder = self.builder.borrow_mut();
+        let mut builder = self.effects.builder.borrow_mut();
         // The recorder may have ended some graphs by itself.
         builder.blocks.resize_with(segment, Vec::new);
         let block = std::mem::take(&mut builder.current);
@@ -349,7 +349,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// An item of the tuple that the latest call between graphs returned.
     pub fn part_of(&self, result: Var, position: usize) -> Var {
-        let mut builder = self.builder.borrow_mut();
+        let mut builder = self.effects.builder.borrow_mut();
         let part = builder.new_var();
         builder
             .blocks
@@ -378,7 +378,7 @@ impl<'py> Tracer<'_, 'py> {
         }
         self.replay_containers()?;
         self.replay_modes();
-        let effects = std::mem::take(&mut self.journal.borrow_mut().effects);
+        let effects = std::mem::take(&mut self.effects.journal.borrow_mut().effects);
         let mut calls = Vec::new();
         for effect in &effects {
             calls.push(match (self.prepare_call(self.build_callee(&effect.callee)?, &effect.args)?, &effect.callee) {
@@ -402,7 +402,7 @@ impl<'py> Tracer<'_, 'py> {
     /// program's containers can be put back in its place only once that container is up to date.
     fn end_with(&self, build: impl FnOnce() -> PyResult<Ending>) -> PyResult<Ending> {
         self.emit_effects()?;
-        self.builder.borrow_mut().effects_are_made = true;
+        self.effects.builder.borrow_mut().effects_are_made = true;
         let ending = build()?;
         self.fill_cells()?;
         Ok(ending)
@@ -414,9 +414,15 @@ impl<'py> Tracer<'_, 'py> {
 
     pub fn end_with_resume(&self, rest_eagerly: bool) -> PyResult<Ending> {
         self.end_with(|| {
-            let frames =
-                self.suspended.take().iter().rev().map(|frame| self.live_frame(frame)).collect::<PyResult<_>>()?;
-            let handling = self.handling.take().map(|exception| self.build(&exception)).transpose()?;
+            let frames = self
+                .stack
+                .suspended
+                .take()
+                .iter()
+                .rev()
+                .map(|frame| self.live_frame(frame))
+                .collect::<PyResult<_>>()?;
+            let handling = self.stack.handling.take().map(|exception| self.build(&exception)).transpose()?;
             Ok(Ending::Resume { frames, handling, rest_eagerly })
         })
     }
@@ -441,6 +447,6 @@ impl<'py> Tracer<'_, 'py> {
 
     pub fn draft(&self, ending: Ending) -> Draft<'py> {
         let origins = self.reads.borrow().origins.iter().map(|(address, origin)| (*address, origin.path)).collect();
-        Draft { builder: self.builder.take(), ending, origins }
+        Draft { builder: self.effects.builder.take(), ending, origins }
     }
 }

@@ -32,12 +32,12 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn remember(&self, value: &Obj<'py>, var: Var) -> Var {
-        self.builder.borrow_mut().built.insert(address(value), (value.clone(), var));
+        self.effects.builder.borrow_mut().built.insert(address(value), (value.clone(), var));
         var
     }
 
     fn already_built(&self, value: &Obj<'py>) -> Option<Var> {
-        self.builder.borrow().built.get(&address(value)).map(|(_, var)| *var)
+        self.effects.builder.borrow().built.get(&address(value)).map(|(_, var)| *var)
     }
 
     fn replay_helper(&self, name: &str, args: &[Var]) -> Var {
@@ -64,12 +64,12 @@ impl<'py> Tracer<'_, 'py> {
         if let Some(var) = self.already_built(value) {
             return Ok(var);
         }
-        if self.depth.get() >= 2 * DEPTH_LIMIT {
+        if self.stack.depth.get() >= 2 * DEPTH_LIMIT {
             return Err(self.over_limit("a result is nested too deeply".to_owned()));
         }
-        self.depth.set(self.depth.get() + 1);
+        self.stack.depth.set(self.stack.depth.get() + 1);
         let var = self.build_anew(value);
-        self.depth.set(self.depth.get() - 1);
+        self.stack.depth.set(self.stack.depth.get() - 1);
         Ok(self.remember(value, var?))
     }
 
@@ -144,7 +144,7 @@ impl<'py> Tracer<'_, 'py> {
     /// Its pickled form is only a copy of what is left, which would miss later writes to the dict.
     fn build_dict_iterator(&self, iterator: &Obj<'py>, method: &Obj<'py>, source: &Obj<'py>) -> PyResult<Var> {
         let left = iterator.call_method0("__reduce__").and_then(|reduced| reduced.get_item(1)?.get_item(0)?.len());
-        let is_current = self.builder.borrow().effects_are_made || self.write_count() == 0;
+        let is_current = self.effects.builder.borrow().effects_are_made || self.write_count() == 0;
         let left = left.ok().filter(|_| is_current).ok_or_else(|| self.cannot_rebuild(iterator))?;
         let (whole, method) = match self.is_container(source) {
             true => (self.container_len(source)?, self.build(method)?),
@@ -167,7 +167,7 @@ impl<'py> Tracer<'_, 'py> {
             Symbolic::Tensor(_) if self.recorder.wrapped(value).is_some() => return Err(self.transform_escapes()),
             Symbolic::Tensor(_) => {
                 let id = self.recorder.export(value);
-                let var = self.builder.borrow_mut().tensor(id);
+                let var = self.effects.builder.borrow_mut().tensor(id);
                 let note = self.note(value);
                 let Some(Note::Tensor { class, attributes }) = note.as_deref() else { return Ok(var) };
                 let var = if class.is(&self.known.tensor) {
@@ -202,7 +202,7 @@ impl<'py> Tracer<'_, 'py> {
         }
         if has_type(value, &known.cell) {
             let cell = self.emit_call(self.global("types", "CellType"), &[]);
-            self.builder.borrow_mut().empty_cells.push((value.clone(), cell));
+            self.effects.builder.borrow_mut().empty_cells.push((value.clone(), cell));
             return Ok(cell);
         }
         if has_type(value, &known.function) {
@@ -239,16 +239,16 @@ impl<'py> Tracer<'_, 'py> {
             true => Make::List(items),
             false => Make::Dict(items.chunks(2).map(|pair| (pair[0], pair[1])).collect()),
         };
-        if self.builder.borrow().unfinished.contains(&address(value)) {
+        if self.effects.builder.borrow().unfinished.contains(&address(value)) {
             return Ok(self.emit(make(Vec::new())));
         }
         let items: Vec<_> = match value.cast::<PyDict>() {
             Ok(dict) => dict.iter().flat_map(|(key, value)| [key, value]).collect(),
             Err(_) => value.extract()?,
         };
-        self.builder.borrow_mut().unfinished.push(address(value));
+        self.effects.builder.borrow_mut().unfinished.push(address(value));
         let whole = self.emit(make(self.build_all(&self.list(&items)?)?));
-        self.builder.borrow_mut().unfinished.pop();
+        self.effects.builder.borrow_mut().unfinished.pop();
         let Some(shell) = self.already_built(value) else { return Ok(whole) };
         self.replay_helper("refill", &[shell, whole]);
         Ok(shell)
@@ -277,7 +277,7 @@ impl<'py> Tracer<'_, 'py> {
 
     pub(super) fn fill_cells(&self) -> PyResult<()> {
         loop {
-            let next = self.builder.borrow_mut().empty_cells.pop();
+            let next = self.effects.builder.borrow_mut().empty_cells.pop();
             let Some((cell, var)) = next else { return Ok(()) };
             if let Ok(contents) = cell.getattr("cell_contents") {
                 self.emit_set_attr(var, "cell_contents", &contents)?;
@@ -371,7 +371,7 @@ impl<'py> Tracer<'_, 'py> {
             Some(Note::StandsFor(source)) => self.was_changed(source),
             _ => false,
         };
-        if !self.builder.borrow().effects_are_made && args.try_iter()?.flatten().any(is_changed) {
+        if !self.effects.builder.borrow().effects_are_made && args.try_iter()?.flatten().any(is_changed) {
             return Err(self.cannot_rebuild(value));
         }
         let var = self.remember(value, self.emit_call(self.build(callee)?, &self.build_all(args)?));

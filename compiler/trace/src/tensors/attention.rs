@@ -35,17 +35,17 @@ impl<'py> Tracer<'_, 'py> {
         {
             return Ok(Some(self.boolean(false)));
         }
-        let switched = |backend: &str| self.attention_backends.borrow().get(backend).copied();
+        let switched = |backend: &str| self.torch.attention_backends.borrow().get(backend).copied();
         if let (Some(backend), Some([on])) = (call.method.strip_prefix("_set_sdp_use_"), call.positional()) {
             let on = self.truth(on)?;
-            self.attention_backends.borrow_mut().insert(backend.to_owned(), on);
+            self.torch.attention_backends.borrow_mut().insert(backend.to_owned(), on);
             self.replay(Callee::Value(call.callee.clone()), call.args.clone());
             return Ok(Some(self.none()));
         }
         if let Some(backend) = call.method.strip_prefix("_get_").and_then(|rest| rest.strip_suffix("_sdp_enabled")) {
             return Ok(switched(backend).map(|on| self.boolean(on)));
         }
-        if call.method != "scaled_dot_product_attention" || self.attention_backends.borrow().is_empty() {
+        if call.method != "scaled_dot_product_attention" || self.torch.attention_backends.borrow().is_empty() {
             return Ok(None);
         }
         let on_gpu =

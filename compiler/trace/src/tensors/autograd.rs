@@ -41,7 +41,7 @@ impl<'py> Tracer<'_, 'py> {
         if !self.requires_grad(tensor)? {
             return Err(self.raises("RuntimeError: the tensor does not require grad"));
         }
-        self.gradients.borrow_mut().hooked.push(tensor.clone());
+        self.torch.gradients.borrow_mut().hooked.push(tensor.clone());
         self.call_between_graphs(
             Callee::Global("stoker._replay", function),
             &Args::of(&[tensor]),
@@ -70,7 +70,7 @@ impl<'py> Tracer<'_, 'py> {
         args.keywords.retain(|(name, _)| !code.decoded.slots[..code.positional + code.keyword_only].contains(name));
         let function = args.positional.remove(0);
         let updates = || {
-            let journal = self.journal.borrow();
+            let journal = self.effects.journal.borrow();
             journal.writes - journal.plain_stores + self.recorder.writes_to_inputs()
         };
         let before = updates();
@@ -87,11 +87,11 @@ impl<'py> Tracer<'_, 'py> {
     pub(super) fn without_grad<T>(&self, run: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
         let was_enabled = self.boolean(self.grad_enabled()?);
         self.thread_state("_set_grad_enabled", &[self.boolean(false)])?;
-        let effects = self.journal.borrow().effects.len();
+        let effects = self.effects.journal.borrow().effects.len();
         let result = run();
         self.thread_state("_set_grad_enabled", std::slice::from_ref(&was_enabled))?;
         // Blocks inside it may have queued changes of the mode, of which the last must not stand.
-        if self.journal.borrow().effects.len() > effects {
+        if self.effects.journal.borrow().effects.len() > effects {
             self.replay(Callee::Global("torch._C", "_set_grad_enabled"), Args::of(&[&was_enabled]));
         }
         result

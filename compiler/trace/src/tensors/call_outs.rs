@@ -13,7 +13,7 @@ impl<'py> Tracer<'_, 'py> {
     /// A stand-in for the tensor that the script will have in `real`, laid out as `like` is.
     pub fn adopt(&self, like: &Obj<'py>, requires_grad: bool, real: Var) -> PyResult<Obj<'py>> {
         let (stand_in, id) = self.recorded(self.recorder.adopt(like, requires_grad))?;
-        self.builder.borrow_mut().add_adopted(id, real);
+        self.effects.builder.borrow_mut().add_adopted(id, real);
         Ok(stand_in)
     }
 
@@ -99,11 +99,11 @@ impl<'py> Tracer<'_, 'py> {
     pub(super) fn after_operator(&self, operator: &Obj<'py>, args: &Args<'py>) -> PyResult<()> {
         let name = self.native_name(operator).map_or_else(|| operator.to_string(), |name| name.to_string());
         if !name.starts_with("torch.") && !name.starts_with("aten.") && !name.starts_with("<class") {
-            self.committed.set(true);
+            self.effects.committed.set(true);
         }
         // A write must reach memory before any tensor is read that may share it through an array.
         let may_write =
             || name.ends_with('_') || name.contains("_.") || args.keywords.iter().any(|(name, _)| name == "out");
-        if self.shares_memory_with_numpy.get() && may_write() { self.end_graph() } else { Ok(()) }
+        if self.torch.shares_memory_with_numpy.get() && may_write() { self.end_graph() } else { Ok(()) }
     }
 }

@@ -43,8 +43,10 @@ impl<'py> Tracer<'_, 'py> {
         if let Some(other) = inputs.iter().find(|input| is_kind(input, &self.known.tensor) && !self.is_tensor(input)) {
             return Err(self.opaque(other));
         }
-        let is_differentiated =
-            || self.gradients.borrow().levels > 0 || inputs.iter().any(|input| self.recorder.is_tracked_inside(input));
+        let is_differentiated = || {
+            self.torch.gradients.borrow().levels > 0
+                || inputs.iter().any(|input| self.recorder.is_tracked_inside(input))
+        };
         if self.recorder.in_transform()
             && (is_differentiated() || !self.truth(&self.get_attr(class, "generate_vmap_rule")?)?)
         {
@@ -176,10 +178,10 @@ impl<'py> Tracer<'_, 'py> {
                 self.joining.has_joined.set(true);
                 self.recorded(self.recorder.join(applied, (&others, inert), template, description))
             }
-            Ok(Err(error)) if matches!(*self.halt.borrow(), Some(Halt::Fault(_))) => Err(error),
+            Ok(Err(error)) if matches!(*self.stack.halt.borrow(), Some(Halt::Fault(_))) => Err(error),
             Ok(Err(_)) | Err(_) => {
                 self.joining.refused.borrow_mut().insert(address(class));
-                self.halt.take();
+                self.stack.halt.take();
                 Err(self.stop(Halt::Unjoined))
             }
         }
@@ -188,15 +190,16 @@ impl<'py> Tracer<'_, 'py> {
     /// Fails if `run` changes anything, or sees a change that the traced code has made.
     fn as_joined_backward<T>(&self, run: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
         let changes = || {
-            let journal = self.journal.borrow();
+            let journal = self.effects.journal.borrow();
             (journal.writes, journal.reads_of_writes, self.script_length())
         };
-        let (effects, before, state) = (self.journal.borrow().effects.len(), changes(), State::capture(self.py)?);
-        let outer = self.in_joined_backward.replace(Some(false));
+        let (effects, before, state) =
+            (self.effects.journal.borrow().effects.len(), changes(), State::capture(self.py)?);
+        let outer = self.torch.in_joined_backward.replace(Some(false));
         let result = run();
-        self.in_joined_backward.set(outer);
+        self.torch.in_joined_backward.set(outer);
         // Blocks such as autocast's have been left again, so the plan need not repeat them.
-        let made = self.journal.borrow_mut().effects.split_off(effects);
+        let made = self.effects.journal.borrow_mut().effects.split_off(effects);
         let is_setter =
             |callee: &Callee<'py>| matches!(callee, Callee::Value(it) if self.recorder.role(it) == Some(Role::Setter));
         if changes() != before

@@ -8,7 +8,7 @@ use stoker_ir::guard::Access;
 
 use crate::natives::NativeCall;
 use crate::outside::journal::Callee;
-use crate::tracer::{Args, Checkpoint, Halt, Note, Tracer};
+use crate::tracer::{Args, Halt, Mark, Note, Tracer};
 use crate::{Obj, breaks};
 
 #[derive(Default)]
@@ -16,7 +16,7 @@ pub struct Gradients<'py> {
     /// The tensors to which the traced code has attached a hook or `retain_grad`.
     pub hooked: Vec<Obj<'py>>,
     /// Where the latest outermost `torch.func` transform began.
-    transform_began: Checkpoint,
+    transform_began: Mark,
     /// How many transforms that differentiate are open.
     pub levels: usize,
     /// For each function of `jvp` that is under way, what may yet differentiate its result.
@@ -76,7 +76,7 @@ impl<'py> Tracer<'_, 'py> {
         if self.written_field(tensor, "grad").is_none() {
             return;
         }
-        let effects = &mut self.journal.borrow_mut().effects;
+        let effects = &mut self.effects.journal.borrow_mut().effects;
         let unseen = effects.iter_mut().rev().take_while(|effect| !matches!(effect.callee, Callee::From { .. }));
         for effect in unseen {
             if let [owner, name, value] = effect.args.positional.as_mut_slice()
@@ -111,7 +111,7 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn has_hooks(&self, tensor: &Obj<'py>) -> PyResult<bool> {
-        let mut found = self.gradients.borrow().hooked.iter().any(|hooked| hooked.is(tensor));
+        let mut found = self.torch.gradients.borrow().hooked.iter().any(|hooked| hooked.is(tensor));
         if let Some(path) = self.origin(tensor) {
             for name in ["_backward_hooks", "_post_accumulate_grad_hooks", "retains_grad"] {
                 found |= self.truth(&self.read_existing(Access::Field(path, name.to_owned()))?)?;
@@ -128,14 +128,14 @@ impl<'py> Tracer<'_, 'py> {
         if !self.truth(&args.positional[3])? {
             self.refuse_in_forward_mode()?;
         }
-        self.tensor_calls.set(self.tensor_calls.get() + 1);
+        self.progress.tensor_calls.set(self.progress.tensor_calls.get() + 1);
         let (args, _) = args.try_map(|value| self.torch_argument(value))?.to_python(self.py)?;
         self.recorded(self.recorder.differentiate(&args))
     }
 
     /// `jvp` is traced as two backwards, which grad mode would stop as it does not stop eager's.
     pub(super) fn refuse_in_forward_mode(&self) -> PyResult<()> {
-        if self.gradients.borrow().forward_mode.is_empty() {
+        if self.torch.gradients.borrow().forward_mode.is_empty() {
             return Ok(());
         }
         Err(self.unsupported(breaks::TENSOR_OPERATION, "autograd is turned off inside torch.func.jvp"))
@@ -147,7 +147,7 @@ impl<'py> Tracer<'_, 'py> {
         let is_tracked = || args.values().any(|value| self.recorder.is_tracked_inside(value));
         let matters = |outside: &Outside| outside.transform || outside.grad_mode && is_tracked();
         let is_norm = || ["layer_norm", "batch_norm", "instance_norm"].iter().any(|name| self.is_named(callee, name));
-        if self.gradients.borrow().forward_mode.iter().any(|outside| is_norm() && matters(outside)) {
+        if self.torch.gradients.borrow().forward_mode.iter().any(|outside| is_norm() && matters(outside)) {
             return Err(self.unsupported(breaks::TENSOR_OPERATION, "a norm inside a jvp whose result requires grad"));
         }
         Ok(())
@@ -159,10 +159,11 @@ impl<'py> Tracer<'_, 'py> {
         function: &Obj<'py>,
         args: &Obj<'py>,
     ) -> PyResult<Obj<'py>> {
-        let outside = Outside { grad_mode: grad_mode.is_truthy()?, transform: self.gradients.borrow().levels > 1 };
-        self.gradients.borrow_mut().forward_mode.push(outside);
+        let outside =
+            Outside { grad_mode: grad_mode.is_truthy()?, transform: self.torch.gradients.borrow().levels > 1 };
+        self.torch.gradients.borrow_mut().forward_mode.push(outside);
         let result = self.call(function, Args { positional: self.collect(args)?, keywords: Vec::new() });
-        self.gradients.borrow_mut().forward_mode.pop();
+        self.torch.gradients.borrow_mut().forward_mode.pop();
         result
     }
 
@@ -171,9 +172,9 @@ impl<'py> Tracer<'_, 'py> {
         if self.is_named(callee, "._set_grad_enabled") && args.values().any(|value| value.is(self.boolean(false))) {
             self.refuse_in_forward_mode()?;
         }
-        let mut state = self.gradients.borrow_mut();
+        let mut state = self.torch.gradients.borrow_mut();
         if self.is_named(callee, "_increment_nesting") && !self.recorder.in_transform() {
-            state.transform_began = self.checkpoint.get();
+            state.transform_began = self.progress.mark.get();
         }
         state.levels += usize::from(self.is_named(callee, "._grad_increment_nesting"));
         state.levels -= usize::from(self.is_named(callee, "._grad_decrement_nesting"));
@@ -182,7 +183,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Moves the break back to before a transform whose tensors or state would outlive the graph.
     pub fn transform_escapes(&self) -> PyErr {
-        let at = Some(self.gradients.borrow().transform_began);
+        let at = Some(self.torch.gradients.borrow().transform_began);
         self.stop(Halt::Break { code: breaks::ESCAPES, detail: "a tensor of a torch.func transform".to_owned(), at })
     }
 }

@@ -54,8 +54,8 @@ impl<'py> Tracer<'_, 'py> {
                     |(name, value): &mut (String, Obj<'py>)| name == "requires_grad" && value.is(self.boolean(true));
                 makes_leaf = args.keywords.extract_if(.., wanted).count() > 0;
             }
-            self.tensor_calls.set(self.tensor_calls.get() + 1);
-            if self.tensor_calls.get() > TENSOR_CALL_LIMIT {
+            self.progress.tensor_calls.set(self.progress.tensor_calls.get() + 1);
+            if self.progress.tensor_calls.get() > TENSOR_CALL_LIMIT {
                 return Err(self.over_limit(format!("more than {TENSOR_CALL_LIMIT} tensor operations")));
             }
         }

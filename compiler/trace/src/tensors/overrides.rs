@@ -50,17 +50,17 @@ impl<'py> Tracer<'_, 'py> {
             let getter = self.origin(&getter).ok_or_else(|| self.opaque(&getter))?;
             modes.push(self.read_existing(Access::Call(getter, vec![Literal::Int(position as i64)]))?);
         }
-        self.overrides.replace(Overrides { enabled, outer: Vec::new(), modes_at_entry: modes.clone(), modes });
+        self.torch.overrides.replace(Overrides { enabled, outer: Vec::new(), modes_at_entry: modes.clone(), modes });
         Ok(())
     }
 
     pub fn has_modes(&self) -> bool {
-        !self.overrides.borrow().modes.is_empty()
+        !self.torch.overrides.borrow().modes.is_empty()
     }
 
     /// Queues what brings the real stack of modes up to date.
     pub fn replay_modes(&self) {
-        let overrides = self.overrides.borrow();
+        let overrides = self.torch.overrides.borrow();
         let kept =
             overrides.modes.iter().zip(&overrides.modes_at_entry).take_while(|(now, then)| now.is(*then)).count();
         for _ in kept..overrides.modes_at_entry.len() {
@@ -72,13 +72,13 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn mode_is_active(&self) -> bool {
-        let overrides = self.overrides.borrow();
+        let overrides = self.torch.overrides.borrow();
         overrides.enabled != Enabled::None && !overrides.modes.is_empty()
     }
 
     fn has_override(&self, value: &Obj<'py>) -> PyResult<bool> {
         let class = self.type_of(value)?;
-        if self.overrides.borrow().enabled != Enabled::All || self.native_name(&class).is_some() {
+        if self.torch.overrides.borrow().enabled != Enabled::All || self.native_name(&class).is_some() {
             return Ok(false);
         }
         if class.is(&self.known.tensor) {
@@ -131,7 +131,7 @@ impl<'py> Tracer<'_, 'py> {
             let by_mode = self.mode_is_active() && !values.is_empty();
             PyResult::Ok(self.boolean(by_mode || !self.overriding(values, false)?.is_empty()))
         };
-        let enabled = self.overrides.borrow().enabled;
+        let enabled = self.torch.overrides.borrow().enabled;
         let disables = match call.owner.trim_start_matches("torch._C.") {
             "DisableTorchFunctionSubclass" if enabled != Enabled::None => Some(Enabled::ModesOnly),
             "DisableTorchFunctionSubclass" | "DisableTorchFunction" => Some(Enabled::None),
@@ -143,17 +143,17 @@ impl<'py> Tracer<'_, 'py> {
             ("_is_torch_function_enabled", [], _) => self.boolean(enabled == Enabled::All),
             ("_is_torch_function_all_disabled", [], _) => self.boolean(enabled == Enabled::None),
             ("_is_torch_function_mode_enabled", [], _) => self.boolean(self.mode_is_active()),
-            ("_len_torch_function_stack", [], _) => self.int(self.overrides.borrow().modes.len()),
+            ("_len_torch_function_stack", [], _) => self.int(self.torch.overrides.borrow().modes.len()),
             ("_get_function_stack_at", [position], _) => {
-                let modes = self.list(&self.overrides.borrow().modes)?;
+                let modes = self.list(&self.torch.overrides.borrow().modes)?;
                 modes.get_item(self.index(position)?)?
             }
             ("_push_on_torch_function_stack", [mode], _) => {
-                self.overrides.borrow_mut().modes.push(mode.clone());
+                self.torch.overrides.borrow_mut().modes.push(mode.clone());
                 self.none()
             }
             ("_pop_torch_function_stack", [], _) => {
-                let mode = self.overrides.borrow_mut().modes.pop();
+                let mode = self.torch.overrides.borrow_mut().modes.pop();
                 mode.ok_or_else(|| self.raises("RuntimeError: no torch function mode is active"))?
             }
             // Such a block cannot be rebuilt, so no graph break falls inside one.
@@ -163,24 +163,24 @@ impl<'py> Tracer<'_, 'py> {
                 block
             }
             ("__enter__", [_], Some(inside)) => {
-                let mut overrides = self.overrides.borrow_mut();
+                let mut overrides = self.torch.overrides.borrow_mut();
                 overrides.outer.push(enabled);
                 overrides.enabled = inside;
                 self.none()
             }
             ("__exit__", [block, ..], Some(_)) => {
-                let outside = self.overrides.borrow_mut().outer.pop();
-                self.overrides.borrow_mut().enabled = outside.ok_or_else(|| self.opaque(block))?;
+                let outside = self.torch.overrides.borrow_mut().outer.pop();
+                self.torch.overrides.borrow_mut().enabled = outside.ok_or_else(|| self.opaque(block))?;
                 self.none()
             }
             ("__enter__", [device], None) if call.owner == "torch.device" => {
                 let context = self.get_attr(&self.import_module("torch.utils._device")?, "DeviceContext")?;
                 let mode = self.call(&context, Args::of(&[device]))?;
-                self.overrides.borrow_mut().modes.push(mode);
+                self.torch.overrides.borrow_mut().modes.push(mode);
                 device.clone()
             }
             ("__exit__", _, None) if call.owner == "torch.device" => {
-                self.overrides.borrow_mut().modes.pop();
+                self.torch.overrides.borrow_mut().modes.pop();
                 self.none()
             }
             ("as_subclass", [tensor, class], _) => self.as_subclass(tensor, class)?,

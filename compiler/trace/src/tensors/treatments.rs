@@ -5,42 +5,47 @@ use pyo3::prelude::*;
 
 use crate::Obj;
 use crate::tracer::{Args, Tracer};
+use crate::treatment::Treatment;
 
 impl<'py> Tracer<'_, 'py> {
     pub fn call_treated_by_torch(
         &self,
-        treatment: &str,
+        treatment: &Treatment,
         function: &Obj<'py>,
         mut args: Args<'py>,
         resumable: bool,
     ) -> PyResult<Obj<'py>> {
-        if let Some(model) = treatment.strip_prefix("model ") {
-            return self.inline(&self.known.models.getattr(model)?, args.after(&self.import_module("torch")?), false);
-        }
-        if let Some(model) = treatment.strip_prefix("around ") {
-            let args = args.after(function).after(&self.import_module("torch")?);
-            return self.inline(&self.known.models.getattr(model)?, args, false);
-        }
         match (treatment, args.positional.as_slice()) {
-            ("collective", _) => self.call_collective(function, &args),
-            ("module_hook", [helper, given]) => self.hook_module(function, helper, given),
-            ("enter_range", [range]) => Ok(self.enter_range(function, range)),
-            ("leave_range", [range, _, _, _]) => Ok(self.leave_range(function, range)),
-            ("unbroken", _) => self.inline(function, args, false),
-            ("functorch", _) => {
+            (Treatment::Model(model), _) => {
+                self.inline(&self.known.models.getattr(model)?, args.after(&self.import_module("torch")?), false)
+            }
+            (Treatment::Around(model), _) => {
+                let args = args.after(function).after(&self.import_module("torch")?);
+                self.inline(&self.known.models.getattr(model)?, args, false)
+            }
+            (Treatment::Collective, _) => self.call_collective(function, &args),
+            (Treatment::ModuleHook, [helper, given]) => self.hook_module(function, helper, given),
+            (Treatment::EnterRange, [range]) => Ok(self.enter_range(function, range)),
+            (Treatment::LeaveRange, [range, _, _, _]) => Ok(self.leave_range(function, range)),
+            (Treatment::Unbroken, _) => self.inline(function, args, false),
+            (Treatment::Functorch, _) => {
                 let name = function.getattr("__name__")?.to_string();
                 self.call(&self.py.import("torch._C._functorch")?.getattr(name)?, args)
             }
             // What it registers serves eager and the trace alike, and a plan needs none of it.
-            ("set_up", []) => function.call0(),
-            ("branch", [predicate, first, second, operands]) => self.either(predicate, [first, second], operands),
-            ("repeat", [test, body, start]) => self.repeat(test, body, start),
-            ("known", [number]) => Ok(self.recorder.specialise(number).unwrap_or_else(|_| self.none())),
-            ("leaves_of", [outputs, inputs]) => self.leaves_of(outputs, inputs),
-            ("differentiate", _) => self.differentiate(&args),
-            ("in_forward_mode", [grad_mode, function, args]) => self.call_in_forward_mode(grad_mode, function, args),
-            ("as_written", [_, ..]) => self.inline(&args.positional.remove(0), args, false),
-            ("memory_of", [tensor]) => Ok(self.int(self.recorded(self.recorder.keep_apart(tensor))?.1)),
+            (Treatment::SetUp, []) => function.call0(),
+            (Treatment::Branch, [predicate, first, second, operands]) => {
+                self.either(predicate, [first, second], operands)
+            }
+            (Treatment::Repeat, [test, body, start]) => self.repeat(test, body, start),
+            (Treatment::Known, [number]) => Ok(self.recorder.specialise(number).unwrap_or_else(|_| self.none())),
+            (Treatment::LeavesOf, [outputs, inputs]) => self.leaves_of(outputs, inputs),
+            (Treatment::Differentiate, _) => self.differentiate(&args),
+            (Treatment::InForwardMode, [grad_mode, function, args]) => {
+                self.call_in_forward_mode(grad_mode, function, args)
+            }
+            (Treatment::AsWritten, [_, ..]) => self.inline(&args.positional.remove(0), args, false),
+            (Treatment::MemoryOf, [tensor]) => Ok(self.int(self.recorded(self.recorder.keep_apart(tensor))?.1)),
             _ => self.inline(function, args, resumable),
         }
     }

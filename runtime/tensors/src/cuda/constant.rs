@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 
 use pyo3::prelude::*;
+use stoker_executor::Halt;
 use stoker_ir::{DType, Device};
 use stoker_torch::{Tensor, Torch};
 
@@ -29,7 +30,7 @@ impl Constant {
         let source =
             unsafe { Tensor::borrowing(torch, self.bytes.as_ptr().cast_mut(), DType::U8, Device::Cpu, &sizes, &[1]) };
         let target = Tensor::empty(torch, DType::U8, self.device, &sizes, &[1]);
-        let (source, target) = source.zip(target).ok_or(Failure::OutOfGpuMemory)?;
+        let (source, target) = source.zip(target).ok_or(Halt::OutOfGpuMemory)?;
         // This copy returns only when it is done, so any stream may read the result.
         copy_into(&target.to_python(py)?, &source.to_python(py)?)?;
         Ok(self.uploaded.get_or_init(|| target).get().data_ptr())

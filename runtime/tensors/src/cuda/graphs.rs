@@ -92,10 +92,10 @@ impl Graphs {
         let (Some(&visible), Ok(mut state)) = (self.visible_outputs.get(), self.state.try_lock()) else {
             return Ok(None);
         };
-        let (current, stream) = super::enter(schedule.torch, self.program.device)?;
+        let (current, stream) = super::enter(&schedule.host, self.program.device)?;
         // A hook may read a saved tensor on another stream, after it has let go of it.
-        let has_hooks = || crate::autograd::has_saved_tensor_hooks(py);
-        if current.is_capturing(stream)? || (visible < schedule.outputs.len() && has_hooks()?) {
+        let has_hooks = || crate::has_saved_tensor_hooks(py);
+        if current.is_capturing(stream)? || (visible < schedule.steps.outputs.len() && has_hooks()?) {
             return Ok(None);
         }
         drop(current);
@@ -149,22 +149,22 @@ impl Graphs {
                 &case.recordings[case.recordings.len() - 1]
             }
         };
-        recording.replay(py, schedule.torch, &inputs, || *committed |= self.program.commits).map(Some)
+        recording.launch(py, schedule.torch, &inputs, || *committed |= self.program.commits).map(Some)
     }
 }
 
 /// By position, with `None` for those that the schedule does not touch.
 fn used_inputs<'py>(py: Python<'py>, schedule: &Schedule, inputs: &Inputs<'_, 'py>) -> PyResult<Vec<Obj<'py>>> {
-    let count = schedule.inputs.iter().map(|(_, position)| position + 1).max().unwrap_or(0);
+    let count = schedule.steps.inputs.iter().map(|(_, position)| position + 1).max().unwrap_or(0);
     let mut used = vec![py.None().into_bound(py); count];
-    for &(_, position) in &schedule.inputs {
+    for &(_, position) in &schedule.steps.inputs {
         let found = match inputs {
             Inputs::Borrowed(objects) | Inputs::Frozen(objects, _) => objects.get(position).cloned(),
             Inputs::Owned(tensors) => {
                 tensors.get(position).and_then(Option::as_ref).map(|t| t.to_python(py)).transpose()?
             }
         };
-        used[position] = found.ok_or_else(|| crate::schedule::malformed("an input is missing"))?;
+        used[position] = found.ok_or_else(|| crate::malformed("an input is missing"))?;
     }
     Ok(used)
 }

@@ -7,6 +7,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use stoker_cuda::Stream;
+use stoker_executor::Halt;
 use stoker_ir::{Bindings, DType};
 use stoker_torch::{Obj, Tensor, TensorRef, Torch};
 
@@ -45,12 +46,12 @@ enum Output {
 /// All from its first element to its last, as one dim. Unlike the tensor itself, that can always be written.
 fn flat<'py>(py: Python<'py>, torch: &'static Torch, tensor: TensorRef<'_>) -> Result<Obj<'py>, Failure> {
     let length = tensor.byte_span().len() / tensor.dtype().map_or(1, DType::bytes);
-    Ok(tensor.window(torch, &[length as i64], &[1], 0).ok_or(Failure::OutOfGpuMemory)?.to_python(py)?)
+    Ok(tensor.window(torch, &[length as i64], &[1], 0).ok_or(Halt::OutOfGpuMemory)?.to_python(py)?)
 }
 
 fn empty_like(torch: &'static Torch, model: TensorRef<'_>) -> Result<Tensor, Failure> {
-    let (dtype, device) = model.dtype().zip(model.device()).ok_or(Failure::OutOfGpuMemory)?;
-    Tensor::empty(torch, dtype, device, model.sizes(), model.strides()).ok_or(Failure::OutOfGpuMemory)
+    let (dtype, device) = model.dtype().zip(model.device()).ok_or(Halt::OutOfGpuMemory)?;
+    Tensor::empty(torch, dtype, device, model.sizes(), model.strides()).ok_or(Failure::Halt(Halt::OutOfGpuMemory))
 }
 
 /// Copies that are queued together.
@@ -124,7 +125,7 @@ impl Recording {
                 let offset = found.storage_offset() - input.storage_offset();
                 return Ok(Some(Output::InInput { position, sizes, strides, offset }));
             }
-            let own = found.window(torch, found.sizes(), found.strides(), 0).ok_or(Failure::OutOfGpuMemory)?;
+            let own = found.window(torch, found.sizes(), found.strides(), 0).ok_or(Halt::OutOfGpuMemory)?;
             Ok(Some(if number < visible_outputs { Output::Copied(own) } else { Output::Lent(own, 0) }))
         };
         let mut outputs = made.into_iter().enumerate().map(output).collect::<Result<Vec<_>, Failure>>()?;
@@ -151,7 +152,7 @@ impl Recording {
     }
 
     /// Calls `started` once the graph is on the stream.
-    pub fn replay<'py>(
+    pub fn launch<'py>(
         &self,
         py: Python<'py>,
         torch: &'static Torch,
@@ -173,7 +174,7 @@ impl Recording {
                         outputs.push(Some(given[*position].clone()));
                         continue;
                     }
-                    Some(input.window(torch, sizes, strides, *offset).ok_or(Failure::OutOfGpuMemory)?)
+                    Some(input.window(torch, sizes, strides, *offset).ok_or(Halt::OutOfGpuMemory)?)
                 }
                 Some(Output::Copied(own)) => {
                     let copy = empty_like(torch, own.get())?;
@@ -182,7 +183,7 @@ impl Recording {
                 }
                 Some(Output::Lent(own, _)) => {
                     let own = own.get();
-                    Some(own.window(torch, own.sizes(), own.strides(), 0).ok_or(Failure::OutOfGpuMemory)?)
+                    Some(own.window(torch, own.sizes(), own.strides(), 0).ok_or(Halt::OutOfGpuMemory)?)
                 }
             };
             outputs.push(made.map(|made| made.to_python(py)).transpose()?);

@@ -40,7 +40,7 @@ pub fn text(input: &[u8]) -> bool {
 }
 
 pub fn job(input: &[u8]) -> bool {
-    decode::<Job>(input).is_ok_and(|(kernels, _)| kernels.iter().all(renders))
+    stoker_workers::fleet::jobs::decode::<Job>(input).is_some_and(|(kernels, _)| kernels.iter().all(renders))
 }
 
 /// What the verifier lets through, the back end must take.

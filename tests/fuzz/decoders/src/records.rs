@@ -4,6 +4,7 @@ use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use stoker_config::Settings;
 use stoker_storage::bundle::{export, import};
@@ -35,8 +36,8 @@ impl Scratch {
 
     fn filled() -> Self {
         let scratch = Self::empty();
-        scratch.cache().store_plan(&PLAN_KEY, "forward", PLAN);
-        scratch.cache().store_library(&library(), None);
+        scratch.cache().store_plan(&PLAN_KEY, "forward", PLAN, Duration::ZERO);
+        scratch.cache().store_library(&library(), None, Duration::ZERO);
         scratch
     }
 

@@ -1,0 +1,102 @@
+//! One description of each back end. The passes ask it what they need to know, and never which device it is.
+
+use bincode::{Decode, Encode};
+use stoker_ir::{DType, Device};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Backend {
+    /// Kernels compute only tensors on this device. ATen computes the others.
+    pub device: Device,
+    /// Whether products, convolutions and attention have kernels of ours, which take epilogues. If not, ATen does them.
+    pub has_prebuilt: bool,
+    pub processor: Processor,
+    /// Whether temporaries share the slots of one block. If not, each comes from torch's allocator.
+    pub has_arena: bool,
+    /// Whether the lanes of a vector loop are threads, all of which also run what lies outside that loop.
+    pub lanes_are_threads: bool,
+    pub breadth: Breadth,
+    pub eager: Eager,
+}
+
+/// What a CPU has for types narrower than float32.
+#[derive(Clone, Copy, Debug, Default, Encode, Decode)]
+pub struct Processor {
+    pub multiplies_bf16_pairs: bool,
+    pub multiplies_bytes: bool,
+    /// Intel's AMX, which only ATen uses.
+    pub has_tiles: bool,
+}
+
+/// How many independent pieces of work keep a device busy.
+#[derive(Clone, Copy, Debug)]
+pub struct Breadth {
+    /// With this many rows every thread, or every multiprocessor, has work.
+    pub rows: i64,
+    /// A sum over columns is cut into about this many blocks of rows.
+    pub blocks: i64,
+}
+
+/// Where eager's own kernels differ between devices.
+#[derive(Clone, Copy, Debug)]
+pub struct Eager {
+    /// Outside training, a batch norm returns its running statistics, and not empty tensors.
+    pub returns_running_statistics: bool,
+    /// Dividing integers by zero raises. If not, the result is the hardware's.
+    pub checks_divisors: bool,
+    /// A standard deviation's squares are taken in float64.
+    pub squares_in_double: bool,
+    /// `index_add_` adds its rows in order.
+    pub adds_rows_in_order: bool,
+    /// `bernoulli_` draws the same mask whatever the tensor's type.
+    pub draws_masks_alike: bool,
+}
+
+impl Backend {
+    pub fn of(device: Device, processor: Processor) -> Backend {
+        match device {
+            Device::Cpu | Device::Meta => Backend {
+                device,
+                has_prebuilt: true,
+                processor,
+                has_arena: true,
+                lanes_are_threads: false,
+                breadth: Breadth { rows: 16, blocks: 32 },
+                eager: Eager {
+                    returns_running_statistics: false,
+                    checks_divisors: true,
+                    squares_in_double: true,
+                    adds_rows_in_order: true,
+                    draws_masks_alike: true,
+                },
+            },
+            Device::Cuda(_) => Backend {
+                device,
+                has_prebuilt: false,
+                processor: Processor::default(),
+                has_arena: false,
+                lanes_are_threads: true,
+                breadth: Breadth { rows: 128, blocks: 512 },
+                eager: Eager {
+                    returns_running_statistics: true,
+                    checks_divisors: false,
+                    squares_in_double: false,
+                    adds_rows_in_order: false,
+                    draws_masks_alike: false,
+                },
+            },
+        }
+    }
+}
+
+impl Default for Backend {
+    fn default() -> Backend {
+        Backend::of(Device::Cpu, Processor::default())
+    }
+}
+
+impl Processor {
+    /// Whether ATen is the faster at multiplying so many rows of this type. Few rows only wait for memory.
+    pub fn leaves_to_aten(&self, dtype: DType, rows: i64) -> bool {
+        self.has_tiles && matches!(dtype, DType::BF16 | DType::I8) && rows > 16
+    }
+}

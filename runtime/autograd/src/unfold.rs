@@ -1,0 +1,319 @@
+//! Makes a part's nodes again, so that eager's own formulas give its gradients.
+//!
+//! This serves what a compiled backward cannot: `create_graph=True`, batched gradients and tensor subclasses. Each
+//! member's call is made again with autograd on, but nothing is computed. What eager's node saves is given to it from
+//! the part's saved tensors, and every other tensor is left empty.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyList, PyTuple};
+use rustc_hash::FxHashMap;
+use stoker_ir::Bindings;
+use stoker_ir::graph::{Arg, Value};
+use stoker_ir::history::{Callee, Member, Slot, Source, Within};
+use stoker_torch::{History, Obj};
+
+use crate::node::{End, Node, Twin};
+use crate::{PartOf, autograd, token};
+use stoker_tensors::Failure;
+use stoker_tensors::Interpreter;
+use stoker_tensors::aten::{Argument, Overload};
+use stoker_tensors::views::{Layout, copy_into, detach, tensor};
+
+/// A member's call, with its constant parts already made.
+struct Linked {
+    /// With its overload, which is what a dispatch mode is given.
+    operator: Option<(Overload, Py<PyAny>)>,
+    args: Vec<Argument<Slot>>,
+    returns: Vec<Argument<Slot>>,
+}
+
+/// By member. Most parts never need them.
+pub struct Calls(PyOnceLock<Vec<Linked>>);
+
+impl Default for Calls {
+    fn default() -> Calls {
+        Calls(PyOnceLock::new())
+    }
+}
+
+fn calls<'a>(py: Python<'_>, of: PartOf<'a>) -> PyResult<&'a [Linked]> {
+    let torch = of.executable.torch;
+    let arguments = |args: &[Arg<Slot>]| -> PyResult<Vec<_>> {
+        args.iter().map(|arg| Argument::link(py, torch, arg, &mut Slot::clone)).collect()
+    };
+    let link = |member: &Member| {
+        let operator = match &member.callee {
+            Callee::Operator { operator, .. } | Callee::InPlace { operator, .. } | Callee::View(operator) => {
+                Some((Overload::find(py, torch, *operator)?, torch.operator(py, operator)?.unbind()))
+            }
+            Callee::Function(_) => None,
+        };
+        Ok(Linked { operator, args: arguments(&member.args)?, returns: arguments(&member.returns)? })
+    };
+    of.linked.calls.0.get_or_try_init(py, || of.part.members.iter().map(link).collect()).map(Vec::as_slice)
+}
+
+/// The outlets of a part of [`stoker_ir::history::Kind::View`].
+pub fn take_view<'py>(of: PartOf<'_>, base: &Obj<'py>, bindings: &Bindings) -> PyResult<Vec<Obj<'py>>> {
+    let (py, Linked { operator, args, .. }) = (base.py(), &calls(base.py(), of)?[0]);
+    let args = args.iter().map(|arg| arg.make(py, bindings, &[], &mut |_| Ok(base.clone())));
+    let args = args.collect::<Result<Vec<_>, _>>().map_err(Failure::into_exception)?;
+    let views = operator.as_ref().expect("a view is an operator").0.call(py, &args)?.tensors;
+    Ok(of.part.outlets.iter().map(|outlet| views[outlet.returned].clone()).collect())
+}
+
+/// The dispatch mode that answers for one operator, below autograd.
+#[pyclass(frozen, module = "stoker")]
+struct Answer {
+    overload: Py<PyAny>,
+    returned: Py<PyAny>,
+    /// What is returned goes into the first argument, unless it is `None`.
+    is_in_place: bool,
+}
+
+#[pymethods]
+impl Answer {
+    #[pyo3(signature = (operator, _types, args, kwargs = None))]
+    fn __torch_dispatch__<'py>(
+        &self,
+        operator: &Obj<'py>,
+        _types: &Obj<'py>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Obj<'py>> {
+        let returned = self.returned.bind(operator.py());
+        if !operator.is(&self.overload) {
+            return operator.call(args, kwargs);
+        }
+        if !self.is_in_place {
+            return Ok(returned.clone());
+        }
+        let target = args.get_item(0)?;
+        if !returned.is_none() {
+            copy_into(&target, returned)?;
+        }
+        Ok(target)
+    }
+}
+
+pub struct Unfolding<'a, 'py> {
+    pub py: Python<'py>,
+    pub of: PartOf<'a>,
+    pub objects: &'a [Obj<'py>],
+    pub bindings: &'a Bindings,
+    pub ends: &'a [End],
+}
+
+/// The nodes that have been made so far.
+struct Rebuilt<'a, 'py> {
+    unfolding: &'a Unfolding<'a, 'py>,
+    contents: FxHashMap<Value, Obj<'py>>,
+    /// By edge: a tensor with a node of its own, at which the unfolding's backward stops short of the caller's hooks.
+    stops: Vec<Option<(Obj<'py>, History)>>,
+    /// By member, and by the tensors that it returns.
+    histories: Vec<Vec<History>>,
+    /// The operand that leads to the detour, with its history before that.
+    forked: Option<(Obj<'py>, History)>,
+}
+
+impl<'py> Unfolding<'_, 'py> {
+    /// By edge. `saved` is empty if all has been freed that members had saved, and `tangents` goes by outlet.
+    /// Under `create_graph=True`, `graph_for` is the node that this stands in for.
+    pub fn gradients(
+        &self,
+        saved: &[Obj<'py>],
+        tangents: &[Option<Obj<'py>>],
+        wanted: Option<&[bool]>,
+        graph_for: Option<&Bound<'py, Node>>,
+    ) -> PyResult<Vec<Option<Obj<'py>>>> {
+        let (py, part, torch) = (self.py, self.of.part, self.of.executable.torch);
+        let (tracked, create_graph, mut twins) = (torch.pristine(), graph_for.is_some(), Vec::new());
+        let stops = std::iter::repeat_with(|| None).take(part.edges.len()).collect();
+        let mut rebuilt =
+            Rebuilt { unfolding: self, contents: self.restore(saved)?, stops, histories: Vec::new(), forked: None };
+        let detour = if create_graph { self.detour(saved)? } else { None };
+        for (position, (member, linked)) in part.members.iter().zip(calls(py, self.of)?).enumerate() {
+            let detour = detour.as_ref().filter(|_| position + 1 == part.members.len());
+            let results = rebuilt.call(member, linked, detour).map_err(Failure::into_exception)?;
+            // Only the node's edge is to take the detour, and not the operand if the node has saved it.
+            if let Some((operand, history)) = rebuilt.forked.take().filter(|(operand, _)| !results[0].is(operand)) {
+                torch.set_history(&operand, &history);
+            }
+            if let Some(node) = graph_for.filter(|_| member.holds && detour.is_none()) {
+                let made = results.iter().find(|result| tensor(result).is_ok_and(|found| found.requires_grad()));
+                let twin = Twin { node: node.clone().unbind(), member: position };
+                twins.extend(made.map(|made| made.getattr(intern!(py, "grad_fn"))).transpose()?.zip(Some(twin)));
+            }
+            rebuilt.histories.push(results.iter().map(|result| torch.history_of(result)).collect::<PyResult<_>>()?);
+        }
+        let root = &rebuilt.histories[part.members.len() - 1];
+        let roots = part.outlets.iter().map(|outlet| {
+            torch.with_history(&token(py, torch, &outlet.ty, &self.bindings.ints)?, &root[outlet.returned])
+        });
+        let roots = roots.collect::<PyResult<Vec<_>>>()?;
+        let chosen = |(edge, stop): (usize, &Option<(Obj<'py>, History)>)| {
+            stop.as_ref().filter(|_| wanted.is_none_or(|wanted| wanted[edge])).map(|(stop, _)| stop.clone())
+        };
+        let stops: Vec<_> = rebuilt.stops.iter().enumerate().map(chosen).collect();
+        drop((rebuilt, tracked));
+        let arguments = (roots, tangents.to_vec(), stops, create_graph, detour);
+        let gradients = autograd(py)?.skin.bind(py).call_method1(intern!(py, "differentiate"), arguments)?;
+        for (made, twin) in twins {
+            made.call_method1(intern!(py, "register_prehook"), (twin,))?;
+        }
+        gradients.extract()
+    }
+
+    /// What eager's nodes saved.
+    fn restore(&self, saved: &[Obj<'py>]) -> PyResult<FxHashMap<Value, Obj<'py>>> {
+        let (graph, torch) = (&self.of.lowered.restore, self.of.executable.torch);
+        if saved.len() < graph.inputs.len() {
+            return Ok(FxHashMap::default());
+        }
+        let (_untracked, mut bindings) = (torch.with_grad(false), self.bindings.clone());
+        let inputs = saved.iter().map(detach).collect::<PyResult<Vec<_>>>()?;
+        let results = Interpreter::new(self.py, torch, graph, self.objects, &mut bindings).run(&inputs)?;
+        Ok(self.of.part.saved_by_eager().into_iter().zip(results).collect())
+    }
+
+    /// Set if the root saved results that the caller has. A second derivative must reach them, and their hooks.
+    fn detour(&self, saved: &[Obj<'py>]) -> PyResult<Option<Obj<'py>>> {
+        let (part, mut returned) = (self.of.part, Vec::new());
+        // A write through a view saves that view, which is not what the caller has.
+        let is_direct = |root: &&Member| !matches!(root.callee, Callee::InPlace { within: Some(_), .. });
+        let Some(root) = part.members.last().filter(is_direct) else { return Ok(None) };
+        root.returns.iter().for_each(|arg| arg.visit_tensors(&mut |slot| returned.push(slot)));
+        let shown = part.outlets.iter().map(|outlet| {
+            let result = outlet.result.filter(|_| returned[outlet.returned].saved.is_some())?;
+            let own = saved.get(self.of.linked.keeping.own_result(result)?)?;
+            tensor(own).is_ok_and(|found| found.requires_grad()).then_some(own)
+        });
+        let shown: Vec<Option<&Obj<'py>>> = shown.collect();
+        let make = || autograd(self.py)?.skin.bind(self.py).call_method1("Detour", (&shown,));
+        shown.iter().any(Option::is_some).then(make).transpose()
+    }
+}
+
+impl<'py> Rebuilt<'_, 'py> {
+    fn layout(&self, slot: &Slot) -> Layout {
+        Layout::of(&slot.ty, &self.unfolding.bindings.ints)
+    }
+
+    fn saved(&self, slot: &Slot) -> Option<&Obj<'py>> {
+        self.contents.get(&slot.saved?)
+    }
+
+    /// A tensor with no history. `is_written` ones get memory of their own.
+    fn contents(&self, slot: &Slot, is_written: bool) -> PyResult<Obj<'py>> {
+        let layout = self.layout(slot);
+        match self.saved(slot) {
+            Some(saved) if is_written => layout.copy_of(saved),
+            Some(saved) => detach(&layout.conform_exactly(saved.clone())?),
+            None => layout.empty(self.unfolding.py),
+        }
+    }
+
+    fn with_history(&mut self, contents: Obj<'py>, slot: &Slot) -> PyResult<Obj<'py>> {
+        let (py, torch) = (self.unfolding.py, self.unfolding.of.executable.torch);
+        let history = match slot.source {
+            None => return Ok(contents),
+            Some(Source::Member { member, result }) => &self.histories[member][result],
+            Some(Source::Edge(edge)) => {
+                if self.stops[edge].is_none() {
+                    let stop = match &self.unfolding.ends[edge] {
+                        End::Leaf(leaf) => torch.with_history(&contents, &torch.history_of(leaf.bind(py))?)?,
+                        End::Inner(history) => torch.with_history(&contents, history)?,
+                    };
+                    let history = torch.history_of(&stop.get_item(py.Ellipsis())?)?;
+                    let stop =
+                        torch.with_history(&token(py, torch, &slot.ty, &self.unfolding.bindings.ints)?, &history)?;
+                    self.stops[edge] = Some((stop, history));
+                }
+                &self.stops[edge].as_ref().expect("it has just been made").1
+            }
+        };
+        torch.with_history(&contents, history)
+    }
+
+    /// The first operand that has a history takes the `detour`.
+    fn operand(&mut self, contents: Obj<'py>, slot: &Slot, detour: &mut Option<&Obj<'py>>) -> PyResult<Obj<'py>> {
+        let operand = self.with_history(contents, slot)?;
+        match detour.take_if(|_| slot.source.is_some()) {
+            Some(detour) => {
+                let forked = detour.call_method1("around", (&operand,))?;
+                self.forked = Some((forked.clone(), self.unfolding.of.executable.torch.history_of(&operand)?));
+                Ok(forked)
+            }
+            None => Ok(operand),
+        }
+    }
+
+    /// The base, and the view of it that is to be written.
+    fn written_view(&mut self, within: &Within, view: &Slot) -> PyResult<(Obj<'py>, Obj<'py>)> {
+        let (layout, offset) = (self.layout(view), within.offset.eval(&self.unfolding.bindings.ints));
+        let base = self.layout(&within.base).empty(self.unfolding.py)?;
+        if let Some(saved) = self.saved(view) {
+            copy_into(&layout.view_of(&base, offset)?, saved)?;
+        }
+        let base = self.with_history(base, &within.base)?;
+        Ok((base.clone(), layout.view_of(&base, offset)?))
+    }
+
+    /// Gives the tensors that have the new node, by their position among those that the member returns.
+    fn call(
+        &mut self,
+        member: &Member,
+        linked: &Linked,
+        mut detour: Option<&Obj<'py>>,
+    ) -> Result<Vec<Obj<'py>>, Failure> {
+        let Unfolding { py, bindings, objects, of, .. } = *self.unfolding;
+        let (mut args, mut base) = (Vec::new(), None);
+        for (position, arg) in linked.args.iter().enumerate() {
+            args.push(arg.make(py, bindings, objects, &mut |slot| {
+                let is_written = match &member.callee {
+                    Callee::InPlace { within: Some(within), .. } if position == 0 => {
+                        let (whole, view) = self.written_view(within, slot)?;
+                        base = Some(whole);
+                        return Ok(view);
+                    }
+                    Callee::InPlace { .. } => position == 0,
+                    Callee::Operator { mutated, .. } => mutated.contains(&position),
+                    Callee::View(_) | Callee::Function(_) => false,
+                };
+                Ok(self.operand(self.contents(slot, is_written)?, slot, &mut detour)?)
+            })?);
+        }
+        let returns = || {
+            let made = linked
+                .returns
+                .iter()
+                .map(|it| it.make(py, bindings, objects, &mut |slot| Ok(self.contents(slot, false)?)));
+            made.collect::<Result<Vec<_>, _>>()
+        };
+        let Some((operator, overload)) = &linked.operator else {
+            let Callee::Function(object) = member.callee else { unreachable!("any other member has an operator") };
+            let arguments = (&objects[object as usize], PyList::new(py, args)?, PyList::new(py, returns()?)?);
+            return Ok(py.import("stoker._functions")?.call_method1("attach_again", arguments)?.extract()?);
+        };
+        let returned = match (&member.callee, &member.returns[..]) {
+            (Callee::View(_) | Callee::InPlace { restrides: true, .. }, _) => None,
+            (Callee::InPlace { .. }, [Arg::Tensor(result)]) => {
+                Some(self.saved(result).map_or_else(|| py.None(), |it| it.clone().unbind()))
+            }
+            (_, [_]) => Some(returns()?.remove(0).unbind()),
+            _ => Some(PyTuple::new(py, returns()?)?.into_any().unbind()),
+        };
+        let is_in_place = matches!(member.callee, Callee::InPlace { .. });
+        let mut made = match returned {
+            None => operator.call(py, &args)?.tensors,
+            Some(returned) => {
+                let answer = Bound::new(py, Answer { overload: overload.clone_ref(py), returned, is_in_place })?;
+                of.executable.torch.under_mode(&answer, || operator.call(py, &args))??.tensors
+            }
+        };
+        made.retain(|result| !result.is_none());
+        Ok(if is_in_place { vec![base.unwrap_or_else(|| args.remove(0))] } else { made })
+    }
+}
