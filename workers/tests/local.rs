@@ -64,8 +64,7 @@ fn another_compiler_builds_again_but_a_moved_or_missing_one_does_not() {
         assert_eq!(Trainer::new(&with_cc(&settings, same)).counts([1]), [1, 0, 0]);
     }
     let trainer = Trainer::new(&settings);
-    let is_cached = || trainer.builder.cached(&[&common::kernel(1)], stoker_codegen::host_target()).is_some();
-    assert_eq!((is_cached(), trainer.counts([1]), is_cached()), (false, [0, 1, 0], true));
+    assert_eq!([trainer.counts([1]), trainer.counts([1])], [[0, 1, 0], [1, 0, 0]]);
 }
 
 #[test]
