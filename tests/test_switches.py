@@ -10,9 +10,7 @@ import stoker
 import torch
 import torch._dynamo
 from conftest import assert_same, check
-from stoker import _handover
 from torch import nn
-from torch.nn.attention.flex_attention import flex_attention
 
 blocking = functools.partial(stoker.compile, background=False, backend="eager")
 
@@ -177,25 +175,6 @@ def test_a_checkpoint_of_torchs_wrapper_loads():
     torch.save({f"0._orig_mod.{key}": value for key, value in trained.state_dict().items()}, file := io.BytesIO())
     nn.Sequential(stoker.compile(fresh)).load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert torch.equal(fresh.weight, trained.weight)
-
-
-def test_flex_attention_goes_to_the_original_with_one_notice(monkeypatch, counted):
-    handed = []
-
-    def original(target, **keywords):
-        handed.append(target)
-        return lambda q, k, v, score_mod: score_mod(q, 0, 0, 0, 0)
-
-    def attend(q):
-        return flex_attention(q.sin(), q, q, lambda score, *_: score * q).cos()
-
-    monkeypatch.setattr(_handover, "replaced_compile", original)
-    monkeypatch.setattr(_handover, "_fused_flex_attention", _handover._fused_flex_attention.__wrapped__)
-    bound, q = functools.partial(flex_attention, scale=1), torch.randn(1, 1, 4, 4)
-    with pytest.warns(stoker.StokerWarning, match="flex_attention") as caught:
-        stoker.compile(bound)
-        assert_same(blocking(attend)(q), (q.sin() * q).cos())
-    assert (len(caught), handed, counted().graphs) == (1, [bound, flex_attention], 2)
 
 
 SCRIPT = """

@@ -28,5 +28,6 @@ mod tracer;
 pub use host::{Fault, Finished, Host, Origin};
 pub use interceptor::{Full, Ledger, Life, Refusal};
 pub use pipeline::{Pipeline, Recipe, Request, Start};
+pub use stoker_workers::runs_own_kernels;
 pub use threads::{on_actor_thread, run_apart};
 pub use ticket::{Caller, Milestone, Parked, Ticket};

@@ -75,7 +75,7 @@ impl<H: Host> Pipeline<H> {
         capacity: usize,
         dispatch: Dispatch,
     ) -> io::Result<Self> {
-        let target = stoker_codegen::host_target();
+        let target = stoker_workers::target_of(settings);
         let versions = stoker_ir::digest(&(version, target));
         let pools = Arc::new(Pools::new(settings, stores.clone(), target, versions));
         let cache = Cache { stores: stores.clone(), versions };

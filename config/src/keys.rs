@@ -42,6 +42,7 @@ keys! {
     cache_size, "STOKER_CACHE_SIZE", |given| values::bytes(given.text)?;
     cache_shared, "STOKER_CACHE_SHARED", |given| values::switch(given.text)?;
     cc, "CC", |given| given.command()?;
+    target, "STOKER_TARGET", |given| given.text.parse()?;
     build_jobs, "STOKER_BUILD_JOBS", |given| values::whole(given.text, 1..=256)?;
     build_timeout, "STOKER_BUILD_TIMEOUT", |given| values::duration(given.text)?;
     queue_url, "STOKER_QUEUE_URL", |given| Secret::queue_url(given.text)?;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use keys::KEYS;
-pub use values::{Log, OnMiss, Secret, nearest};
+pub use values::{Log, OnMiss, Secret, Vectors, nearest};
 
 /// A setting that cannot be used. It never holds a secret's value.
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +36,7 @@ pub struct Settings {
     pub cache_shared: bool,
     /// A program and its first arguments. Never empty.
     pub cc: Vec<String>,
+    pub target: Vectors,
     pub build_jobs: usize,
     pub build_timeout: Duration,
     /// Kept as a secret because it may hold a password.
@@ -65,6 +66,7 @@ impl Settings {
             cache_size: 2_000_000_000,
             cache_shared: false,
             cc: vec!["cc".to_owned()],
+            target: Vectors::Native,
             build_jobs: cores.min(8),
             build_timeout: Duration::from_secs(120),
             queue_url: None,

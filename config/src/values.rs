@@ -84,6 +84,29 @@ impl FromStr for OnMiss {
     }
 }
 
+/// The instruction sets that kernels are built for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vectors {
+    /// The widest that this processor has.
+    Native,
+    Sse2,
+    Avx2,
+    Avx512,
+    Neon,
+}
+
+impl FromStr for Vectors {
+    type Err = String;
+
+    /// The C compiler builds only for its own architecture.
+    fn from_str(text: &str) -> Result<Self, String> {
+        if cfg!(target_arch = "aarch64") {
+            return choose(text, &[("native", Self::Native), ("neon", Self::Neon)]);
+        }
+        choose(text, &[("native", Self::Native), ("sse2", Self::Sse2), ("avx2", Self::Avx2), ("avx512", Self::Avx512)])
+    }
+}
+
 /// What is reported on standard error.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Log {

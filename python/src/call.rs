@@ -125,7 +125,9 @@ impl<'a, 'py> Call<'a, 'py> {
         report.into_dict(result, was_compiled, &times)
     }
 
-    pub fn warm(compiled: &'a Compiled, arguments: &Arguments<'py>) -> PyResult<()> {
+    /// Gives the sizes that the call's plan leaves open.
+    pub fn warm(compiled: &'a Compiled, arguments: &Arguments<'py>) -> PyResult<Vec<(Obj<'py>, usize, usize)>> {
+        let mut open = None;
         let (py, inputs) = (arguments.py(), &arguments.inputs);
         let process = Process::get(py)?;
         if process.unusable.is_none() {
@@ -134,9 +136,10 @@ impl<'a, 'py> Call<'a, 'py> {
                 let (options, stalled) = (&compiled.options, Duration::ZERO);
                 let miss = Miss { py, process, options, slot: &slot, inputs, state: &state, stalled };
                 let _ = miss.resolve(Purpose::Warm)?;
+                open = miss.matching_plan().map(|site_plan| site_plan.guards.open_sizes(py, inputs));
             }
         }
-        notices::deliver(py)
+        notices::deliver(py).map(|()| open.unwrap_or_default())
     }
 
     /// The result, and whether a plan did the call's work.
@@ -253,6 +256,11 @@ impl<'a, 'py> Call<'a, 'py> {
                 resolution.and_then(|site_plan| matching(&site_plan).ok_or(Eager::Changed))
             }
         };
+        // Eager's recomputation stops at the last tensor that it needs, and a plan's would make every collective.
+        let is_recomputed = |plan: &SitePlan| plan.has_collectives && matches!(choices, Choices::Forward(_));
+        let choice =
+            choice.and_then(|hit| if is_recomputed(&hit.0) { Err(Eager::CheckpointedCollectives) } else { Ok(hit) });
+        let choice = choice.and_then(|hit| if self.process.runs_kernels { Ok(hit) } else { Err(Eager::OtherTarget) });
         choices.record(choice.as_ref().ok().map(|(site_plan, _)| site_plan))?;
         Ok(choice)
     }

@@ -27,6 +27,10 @@ pub enum Eager {
     Forced,
     #[error("a checkpoint is recomputing what ran eagerly")]
     Recomputation,
+    #[error("it has collectives, and a checkpoint is around the compiled call")]
+    CheckpointedCollectives,
+    #[error("the setting `target` builds for wider vectors than this processor has")]
+    OtherTarget,
     #[error("another thread changed what its guards read")]
     Changed,
     #[error("it was called from inside the compiler, from a signal handler, or at exit")]

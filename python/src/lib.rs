@@ -51,7 +51,11 @@ fn options_of(compiled: &Bound<'_, Compiled>) -> Py<PyAny> {
 }
 
 #[pyfunction]
-fn warm(compiled: &Bound<'_, Compiled>, args: &Bound<'_, PyTuple>, kwargs: &Bound<'_, PyDict>) -> PyResult<()> {
+fn warm<'py>(
+    compiled: &Bound<'py, Compiled>,
+    args: &Bound<'py, PyTuple>,
+    kwargs: &Bound<'py, PyDict>,
+) -> PyResult<Vec<(Obj<'py>, usize, usize)>> {
     Call::warm(compiled.get(), &Arguments::of(compiled, args, Some(kwargs))?)
 }
 

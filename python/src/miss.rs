@@ -139,7 +139,7 @@ impl Miss<'_, '_> {
         self.site().ledger.with(self.py, |ledger| ledger.undecided_miss())
     }
 
-    fn matching_plan(&self) -> Option<Arc<SitePlan>> {
+    pub fn matching_plan(&self) -> Option<Arc<SitePlan>> {
         let site_plans = self.site().plans(self.py);
         site_plans.iter().find(|site_plan| site_plan.guards.matches(self.py, self.inputs, self.state)).cloned()
     }

@@ -41,6 +41,8 @@ pub struct Process {
     pub settings: Settings,
     /// Why nothing can be compiled here, if so.
     pub unusable: Option<String>,
+    /// False if plans are built for a wider processor than this.
+    pub runs_kernels: bool,
     pub gate: Gate,
     running: OnceLock<Running>,
 }
@@ -73,7 +75,14 @@ impl Process {
                 if let Some(reason) = &unusable {
                     notices::warn(format!("stoker compiles nothing, and every call runs eagerly: {reason}"));
                 }
-                Box::leak(Box::new(Self { settings, unusable, gate: Gate::default(), running: OnceLock::new() }))
+                let runs_kernels = stoker_actors::runs_own_kernels(&settings);
+                Box::leak(Box::new(Self {
+                    settings,
+                    runs_kernels,
+                    unusable,
+                    gate: Gate::default(),
+                    running: OnceLock::new(),
+                }))
             })
         }))
     }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use stoker_actors::{Life, Origin, Ticket, counters};
 use stoker_guards::Linked;
-use stoker_ir::graph::Graph;
+use stoker_ir::Operator;
+use stoker_ir::graph::{Graph, Node};
 use stoker_ir::plan::{Capture, Plan, Sightings, Stop, StopKind};
 use stoker_script::Installed;
 
@@ -26,6 +27,7 @@ pub struct SitePlan {
     pub sightings: Sightings,
     pub symbols: u32,
     pub has_tensor_work: bool,
+    pub has_collectives: bool,
     pub ticket: Ticket,
     pub life: GilCell<Life>,
     built: OnceLock<Built>,
@@ -54,6 +56,12 @@ impl SitePlan {
             sightings: capture.sightings.clone(),
             symbols: symbols(capture),
             has_tensor_work: capture.graphs.iter().any(does_work),
+            has_collectives: capture
+                .graphs
+                .iter()
+                .flat_map(|graph| &graph.nodes)
+                .filter_map(Node::operator)
+                .any(Operator::is_collective),
             ticket: job.ticket.get().expect("the caller sets it before it lets go of the GIL").clone(),
             life: GilCell::new(if is_traced { Life::traced(!job.caller.is_parked()) } else { Life::cached() }),
             built: OnceLock::new(),

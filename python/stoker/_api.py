@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -82,8 +83,10 @@ def compile(  # type: ignore[misc]
         if not _handover.is_flex_attention(target):
             return wrap(target, checked)
         peer = "inductor" if backend in (None, "stoker") else backend
-        return _handover.compile_flex_attention(
-            target, fullgraph=fullgraph, dynamic=dynamic, backend=peer, mode=mode, options=options
+        # Eager's flex_attention waits for a compiler too, and needs memory for every score.
+        ours = wrap(target, checked if background or swap_after else checked._replace(background=False))
+        return _handover.by_device(
+            target, ours, fullgraph=fullgraph, dynamic=dynamic, backend=peer, mode=mode, options=options
         )
 
     return decorate if model is None else decorate(model)
@@ -147,12 +150,20 @@ def wait(timeout: float | None = None) -> bool:
 def warm(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Start the compile that this call would need, up to its first break, and run nothing.
 
-    Returns once the call has been traced or found in the cache. `wait` waits for the rest.
+    Returns once the call has been traced or found in the cache. `wait` waits for the rest. Under `dynamic=True`
+    it also does so for the call with sizes of 1, which need plans of their own.
     """
     native, args = bound_native(compiled, args)
     if native is None:
         raise TypeError(f"stoker.warm needs what stoker.compile returned, not {type(compiled).__name__}")
-    _native.warm(native, args, kwargs)
+    open_sizes = _native.warm(native, args, kwargs)
+    if open_sizes and _native.options_of(native).dynamic:
+        from stoker._warming import calls_with_ones
+
+        for smaller in calls_with_ones((args, kwargs), open_sizes):
+            # The function may not take such a size.
+            with contextlib.suppress(_native.Unsupported):
+                _native.warm(native, *smaller)
 
 
 def export(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> GraphModule:

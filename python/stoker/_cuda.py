@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
+
+from stoker._replay import with_closure
 
 
 class _SideStreams(threading.local):
@@ -50,14 +51,4 @@ class Capture:
 
 
 def launch(launcher: tuple[Any, Any], /, *args: Any, **keywords: Any) -> None:
-    _with_closure(*launcher)(*args, **keywords)
-
-
-def _with_closure(value: Any, closure: tuple[tuple[Any, Any], ...]) -> Any:
-    """A function that was made during the trace, with its cells as they were at the launch."""
-    if not closure:
-        return value
-    cells = tuple(CellType(_with_closure(*contents)) for contents in closure)
-    function = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
-    function.__kwdefaults__ = value.__kwdefaults__
-    return function
+    with_closure(*launcher)(*args, **keywords)

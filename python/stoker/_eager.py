@@ -89,8 +89,9 @@ def options_of(compiled: Compiled) -> Options:
     return compiled._stoker_options
 
 
-def warm(compiled: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def warm(compiled: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     _warn_once()
+    return []
 
 
 def wait(timeout: float | None) -> bool:

@@ -32,19 +32,51 @@ def torch_is_calling() -> bool:
 
 def is_flex_attention(target: object) -> bool:
     """Also `create_block_mask`, which needs as much memory unfused."""
-    if isinstance(target, functools.partial):
-        return is_flex_attention(target.func)
-    return getattr(target, "__module__", None) == FLEX_ATTENTION
+    return getattr(_unbound(target), "__module__", None) == FLEX_ATTENTION
+
+
+def _unbound(target: object) -> Any:
+    return _unbound(target.func) if isinstance(target, functools.partial) else target
+
+
+def by_device(target: Any, ours: Callable[..., Any], **keywords: Any) -> Any:
+    """What a compile of `flex_attention` itself gives. Its tensors decide who compiles it."""
+    if _unbound(target).__name__ != "flex_attention":
+        return compile_flex_attention(target, **keywords)
+    theirs = functools.cache(lambda: compile_flex_attention(target, **keywords))
+
+    @functools.wraps(target)
+    def attend(*args: Any, **given: Any) -> Any:
+        tensor = next((it for it in (*args, *given.values()) if hasattr(it, "is_cpu")), None)
+        if sys.modules["torch"].compiler.is_compiling():
+            return target(*args, **given)
+        return (ours if tensor is None or tensor.is_cpu else theirs())(*args, **given)
+
+    return attend
 
 
 def compile_flex_attention(target: Any, **keywords: Any) -> Any:
-    notice("stoker does not fuse flex_attention, so the original torch.compile compiles it")
+    notice("the original torch.compile compiles create_block_mask, and flex_attention on a GPU")
     return original_compile(target, **keywords)
 
 
 def flex_attention(*args: Any, **keywords: Any) -> Any:
-    """The tracer calls this in place of torch's, and the graph breaks here."""
+    """The tracer calls this in place of torch's when the graph must break."""
     return _run_flex_attention(*args, **keywords)
+
+
+def attend_between_graphs(query: Any, key: Any, value: Any, rest: tuple[Any, Any]) -> Any:
+    """Autocast has been applied."""
+    from stoker._replay import with_closure
+
+    score_mod, mask, scale, enable_gqa, options = with_closure(*rest)
+    block_mask = None
+    if mask is not None:
+        block_mask = object.__new__(mask[0])
+        vars(block_mask).update(mask[1])
+    with sys.modules["torch"].autocast(query.device.type, enabled=False):
+        given = query, key, value, score_mod, block_mask, scale, enable_gqa
+        return _run_flex_attention(*given, kernel_options=dict(options) or None)
 
 
 def _run_flex_attention(*args: Any, **keywords: Any) -> Any:
@@ -55,7 +87,7 @@ def _run_flex_attention(*args: Any, **keywords: Any) -> Any:
 
 
 vars(_run_flex_attention)["_torchdynamo_disable"] = True
-_run_flex_attention.__qualname__ = "flex_attention, which stoker does not fuse"
+_run_flex_attention.__qualname__ = "flex_attention, which stoker does not fuse on a GPU"
 
 
 @functools.cache

@@ -43,6 +43,11 @@ class _Forward:
         del wrapper._orig_mod.forward
 
 
+def _gathers_shards(hook: object) -> bool:
+    """`fully_shard` hides its hooks from compilers only once they run."""
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp.")
+
+
 class CompiledModule(nn.Module):
     __slots__ = ("_stoker_call", "_stoker_forward")
     _stoker_call: _native.Compiled
@@ -55,6 +60,9 @@ class CompiledModule(nn.Module):
         """Hides the subclass from the module's own hook, which may keep a registry or demand keywords."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._forward_pre_hooks and any(map(_gathers_shards, self._forward_pre_hooks.values())):
+            # The hooks run as they are, around the compiled `forward`.
+            return super().__call__(*args, **kwargs)
         return self._stoker_call(*args, **kwargs)
 
     @property

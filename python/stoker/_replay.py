@@ -140,6 +140,40 @@ def call_with_grad(operator: Callable[..., Any], *args: Any, **keywords: Any) ->
         return operator(*args, **keywords)
 
 
+def call_and_lay_out(function: Callable[..., Any], orders: Any, grad_mode: bool, *args: Any) -> tuple[Any, ...]:
+    """Each order has a result's dims, from the one that must be outermost in memory."""
+
+    def laid_out(result: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
+        if result.permute(order).is_contiguous():
+            return result
+        like = torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
+        return like.copy_(result)
+
+    with torch.set_grad_enabled(grad_mode):
+        results = function(*args)
+        return tuple(map(laid_out, [results] if isinstance(results, torch.Tensor) else results, orders))
+
+
+def join_blocks(pieces: list[tuple[torch.Tensor, ...]], position: int, length: int) -> torch.Tensor:
+    return torch.cat([piece[position] for piece in pieces], 2)[:, :, :length]
+
+
+def with_closure(value: Any, parts: tuple[tuple[Any, Any], ...]) -> Any:
+    """A function that was made during the trace, with its cells as they were at a call. Or a tuple that holds one."""
+    contents = tuple(with_closure(*part) for part in parts)
+    if not contents or type(value) is tuple:
+        return contents or value
+    cells = tuple(map(types.CellType, contents))
+    function = types.FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
+    function.__kwdefaults__ = value.__kwdefaults__
+    return function
+
+
+def resolve(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.enable_grad():
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+
 class LateHook:
     """A tensor hook that is registered before the function it calls can be rebuilt."""
 

@@ -39,7 +39,8 @@ _TORCH_FUNCTIONS = {
     "torch._utils": {"is_compiling": "true"},
     "torch._dynamo": {"graph_break": "break", "skip_frame": "break", "is_compiling": "true"}
     | dict.fromkeys(_HINTS, "nothing"),
-    "torch.nn.attention.flex_attention": {"flex_attention": "handed_over"},
+    # Only its call on the CPU is inlined, where the check of devices would do no more than refuse gradients.
+    "torch.nn.attention.flex_attention": {"flex_attention": "flex_attention", "_validate_device": "nothing"},
     "torch._higher_order_ops.invoke_subgraph": {"invoke_subgraph_placeholder": "model call_region"},
     "stoker": {"compile": "first_argument"},
     "torch.cuda": {"is_bf16_supported": "gpu_query", "get_device_capability": "gpu_query"},
@@ -48,6 +49,9 @@ _TORCH_FUNCTIONS = {
     "torch.optim.optimizer": {"_get_value": "model step_count", "_stack_if_compiling": "model unstacked"},
     **{f"torch.optim.{name}": {f"_fused_{name}": "around unfused"} for name in ("adam", "sgd", "adagrad")},
     "torch.distributed.distributed_c10d": dict.fromkeys(_COLLECTIVES.split(), "collective"),
+    "torch.utils._python_dispatch": {"return_and_correct_aliasing": "correct_aliasing"},
+    "torch.utils.checkpoint": {"create_selective_checkpoint_contexts": "model selective_contexts"}
+    | {"noop_context_fn": "model no_contexts"},
     "torch.autograd": {"_make_grads": "model seeds_for"},
     "torch.autograd.graph": {"_engine_run_backward": "model run_backward"},
     "torch._functorch.vmap": {"vmap_impl": "unbroken", "lazy_load_decompositions": "set_up"},

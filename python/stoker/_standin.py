@@ -1,6 +1,6 @@
 """The class of the tensors that a trace computes with. The recorder, in Rust, gives them their behaviour."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -14,7 +14,9 @@ class StandIn(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(kind is not cls for kind in types):
+            return NotImplemented
         raise RuntimeError(f"stoker: {operator} was called on a stand-in tensor outside its trace")
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

@@ -9,6 +9,7 @@ mod lowerer;
 mod nvrtc;
 mod pool;
 mod process;
+mod target;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,6 +19,7 @@ pub use compiler::Compiler;
 pub use lowerer::Lowerer;
 use stoker_ir::Digest;
 use stoker_ir::loops::{Gpu, Kernel, Target};
+pub use target::{runs_own_kernels, target_of};
 
 /// Machine code for a list of kernels.
 #[derive(Clone, Debug, Default)]

@@ -49,7 +49,6 @@ pub fn read<'py>(
     unsafe { Bound::from_borrowed_ptr_or_opt(py, Read::link(py, access).ok()?.run(py, inputs, parent, &mut made)) }
 }
 
-/// The paths that an access reads from.
 impl Read {
     pub fn link(py: Python<'_>, access: &Access) -> PyResult<Read> {
         let name = |name: &str| PyString::intern(py, name).into_any().unbind();

@@ -14,6 +14,7 @@ use stoker_torch::State;
 use crate::describe::{Words, input_names};
 use crate::program::{Op, Program};
 use crate::shortcut::{Changing, Shortcut, Verdict};
+use stoker_ir::guard::Check;
 
 /// A shortcut that served this many calls has paid for itself, so what ended it may be relied on again.
 const CALLS_TO_PAY_OFF: u64 = 32;
@@ -87,7 +88,28 @@ impl Linked {
     }
 
     pub fn find<'py>(&self, py: Python<'py>, inputs: &[Obj<'py>], state: &State) -> Option<Match<'py>> {
-        (state.key() == self.program.guards.torch_state).then(|| self.find_in(py, inputs))?
+        self.suits(state).then(|| self.find_in(py, inputs))?
+    }
+
+    fn suits(&self, state: &State) -> bool {
+        let Guards { torch_state, ignores_inference, .. } = &self.program.guards;
+        state.key() == torch_state || *ignores_inference && state.is_inference_for(torch_state)
+    }
+
+    /// For a call that matches: each tensor, with a dim whose size the plan leaves open, and that size's symbol.
+    pub fn open_sizes<'py>(&self, py: Python<'py>, inputs: &[Obj<'py>]) -> Vec<(Obj<'py>, usize, usize)> {
+        let _no_collection = NoCollection::start(py);
+        let (mut walk, mut found) = (self.program.start(), Vec::new());
+        let _ = self.program.walk(py, inputs, &mut walk, |_, _| ());
+        for (path, check) in &self.program.guards.checks {
+            let (Check::Tensor(spec), Some(tensor)) = (check, walk.object(py, *path)) else { continue };
+            for (dim, size) in spec.ty.sizes.iter().enumerate() {
+                if let Some(symbol) = size.as_sym() {
+                    found.push((tensor.clone(), dim, symbol.index()));
+                }
+            }
+        }
+        found
     }
 
     /// All but the check of torch's state.
@@ -121,7 +143,7 @@ impl Linked {
     /// The first guard that fails, in words, with the old and the new value.
     pub fn why_not<'py>(&self, py: Python<'py>, entry: &Entry, inputs: &[Obj<'py>], state: &State) -> Option<String> {
         let guards = &self.program.guards;
-        if state.key() != guards.torch_state {
+        if !self.suits(state) {
             return Some(state.difference(&guards.torch_state).unwrap_or_else(|| "torch's settings changed".into()));
         }
         let names = input_names(entry, inputs);

@@ -151,7 +151,10 @@ unsafe fn is_native_descriptor(py: Python<'_>, descriptor: Ptr) -> bool {
         }
         let wraps_native = |name: &Bound<pyo3::types::PyString>| {
             let inner = owned(py, ffi::PyObject_GetAttr(descriptor, name.as_ptr()));
-            inner.is_some_and(|inner| ffi::PyCFunction_Check(inner.as_ptr()) != 0)
+            let is_method = |inner: Ptr| std::ffi::CStr::from_ptr((*ffi::Py_TYPE(inner)).tp_name) == c"instancemethod";
+            inner.map(|inner| (inner.as_ptr(), inner)).is_some_and(|(inner, _owner)| {
+                ffi::PyCFunction_Check(inner) != 0 || is_method(inner) && is_native_descriptor(py, inner)
+            })
         };
         // pybind11 builds attributes and methods from the first two, and named tuples use the last.
         layout::is_immutable(class)

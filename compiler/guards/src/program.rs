@@ -157,6 +157,9 @@ impl Program {
             return Err(Failure::Deferred(size.clone()));
         }
         bindings.ints.truncate(self.guards.int_symbols as usize);
+        for (sym, real) in &self.guards.derived {
+            bindings.ints[sym.index()] = real.eval(bindings) as i64;
+        }
         if let Some(failed) = self.guards.conditions.iter().position(|condition| !condition.eval(bindings)) {
             return Err(Failure::Condition(failed));
         }

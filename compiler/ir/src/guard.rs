@@ -5,7 +5,7 @@ mod tidy;
 use bincode::{Decode, Encode};
 
 pub use self::tidy::{add_structure, tidy};
-use crate::{Cond, Digest, Float, RealSym, Sym, TensorType};
+use crate::{Cond, Digest, Float, Real, RealSym, Sym, TensorType};
 
 crate::index_type!(
     /// A place in the caller's objects, by position in [`Guards::paths`].
@@ -151,10 +151,14 @@ pub struct Guards {
     pub distinct: Vec<Vec<Path>>,
     /// Tensors that the plan writes. None may share memory with another tensor that has a `Tensor` check.
     pub written: Vec<Path>,
+    /// Symbols that are the whole part of a float, in order. They are bound once the checks have bound the others.
+    pub derived: Vec<(Sym, Real)>,
     /// Checked once all symbols are bound.
     pub conditions: Vec<Cond>,
     /// `stoker_torch::State::key` of the caller: grad mode, autocast and the flags that torch reads in C++.
     pub torch_state: Vec<u8>,
+    /// The trace would have been the same in inference mode as under `no_grad`.
+    pub ignores_inference: bool,
     /// How many symbols the plan has, with those that its graphs bind.
     pub int_symbols: u32,
     pub real_symbols: u32,

@@ -61,6 +61,8 @@ pub enum Callee {
     View(Operator),
     /// An `autograd.Function`, as this one of the graph's objects describes it.
     Function(u32),
+    /// A call on one of torch's own tensor subclasses. It cannot be made again, as the plan has only their insides.
+    OnSubclass,
 }
 
 /// The base of a view that is written.
@@ -143,6 +145,10 @@ impl Part {
 
     pub fn formulas_mut(&mut self) -> &mut [Formula] {
         if let Kind::Computed { formulas, .. } = &mut self.kind { formulas } else { &mut [] }
+    }
+
+    pub fn can_unfold(&self) -> bool {
+        self.members.iter().all(|member| member.callee != Callee::OnSubclass)
     }
 
     /// The values that eager's nodes saved, each once and in order.

@@ -51,6 +51,15 @@ pub enum RealUnary {
     Cos,
     Floor,
     Ceil,
+    /// To the even neighbour, from half way.
+    Round,
+    Log2,
+    Log10,
+    Log1p,
+    Expm1,
+    Tan,
+    Tanh,
+    Atan,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
@@ -92,6 +101,14 @@ impl Real {
                     RealUnary::Cos => x.cos(),
                     RealUnary::Floor => x.floor(),
                     RealUnary::Ceil => x.ceil(),
+                    RealUnary::Round => x.round_ties_even(),
+                    RealUnary::Log2 => x.log2(),
+                    RealUnary::Log10 => x.log10(),
+                    RealUnary::Log1p => x.ln_1p(),
+                    RealUnary::Expm1 => x.exp_m1(),
+                    RealUnary::Tan => x.tan(),
+                    RealUnary::Tanh => x.tanh(),
+                    RealUnary::Atan => x.atan(),
                 }
             }
             Real::Binary(op, left, right) => {

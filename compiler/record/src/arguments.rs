@@ -13,6 +13,7 @@ use crate::schema::Schema;
 use crate::session::Session;
 use crate::tape::Tape;
 use crate::torch::Torch;
+use crate::wrappers::ObjectAt;
 use crate::{Failure, Obj, TensorId, layout, unsupported};
 
 /// A larger tensor that the code writes out would bloat every copy of the plan.
@@ -117,14 +118,17 @@ fn traced_argument(session: &Session, object: &Obj<'_>) -> Result<Option<Arg<Ope
     let known = session.tape().find(object);
     let tensor = match (known, from_python(&session.symbols, object)) {
         (Some(tensor), _) if session.tape().is_current(tensor) => tensor,
-        // Only a transform's wrapper, or what it saved, can bring one here.
-        (Some(_), _) => return unsupported("a torch.func transform that spans several graphs"),
+        // Only a wrapper, or what it saved, can bring one here.
+        (Some(_), _) => return unsupported("a torch.func transform or a tensor subclass that spans several graphs"),
         (None, Some(number)) => {
             return Ok(Some(match session.symbols.simplify(&number) {
                 Number::Int(size) => Arg::Int(size),
                 Number::Real(real) => Arg::Real(real),
                 Number::Bool(cond) => Arg::Bool(session.symbols.decide(&cond).ok_or_else(Failure::needs_value)?),
             }));
+        }
+        _ if object.is_exact_instance_of::<ObjectAt>() => {
+            return Ok(object.cast::<ObjectAt>().ok().map(|at| Arg::Object(at.get().0)));
         }
         _ if TensorRef::of(object).is_some() => constant(session, object)?,
         _ => return Ok(generator_position(session, object)?.map(Arg::Object)),

@@ -18,17 +18,23 @@ fn fake_of<'py>(name: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
     if kernel.is_none() { Ok(None) } else { kernel.getattr("func").map(Some) }
 }
 
+/// Of a packet, or an overload alone.
+pub fn overloads<'py>(callable: &Obj<'py>) -> PyResult<Vec<Obj<'py>>> {
+    if callable.hasattr("_schema")? {
+        return Ok(vec![callable.clone()]);
+    }
+    let names: Vec<String> = callable.call_method0("overloads")?.extract()?;
+    names.iter().map(|name| callable.getattr(name)).collect()
+}
+
 /// Checks an overload or a packet before torch runs any of its kernels, which may be the user's Python.
 pub fn admit(callable: &Obj<'_>, needs_grad: bool) -> Result<(), Failure> {
     let native = Torch::get(callable.py())?.native.bind(callable.py());
-    let overloads = if callable.hasattr("_schema")? {
-        vec![callable.clone()]
-    } else {
-        let names: Vec<String> = callable.call_method0("overloads")?.extract()?;
-        names.iter().map(|name| callable.getattr(name)).collect::<PyResult<_>>()?
-    };
-    for overload in overloads {
+    for overload in overloads(callable)? {
         let name = overload.call_method0("name")?;
+        if Schema::of(&overload)?.id.is_collective() && !needs_grad {
+            continue;
+        }
         if fake_of(&name)?.is_none() {
             return unsupported(format!("the operator {name}, which has no register_fake function"));
         }
@@ -45,9 +51,29 @@ pub fn admit(callable: &Obj<'_>, needs_grad: bool) -> Result<(), Failure> {
     if needs_grad { Err(Failure::NeedsCallOut) } else { Ok(()) }
 }
 
+fn meta_kernel<'py>(py: Python<'py>, operator: &Schema) -> PyResult<Obj<'py>> {
+    let key = Torch::get(py)?.native.bind(py).getattr("DispatchKey")?.getattr("Meta")?;
+    py.import("functools")?.call_method1("partial", (operator.object.bind(py).getattr("_op_dk")?, key))
+}
+
+/// A plan waits for each collective at once, so waiting for the result of one does nothing.
+pub fn awaited<'py>(session: &Session, tensor: &Obj<'py>) -> Result<Obj<'py>, Failure> {
+    let tape = session.tape();
+    let window = tape.find(tensor).filter(|id| tape.position_of_input(*id).is_none()).map(|id| tape.window_of(id));
+    drop(tape);
+    match window {
+        Some(window) => Ok(session.stand_in(tensor.py(), window)?.0),
+        None => unsupported("waiting for a collective that was started outside the graph"),
+    }
+}
+
 pub fn infer(this: &Bound<'_, Session>, operator: &Schema, args: &[Arg<Operand>]) -> Result<Inferred, Failure> {
     let (py, session) = (this.py(), this.get());
-    let Some(fake) = fake_of(&operator.object.bind(py).call_method0("name")?)? else {
+    let fake = match operator.id.is_collective() {
+        true => Some(meta_kernel(py, operator)?),
+        false => fake_of(&operator.object.bind(py).call_method0("name")?)?,
+    };
+    let Some(fake) = fake else {
         return unsupported(format!("the operator {}, which has no register_fake function", operator.id));
     };
     session.tape().flush_assertions();

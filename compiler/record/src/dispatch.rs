@@ -17,7 +17,7 @@ use crate::rules::{self, Call, ViewRule, Viewed};
 use crate::schema::{Kind, Schema};
 use crate::session::Session;
 use crate::tape::{Tape, WindowId};
-use crate::{Failure, Obj, custom, layout, mutation, unsupported};
+use crate::{Failure, Obj, changing, custom, layout, mutation, unsupported, wrappers};
 
 pub fn handle<'py>(
     this: &Bound<'py, Session>,
@@ -26,15 +26,49 @@ pub fn handle<'py>(
     kwargs: Option<&Bound<'py, PyDict>>,
 ) -> Result<Obj<'py>, Failure> {
     let (py, session) = (this.py(), this.get());
+    if !std::mem::take(&mut session.tape().asks_what_is_saved) {
+        return handle_alone(this, operator, args, kwargs);
+    }
+    let first_node = session.tape().draft().graph.nodes.len();
+    let result = handle_alone(this, operator, args, kwargs)?;
+    if !operator.detaches() {
+        let saves = session.interpreter(py)?.call_method1("saves", (&operator.object, args, kwargs, &result));
+        if saves.map_err(Failure::Raised)?.is_truthy()? {
+            session.tape().interrupt_checkpoint(first_node);
+        }
+    }
+    session.tape().asks_what_is_saved = true;
+    Ok(result)
+}
+
+fn handle_alone<'py>(
+    this: &Bound<'py, Session>,
+    operator: &'static Schema,
+    args: &Bound<'py, PyTuple>,
+    kwargs: Option<&Bound<'py, PyDict>>,
+) -> Result<Obj<'py>, Failure> {
+    let (py, session) = (this.py(), this.get());
+    if session.has_met_wrappers() {
+        if let Some(result) = wrappers::handle(this, operator, args, kwargs)? {
+            return Ok(result);
+        }
+        if operator.is_composite && operator.id.is_aten() && session.tape().open_wrappers > 0 {
+            return expand(this, operator, "CompositeImplicitAutograd", args, kwargs);
+        }
+    }
+    if operator.id.is_collective() && matches!(operator.id.base(), "wait_tensor" | "_wrap_tensor_autograd") {
+        return custom::awaited(session, &args.get_item(0)?);
+    }
     if matches!(operator.kind, Kind::Refused) {
         return unsupported(format!("the operator {}", operator.id));
     }
-    let writes = operator.parameters.iter().any(|parameter| parameter.written);
+    let writes = operator.writes();
     if writes && session.tape().open_lists == 0 {
         origins::settle(session, py)?;
     }
     let first_literal = session.tape().next_tensor();
-    let parsed = parse(session, operator, args, kwargs)?;
+    let mut parsed = parse(session, operator, args, kwargs)?;
+    changing::restore(&mut session.tape().changing, operator, &mut parsed);
     if let Some(seen) = &mut session.tape().operands_seen {
         seen.extend(operands(&parsed).iter().map(|operand| operand.id));
     }
@@ -199,7 +233,15 @@ pub fn record(
     let mutated = operator.mutated(args);
     let targets = operands(mutated.iter().map(|&position| &args[position]));
     let mut tape = session.tape();
+    if operator.id.is_collective() {
+        // Eager makes it again in the backward, and another rank may still be running eagerly.
+        if tape.checkpoint.0 > 0 {
+            return unsupported("a collective inside a checkpoint");
+        }
+        tape.collectives += 1;
+    }
     let effect = match operator.kind {
+        Kind::Custom if tape.in_backward && operator.id.is_collective() => Effect::Pure,
         Kind::Custom => Effect::Opaque,
         _ if operator.is_random => Effect::Random,
         // A gradient that nobody wants is not computed by eager either.
@@ -368,12 +410,23 @@ fn expand_foreach<'py>(
     args: &Bound<'py, PyTuple>,
     kwargs: Option<&Bound<'py, PyDict>>,
 ) -> Result<Obj<'py>, Failure> {
-    let py = this.py();
-    let key = this.get().torch.native.bind(py).getattr("DispatchKey")?.getattr("CompositeExplicitAutograd")?;
-    let args = PyTuple::new(py, [key].into_iter().chain(args).collect::<Vec<_>>())?;
-    let kernel = operator.object.bind(py).getattr("_op_dk")?;
     this.get().tape().open_lists += 1;
-    let result = Session::record(this, || kernel.call(args, kwargs));
+    let result = expand(this, operator, "CompositeExplicitAutograd", args, kwargs);
     this.get().tape().open_lists -= 1;
     result
+}
+
+/// Runs the kernel for this key, which calls other operators.
+fn expand<'py>(
+    this: &Bound<'py, Session>,
+    operator: &Schema,
+    key: &str,
+    args: &Bound<'py, PyTuple>,
+    kwargs: Option<&Bound<'py, PyDict>>,
+) -> Result<Obj<'py>, Failure> {
+    let py = this.py();
+    let key = this.get().torch.native.bind(py).getattr("DispatchKey")?.getattr(key)?;
+    let args = PyTuple::new(py, [key].into_iter().chain(args).collect::<Vec<_>>())?;
+    let kernel = operator.object.bind(py).getattr("_op_dk")?;
+    Session::record(this, || kernel.call(args, kwargs))
 }

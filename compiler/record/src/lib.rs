@@ -6,6 +6,7 @@
 
 mod arguments;
 mod builtins;
+mod changing;
 mod custom;
 mod dispatch;
 mod finish;
@@ -27,15 +28,17 @@ mod session;
 mod tape;
 mod torch;
 mod unseen;
+mod wrappers;
 
 use std::fmt;
 
 use pyo3::prelude::*;
 use stoker_ir::graph::Graph;
-use stoker_ir::{Bindings, Cond, Real, Size, TensorType};
+use stoker_ir::{Bindings, Cond, Real, Size, Sym, TensorType};
 
 pub use numbers::Scope;
 pub use recorder::{Applied, Recorder};
+pub use wrappers::is_torchs_own;
 
 type Obj<'py> = Bound<'py, PyAny>;
 
@@ -119,10 +122,14 @@ pub struct Recording {
     /// In order. The recorder may cut by itself, so several can lie between two calls of `cut`. A graph may be empty.
     pub segments: Vec<Segment>,
     pub conditions: Vec<Cond>,
+    /// See [`stoker_ir::guard::Guards::derived`].
+    pub derived: Vec<(Sym, Real)>,
     /// The caller's tensors that must share memory with no other, mostly because some segment writes them.
     pub written: Vec<TensorId>,
     /// The caller's tensors that must keep their storage offset, each with it.
     pub offsets: Vec<(TensorId, i64)>,
+    /// See [`stoker_ir::guard::Guards::ignores_inference`].
+    pub ignores_inference: bool,
     /// One entry for each symbol.
     pub hints: Bindings,
 }

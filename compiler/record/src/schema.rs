@@ -73,6 +73,8 @@ pub struct Schema {
     pub is_pointwise: bool,
     pub is_random: bool,
     has_dynamic_sizes: bool,
+    /// Its only kernel is made of other operators. It reaches the dispatch mode only where autograd is out of the way.
+    pub is_composite: bool,
     /// Whether Python may pass it a number for a tensor.
     pub takes_numbers: bool,
     twin: PyOnceLock<Option<&'static Schema>>,
@@ -153,7 +155,16 @@ impl Schema {
         let is_elementwise = is_pointwise && !base.ends_with('_') && id != Operator::Equal;
         let kind = if is_aten { kind(id, object.getattr("is_view")?.is_truthy()?) } else { Kind::Custom };
         let takes_numbers = torch.native.bind(object.py()).call_method1("_should_allow_numbers_as_tensors", (base,))?;
+        let native = torch.native.bind(object.py());
+        let has_kernel = |key: &str| {
+            let answer = object
+                .call_method0("name")
+                .and_then(|name| native.call_method1("_dispatch_has_kernel_for_dispatch_key", (name, key)));
+            answer.is_ok_and(|answer| answer.is_truthy().unwrap_or(false))
+        };
         Ok(Schema {
+            is_composite: has_kernel("CompositeImplicitAutograd")
+                && !["CPU", "CompositeExplicitAutograd"].into_iter().any(has_kernel),
             object: object.clone().unbind(),
             rule: (is_aten && !has_out).then(|| rules::find(id, is_elementwise)).flatten(),
             // Attention is tagged for its dropout, which the CPU's kernel does not have.
@@ -167,6 +178,10 @@ impl Schema {
             kind,
             is_pointwise,
         })
+    }
+
+    pub fn writes(&self) -> bool {
+        self.parameters.iter().any(|parameter| parameter.written)
     }
 
     pub fn is_view(&self) -> bool {

@@ -46,6 +46,8 @@ impl Tracking {
 pub struct Handles {
     /// For each handle, what stood for it last.
     latest: FxHashMap<TensorId, TensorId>,
+    /// What stood for it in each segment, since a backward is recorded after the later segments.
+    earlier: FxHashMap<(TensorId, usize), TensorId>,
     /// The caller's tensors, with the addresses that they spanned.
     pub callers: Vec<(TensorId, Range<usize>)>,
     /// Those that must share memory with no other, though nothing writes them.
@@ -67,6 +69,9 @@ pub fn add_input<'py>(
         let mut inputs = tape.drafts[tape.segment].inputs.iter().map(|input| tape.storage(input.storage));
         // The write must reach memory before this tensor is read.
         if inputs.any(|other| other.family == family && other.version > 0) {
+            if tape.in_backward {
+                return unsupported("a backward that reads a tensor which shares memory with a written one");
+            }
             tape.start_segment();
         }
     }
@@ -100,14 +105,21 @@ impl Handles {
         let met = self.callers.iter().filter(|(_, other)| meets(other));
         let families: FxHashSet<StorageId> = met.map(|(tensor, _)| tape.family_of(*tensor)).collect();
         let Some(&family) = families.iter().min() else { return Ok(None) };
+        let mut apart = self.apart.clone();
         // An earlier write counted on a guard that this family cannot have, so the other tensors get it instead.
         if families.iter().any(|family| tape.written.contains(family)) {
             if families.len() > 1 {
                 return unsupported(ENTANGLED);
             }
             let others = self.callers.iter().map(|(tensor, _)| *tensor);
-            self.apart.extend(others.filter(|tensor| tape.family_of(*tensor) != family));
+            apart.extend(others.filter(|tensor| tape.family_of(*tensor) != family));
         }
+        // Refusing now, with nothing changed, lets the graph break here.
+        let overlaps = |own: StorageId| families.contains(&own) || tape.overlapping.contains(&own);
+        if apart.iter().any(|tensor| overlaps(tape.family_of(*tensor))) {
+            return unsupported(ENTANGLED);
+        }
+        self.apart = apart;
         tape.merge_families(&families, family);
         tape.overlapping.insert(family);
         Ok(Some(family))
@@ -131,6 +143,15 @@ impl Handles {
 
     /// What stands for this handle in the current segment.
     pub fn current(&mut self, this: &Bound<'_, Session>, handle: TensorId) -> Result<TensorId, Failure> {
+        let tape = this.get().tape();
+        if tape.in_backward {
+            let own =
+                self.earlier.get(&(handle, tape.segment)).copied().or(Some(handle).filter(|it| tape.is_current(*it)));
+            if let Some(own) = own {
+                return Ok(own);
+            }
+        }
+        drop(tape);
         if !this.get().tape().is_current(self.latest(handle)) {
             let object = this.get().tape().object(this.py(), self.latest(handle));
             let _outside = this.get().outside_transforms(this.py())?;
@@ -150,6 +171,7 @@ impl Handles {
         drop(tape);
         let (_, stand_in) = add_input(this, ty, tracking, Some(handle), Some(family))?;
         self.latest.insert(handle, stand_in);
+        self.earlier.insert((handle, this.get().tape().segment), stand_in);
         Ok(())
     }
 }

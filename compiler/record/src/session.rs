@@ -1,7 +1,7 @@
 //! The state of one trace, which is also the dispatch mode that torch calls.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::sync::{Mutex, MutexGuard, OnceLock, TryLockError};
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -28,6 +28,7 @@ pub struct Session {
     was_disturbed: AtomicBool,
     tape: Mutex<Tape>,
     samples: Mutex<Samples>,
+    interpreter: OnceLock<Py<PyAny>>,
 }
 
 #[pymethods]
@@ -42,6 +43,13 @@ impl Session {
     ) -> PyResult<Obj<'py>> {
         // A backward is recorded in one call, which the interpreter cannot cut into slices.
         stoker_process::pace::give_way(|rest| this.py().detach(rest));
+        if std::mem::take(&mut this.get().tape().declines_next) {
+            return Ok(this.py().NotImplemented().into_bound(this.py()));
+        }
+        // DTensor works out its results' sizes on torch's own fake tensors.
+        if this.get().has_met_wrappers() && this.get().torch.is_faking(this.py())? {
+            return operator.call(args, kwargs);
+        }
         let settings = this.get().check_settings();
         settings
             .and_then(|()| Schema::of(operator))
@@ -75,6 +83,7 @@ impl Session {
                 was_disturbed: AtomicBool::new(!state.process_is_unchanged(torch)),
                 tape,
                 samples: Mutex::default(),
+                interpreter: OnceLock::new(),
             },
         )
     }
@@ -91,6 +100,20 @@ impl Session {
 
     pub fn tape(&self) -> MutexGuard<'_, Tape> {
         borrow(&self.tape)
+    }
+
+    pub fn serve(&self, interpreter: Obj<'_>) {
+        self.interpreter.get_or_init(|| interpreter.unbind());
+    }
+
+    /// Until then, no call need be searched for them.
+    pub fn has_met_wrappers(&self) -> bool {
+        self.interpreter.get().is_some()
+    }
+
+    pub fn interpreter<'py>(&self, py: Python<'py>) -> Result<Obj<'py>, Failure> {
+        let interpreter = self.interpreter.get().ok_or_else(|| Failure::Fault("no interpreter is serving".into()))?;
+        Ok(interpreter.bind(py).clone())
     }
 
     pub fn samples(&self) -> MutexGuard<'_, Samples> {
@@ -157,7 +180,9 @@ impl Session {
             contexts[1] = Some(Context::enter(native.call_method0("DisableTorchFunction")?)?);
         }
         let in_inference = native.call_method0(intern!(py, "is_inference_mode_enabled"))?.is_truthy()?;
-        self.tape().in_inference = in_inference;
+        if self.tape().open_wrappers == 0 {
+            self.tape().in_inference = in_inference;
+        }
         if in_inference {
             contexts[0] = Some(Context::enter(native.call_method1("_InferenceMode", (false,))?)?);
             native.call_method1("_set_grad_enabled", (false,))?;

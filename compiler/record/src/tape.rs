@@ -11,6 +11,7 @@ use stoker_ir::Operator;
 use stoker_ir::graph::{Arg, Aten, Effect, Graph, Node, Op, Value, View};
 use stoker_ir::{DType, Size, TensorType};
 
+use crate::changing::Changing;
 use crate::history::origins::Origins;
 use crate::numbers::Symbols;
 use crate::{Failure, Obj, TensorId, unsupported};
@@ -85,6 +86,8 @@ pub struct Tape {
     symbols: Symbols,
     stand_ins: Vec<(Py<PyAny>, WindowId)>,
     by_address: FxHashMap<usize, TensorId>,
+    /// The same for wrapper subclasses.
+    shells: FxHashMap<usize, TensorId>,
     windows: Vec<Window>,
     storages: Vec<Storage>,
     pub drafts: Vec<Draft>,
@@ -124,6 +127,16 @@ pub struct Tape {
     pub lines: crate::lines::Lines,
     /// How many `torch.func` transforms are open.
     pub transforms: usize,
+    /// How many operators are in the hands of a wrapper subclass.
+    pub open_wrappers: usize,
+    /// The next operator is left to the wrapper among its arguments.
+    pub declines_next: bool,
+    /// The open checkpoint has a policy.
+    pub asks_what_is_saved: bool,
+    /// Floats that torch has been given as their hints. See [`crate::changing`].
+    pub changing: Vec<Changing>,
+    /// Counts the collectives.
+    pub collectives: usize,
 }
 
 impl Tape {
@@ -155,6 +168,12 @@ impl Tape {
             next_clone_aliases: false,
             lines: Default::default(),
             transforms: 0,
+            shells: FxHashMap::default(),
+            open_wrappers: 0,
+            declines_next: false,
+            asks_what_is_saved: false,
+            changing: Vec::new(),
+            collectives: 0,
         }
     }
 
@@ -164,6 +183,29 @@ impl Tape {
 
     pub fn find(&self, object: &Obj<'_>) -> Option<TensorId> {
         self.by_address.get(&(object.as_ptr() as usize)).copied()
+    }
+
+    pub fn find_with_shells(&self, object: &Obj<'_>) -> Option<TensorId> {
+        self.find(object).or_else(|| self.shells.get(&(object.as_ptr() as usize)).copied())
+    }
+
+    pub fn add_shell(&mut self, wrapper: &Obj<'_>, ty: TensorType) -> TensorId {
+        let (value, shell) = (self.draft().graph.add_value(ty), self.next_tensor());
+        let window = self.add_storage(value);
+        self.shells.insert(wrapper.as_ptr() as usize, shell);
+        self.stand_ins.push((wrapper.clone().unbind(), window));
+        shell
+    }
+
+    pub fn is_shell(&self, tensor: TensorId) -> bool {
+        self.shells.contains_key(&(self.stand_ins[tensor.index()].0.as_ptr() as usize))
+    }
+
+    /// Leaves the nodes from this one on out of the open checkpoint.
+    pub fn interrupt_checkpoint(&mut self, first_kept: usize) {
+        let (start, graph) = (self.checkpoint.1, &mut self.draft().graph);
+        graph.recompute.extend(Some(start..first_kept).filter(|before| !before.is_empty()));
+        self.checkpoint.1 = graph.nodes.len();
     }
 
     pub fn object<'py>(&self, py: Python<'py>, tensor: TensorId) -> Obj<'py> {
@@ -412,7 +454,9 @@ impl Tape {
         let id = self.window(window).storage;
         let storage = self.storage(id);
         if storage.frozen {
-            return unsupported("a write to a tensor that has a lazily conjugated or negated view");
+            return unsupported(
+                "a write to a tensor whose conjugated, negated or unwrapped view the graph holds as a copy",
+            );
         }
         if storage.maybe_shared.is_some() {
             return unsupported("a write to a tensor of which it depends on data whether it shares memory");

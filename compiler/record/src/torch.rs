@@ -124,6 +124,12 @@ impl Torch {
         Ok(Context { leave: setter, arguments: PyTuple::new(py, [before])? })
     }
 
+    pub fn is_faking(&self, py: Python<'_>) -> PyResult<bool> {
+        let native = self.native.bind(py);
+        let key = native.getattr(intern!(py, "_TorchDispatchModeKey"))?.getattr(intern!(py, "FAKE"))?;
+        Ok(!native.call_method1(intern!(py, "_get_dispatch_mode"), (key,))?.is_none())
+    }
+
     pub fn push_mode<'py>(&self, mode: &Obj<'py>) -> PyResult<Context<'py>> {
         let (py, native) = (mode.py(), self.native.bind(mode.py()));
         let leave = native.getattr(intern!(py, "_pop_torch_dispatch_stack"))?;

@@ -66,12 +66,12 @@ fn attempt(
     let tracer = Tracer::new(request, known, &recorder, joining, cut.map(|cut| cut.at));
     let ending = callbacks::serving(&tracer, || tracer.run_entry(enabled, cut.is_some_and(|cut| cut.rest_eagerly)));
     let stack = tracer.stack();
-    let (draft, stop) = match (ending, tracer.stack.halt.take()) {
+    let (ending, stop) = match (ending, tracer.stack.halt.take()) {
         (_, Some(Halt::Fault(detail))) => return Err(Fault(detail)),
         (_, Some(Halt::Unjoined)) => return Ok(Outcome::Unjoined),
         (Ok(ending), None) => {
             let resumes = matches!(ending, Ending::Resume { .. });
-            (Some(tracer.draft(ending)), cut.filter(|_| resumes).map(|cut| cut.stop.clone()))
+            (Some(ending), cut.filter(|_| resumes).map(|cut| cut.stop.clone()))
         }
         (Err(error), None) => (None, Some(describe(breaks::RAISES, &tracer.describe_error(&error), stack))),
         (_, Some(Halt::Eager { code, detail })) => (None, Some(describe(code, &detail, stack))),
@@ -95,11 +95,11 @@ fn attempt(
         }
         (_, Some(Halt::Arrived)) => return Err(Fault("a break was left unfinished".to_owned())),
     };
-    let (mut guards, sightings) = tracer.take_reads();
+    let recording = callbacks::serving(&tracer, || tracer.record_backwards());
+    let (draft, (mut guards, sightings)) = (ending.map(|ending| tracer.draft(ending)), tracer.take_reads());
     cut.into_iter().for_each(|cut| stoker_ir::guard::add_structure(&mut guards, &cut.cause));
     let has_asked_about_gpus = tracer.torch.has_asked_about_gpus.get();
     drop(tracer);
-    let recording = recorder.finish(py);
     // As where the caller gets a Function's output that is also its input.
     if recording.is_err() && joining.has_joined.get() && !joining.is_off.replace(true) {
         return Ok(Outcome::Unjoined);
@@ -131,6 +131,8 @@ fn assemble<'py>(
     let hints = match recording {
         Ok(recording) => {
             guards.conditions.clone_from(&recording.conditions);
+            guards.ignores_inference = recording.ignores_inference;
+            guards.derived.clone_from(&recording.derived);
             let hints = recording.hints.clone();
             match draft.map(|draft| draft.complete(py, recording, &mut guards)) {
                 Some(Ok(parts)) => captured = Some(parts),
@@ -187,6 +189,21 @@ impl<'py> Tracer<'_, 'py> {
             }
             Ok(_) => Err(self.fault("C code swallowed the end of a trace")),
             Err(error) => Err(error),
+        }
+    }
+
+    /// A backward may call a wrapper subclass's code, so the interpreter is still there for it.
+    fn record_backwards(&self) -> Result<Recording, Failure> {
+        self.progress.has_ended.set(true);
+        match (self.recorder.finish(self.py), self.stack.halt.take()) {
+            (_, Some(Halt::Fault(detail))) => Err(Failure::Fault(detail)),
+            (_, Some(Halt::Break { detail, .. } | Halt::Eager { detail, .. })) => {
+                Err(Failure::Unsupported(format!("the backward cannot be recorded: {detail}")))
+            }
+            (Ok(_), _) if !self.describe_gradients_of_wrappers()? => {
+                Err(Failure::Unsupported("the gradient of a DTensor is sharded in several ways".to_owned()))
+            }
+            (recording, _) => recording,
         }
     }
 

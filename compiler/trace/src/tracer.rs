@@ -23,6 +23,7 @@ use crate::script::Builder;
 use crate::tensors::functions::Joining;
 use crate::tensors::gradients::Gradients;
 use crate::tensors::overrides::Overrides;
+use crate::tensors::wrappers::Wrappers;
 use crate::{Obj, Request};
 
 pub const INSTRUCTION_LIMIT: u64 = 5_000_000;
@@ -169,6 +170,9 @@ pub struct Effects<'py> {
 pub struct TorchState<'py> {
     pub overrides: RefCell<Overrides<'py>>,
     pub gradients: RefCell<Gradients<'py>>,
+    pub wrappers: RefCell<Wrappers<'py>>,
+    /// That of the innermost open checkpoint.
+    pub policy: RefCell<Option<Obj<'py>>>,
     /// Set while the backward of a Function is traced for joining: whether the innermost frame is the user's.
     pub in_joined_backward: Cell<Option<bool>>,
     /// The attention backends that the traced code has turned on or off, by name.
@@ -199,6 +203,8 @@ pub struct Progress {
     pub mark: Cell<Mark>,
     pub stop_at: Option<Mark>,
     pub tensor_calls: Cell<u64>,
+    /// The script is written, and only backwards are still to be recorded.
+    pub has_ended: Cell<bool>,
     instructions: Cell<u64>,
 }
 

@@ -30,7 +30,6 @@ pub enum Treatment {
     Fill,
 
     // Called for real by the script.
-    HandedOver,
     DrawInt,
     DrawFloat,
     Launch,
@@ -46,10 +45,12 @@ pub enum Treatment {
     RegisterHook,
     ModuleHook,
     Functorch,
+    CorrectAliasing,
 
     // Inlined in another way.
     Unwrap,
     Unbroken,
+    FlexAttention,
 
     // What the interpreter offers to models, each of which says what it does.
     IsPlain,
@@ -64,6 +65,10 @@ pub enum Treatment {
     InForwardMode,
     AsWritten,
     MemoryOf,
+    IsSymbolic,
+    AdoptResults,
+    RealResult,
+    Portable,
 }
 
 impl Treatment {

@@ -166,6 +166,12 @@ impl State {
         &self.key
     }
 
+    /// Whether this is inference mode, and would have that key if it were `no_grad`.
+    pub fn is_inference_for(&self, key: &[u8]) -> bool {
+        // Grad mode, inference mode and autograd dispatch.
+        self.key.starts_with(&[0, 1, 0]) && key.strip_prefix(&[0, 0, 1]) == Some(&self.key[3..])
+    }
+
     /// False under dispatch modes, functorch transforms, forward-mode differentiation and jit tracing.
     pub fn allows_plans(&self) -> bool {
         self.allows_plans

@@ -75,7 +75,7 @@ fn source(settings: &Settings) -> Check {
 fn compiler(settings: &Settings) -> Check {
     let build_timeout = settings.build_timeout.min(COMPILER_LIMIT);
     let compiler = Compiler::new(&Settings { build_timeout, ..settings.clone() });
-    let target = stoker_codegen::host_target();
+    let target = stoker_workers::target_of(settings);
     match compiler.probe(target, &mut || true) {
         Ok(()) => Check::good("compiler", format!("`{}` builds for {target:?}", compiler.name())),
         Err(error) => {
@@ -100,7 +100,7 @@ fn queue(settings: &Settings) -> Check {
         Ok(None) => return Check::off("queue", "STOKER_QUEUE_URL is not set, so kernels are built on this machine"),
         Err(error) => return Check::bad("queue", error, fix),
     };
-    let (address, target) = (server.address(), stoker_codegen::host_target());
+    let (address, target) = (server.address(), stoker_workers::target_of(settings));
     match server.refuse_cluster().and_then(|()| fleet::has_worker(&server, target)) {
         Ok(true) => Check::good("queue", format!("{address} has a worker for {target:?}")),
         Ok(false) => Check::bad(

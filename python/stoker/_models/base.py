@@ -46,6 +46,30 @@ def refuse(reason: str) -> NoReturn:  # type: ignore[empty-body]
     """Break the graph."""
 
 
+@primitive
+def repeat(test: Any, body: Any, start: list[Any]) -> Any:
+    """The list of tensors after `body` has replaced it for as long as `test` holds of it."""
+
+
+@primitive
+def adopt_results(likes: Any, is_tracked: bool, function: Any, /, *args: Any) -> Any:
+    """Calls a function between two graphs. It gives tensors laid out as these are."""
+
+
+def call_for_real(function: Any, layouts: Any, like: Any, is_tracked: bool, /, *args: Any) -> Any:
+    """Each layout is a result's sizes, with its dims from the outermost in memory. `like` gives dtype and device."""
+    import torch
+
+    from stoker._replay import call_and_lay_out
+
+    blanks = [
+        like.new_empty([sizes[dim] for dim in order]).permute([order.index(dim) for dim in range(len(order))])
+        for sizes, order in layouts
+    ]
+    orders = tuple(tuple(order) for _, order in layouts)
+    return adopt_results(blanks, is_tracked, call_and_lay_out, function, orders, torch.is_grad_enabled(), *args)
+
+
 def returned(value: Any, kind: type) -> Any:
     """What a special method gave, if CPython takes it as it is."""
     if type(value) is not kind:

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from stoker._models.base import primitive, refuse
+from stoker._models.base import primitive, refuse, repeat
+from stoker._models.flex import flex_on_cpu
 
 
 @primitive
 def branch(predicate: Any, first: Any, second: Any, operands: Any) -> Any:
     """The list of tensors that one of two functions returns, chosen while the plan runs."""
-
-
-@primitive
-def repeat(test: Any, body: Any, start: list[Any]) -> Any:
-    """The list of tensors after `body` has replaced it for as long as `test` holds of it."""
 
 
 @primitive
@@ -137,6 +133,7 @@ def unchanged_call(_torch: Any, _mode: Any, function: Any, _types: Any, args: An
 
 OPERATORS: dict[str, Any] = {
     "cond": cond,
+    "flex_attention": flex_on_cpu,
     "while_loop": while_loop,
     "scan": scan,
     "map_impl": map_rows,

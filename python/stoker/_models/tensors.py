@@ -80,31 +80,6 @@ def switched_attention(
     return operator(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
 
 
-def filled(template: Any, tensors: list[Any]) -> Any:
-    if type(template) in (tuple, list):
-        return type(template)([filled(item, tensors) for item in template])
-    return tensors[template.stop] if type(template) is slice else template
-
-
-def dispatch(torch: Any, tensors: list[Any], steps: list[Any], result: Any) -> Any:
-    """Follows a course from `stoker._rehearsal`, and gives each operator to the wrapper subclass among its operands."""
-    for (library, name, overload), templates, named in steps:
-        operator = getattr(getattr(getattr(torch.ops, library), name), overload)
-        args = filled(templates, tensors)
-        keywords = {key: filled(template, tensors) for key, template in named.items()}
-        groups = [value if type(value) in (tuple, list) else [value] for value in (*args, *keywords.values())]
-        kinds = {type(item): None for group in groups for item in group if hasattr(type(item), "__tensor_flatten__")}
-        if len(kinds) > 1:
-            refuse("an operator is given wrapper subclasses of two kinds")
-        made = operator(*args, **keywords) if not kinds else NotImplemented
-        for kind in kinds:
-            made = kind.__torch_dispatch__(operator, (kind,), args, keywords)
-        if made is NotImplemented:
-            refuse("a wrapper subclass declines an operator")
-        tensors += made if type(made) in (tuple, list) else [made]
-    return filled(result, tensors)
-
-
 def call_region(torch: Any, function: Any, /, *args: Any, **keywords: Any) -> Any:
     """`nested_compile_region` saves compiling equal layers twice, as sharing equal kernels already does."""
     return function(*args, **keywords)

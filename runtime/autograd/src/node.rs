@@ -165,7 +165,11 @@ impl Node {
             || wanted.as_ref().is_some_and(|wanted| !wanted.contains(&true));
         // With everything freed, only members that saved nothing are left to run.
         let is_bare = kept.len() < of.lowered.saved.len();
-        let suits_programs = is_ordinary && !is_idle && !is_bare && !state.grad_enabled() && state.allows_plans();
+        let suits_programs = is_ordinary
+            && !is_idle
+            && !is_bare
+            && !state.grad_enabled()
+            && (state.allows_plans() || !of.part.can_unfold());
         let program = if suits_programs { of.program(py, tangents, wanted.as_deref())? } else { None };
         let is_read = |place: &usize| !is_idle && program.as_ref().is_none_or(|program| program.reads(*place));
         let lent: Vec<usize> = of.lowered.lent.iter().copied().filter(is_read).collect();
@@ -201,6 +205,10 @@ impl Node {
     fn backward<'py>(&self, context: &Obj<'py>, arrived: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {
         let dense = |tangent: Obj<'py>| {
             let is_sparse = tensor(&tangent)?.storage_id() == 0 && !tensor(&tangent)?.is_wrapper();
+            // The result of a collective that is still under way gives a plain tensor once it is used.
+            if tensor(&tangent)?.has_python_dispatch() && !self.of().part.can_unfold() {
+                return tangent.call_method0("clone");
+            }
             if is_sparse { tangent.call_method0("to_dense") } else { Ok(tangent) }
         };
         let tangents = arrived.iter().map(|tangent| (!tangent.is_none()).then(|| dense(tangent)).transpose());

@@ -4,6 +4,7 @@
 //! member's call is made again with autograd on, but nothing is computed. What eager's node saves is given to it from
 //! the part's saved tensors, and every other tensor is left empty.
 
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -48,7 +49,7 @@ fn calls<'a>(py: Python<'_>, of: PartOf<'a>) -> PyResult<&'a [Linked]> {
             Callee::Operator { operator, .. } | Callee::InPlace { operator, .. } | Callee::View(operator) => {
                 Some((Overload::find(py, torch, *operator)?, torch.operator(py, operator)?.unbind()))
             }
-            Callee::Function(_) => None,
+            Callee::Function(_) | Callee::OnSubclass => None,
         };
         Ok(Linked { operator, args: arguments(&member.args)?, returns: arguments(&member.returns)? })
     };
@@ -129,6 +130,12 @@ impl<'py> Unfolding<'_, 'py> {
         graph_for: Option<&Bound<'py, Node>>,
     ) -> PyResult<Vec<Option<Obj<'py>>>> {
         let (py, part, torch) = (self.py, self.of.part, self.of.executable.torch);
+        if !part.can_unfold() {
+            return Err(PyRuntimeError::new_err(
+                "a compiled graph that works on DTensors or jagged tensors has only its plain first derivative. For \
+                 create_graph=True or batched gradients, run that call under torch.compiler.set_stance(\"force_eager\")",
+            ));
+        }
         let (tracked, create_graph, mut twins) = (torch.pristine(), graph_for.is_some(), Vec::new());
         let stops = std::iter::repeat_with(|| None).take(part.edges.len()).collect();
         let mut rebuilt =
@@ -271,6 +278,10 @@ impl<'py> Rebuilt<'_, 'py> {
         let Unfolding { py, bindings, objects, of, .. } = *self.unfolding;
         let (mut args, mut base) = (Vec::new(), None);
         for (position, arg) in linked.args.iter().enumerate() {
+            if let Argument::Object(object) = arg {
+                args.push(py.import("stoker._subclasses")?.call_method1("derive", (&objects[*object],))?);
+                continue;
+            }
             args.push(arg.make(py, bindings, objects, &mut |slot| {
                 let is_written = match &member.callee {
                     Callee::InPlace { within: Some(within), .. } if position == 0 => {
@@ -280,7 +291,7 @@ impl<'py> Rebuilt<'_, 'py> {
                     }
                     Callee::InPlace { .. } => position == 0,
                     Callee::Operator { mutated, .. } => mutated.contains(&position),
-                    Callee::View(_) | Callee::Function(_) => false,
+                    Callee::View(_) | Callee::Function(_) | Callee::OnSubclass => false,
                 };
                 Ok(self.operand(self.contents(slot, is_written)?, slot, &mut detour)?)
             })?);

@@ -112,10 +112,18 @@ impl<'py> Builder<'_, 'py> {
                     RealUnary::Cos => ("math", "cos"),
                     RealUnary::Floor => ("math", "floor"),
                     RealUnary::Ceil => ("math", "ceil"),
+                    RealUnary::Round => ("builtins", "round"),
+                    RealUnary::Log2 => ("math", "log2"),
+                    RealUnary::Log10 => ("math", "log10"),
+                    RealUnary::Log1p => ("math", "log1p"),
+                    RealUnary::Expm1 => ("math", "expm1"),
+                    RealUnary::Tan => ("math", "tan"),
+                    RealUnary::Tanh => ("math", "tanh"),
+                    RealUnary::Atan => ("math", "atan"),
                 };
                 let operand = self.real(operand)?;
                 let result = self.python(module, function, (operand,))?;
-                let gives_int = matches!(op, RealUnary::Floor | RealUnary::Ceil);
+                let gives_int = matches!(op, RealUnary::Floor | RealUnary::Ceil | RealUnary::Round);
                 if gives_int { self.python("torch", "sym_float", (result,)) } else { Ok(result) }
             }
             Real::Binary(op, left, right) => {

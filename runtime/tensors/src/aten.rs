@@ -249,6 +249,10 @@ impl Call {
         let grad_mode = self.needs_grad_mode.then(|| frame.schedule.torch.with_grad(true));
         let returned = self.operator.call(py, &args)?;
         drop(grad_mode);
+        if self.op.operator.is_collective() {
+            let wait = frame.schedule.torch.operator(py, "_c10d_functional.wait_tensor.default")?;
+            returned.tensors.iter().try_for_each(|result| wait.call1((result,)).map(drop))?;
+        }
 
         let memory = &mut frame.memory;
         returned.bind(&self.op.binds, 0, memory.bindings)?;

@@ -154,6 +154,13 @@ impl fmt::Display for Operator {
     }
 }
 
+impl Operator {
+    /// One of the functional collectives, whose results are ready only once they have been waited for.
+    pub fn is_collective(self) -> bool {
+        matches!(self, Operator::Other(name) if name.starts_with("_c10d_functional."))
+    }
+}
+
 /// Plans hold the name, so the table's order means nothing.
 impl Encode for Operator {
     fn encode<E: Encoder>(&self, encoder: &mut E) -> Result<(), EncodeError> {

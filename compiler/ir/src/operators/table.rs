@@ -128,10 +128,12 @@ declare_operators! {
     Reduction {
         All "all" (SELF) Reduction;
         AllDim "all.dim" (SELF DIM KEEPDIM) Reduction;
+        AllDims "all.dims" (SELF DIM KEEPDIM) Reduction;
         Amax "amax" (SELF DIM KEEPDIM) Extreme;
         Amin "amin" (SELF DIM KEEPDIM) Extreme;
         Any "any" (SELF) Reduction;
         AnyDim "any.dim" (SELF DIM KEEPDIM) Reduction;
+        AnyDims "any.dims" (SELF DIM KEEPDIM) Reduction;
         Argmax "argmax" (SELF DIM KEEPDIM) Extreme;
         Argmin "argmin" (SELF DIM KEEPDIM) Extreme;
         LinalgVectorNorm "linalg_vector_norm" (SELF ORD DIM KEEPDIM DTYPE) Norm;
@@ -335,9 +337,7 @@ declare_operators! {
         AddmmInPlace "addmm_" (SELF MAT1 MAT2 BETA ALPHA) Tried;
         Addmv "addmv" (SELF MAT VEC BETA ALPHA) Product [Capturable];
         AliasCopy "alias_copy" (SELF) Tried [Capturable];
-        AllDims "all.dims" (SELF DIM KEEPDIM) Reduction;
         Aminmax "aminmax" (SELF DIM KEEPDIM) Extreme;
-        AnyDims "any.dims" (SELF DIM KEEPDIM) Reduction;
         AsStridedScatter "as_strided_scatter" (SELF SRC SIZE STRIDE STORAGE_OFFSET) Tried;
         AssertScalar "_assert_scalar" (SELF ASSERT_MSG) Tried;
         AvgPool3d "avg_pool3d" (SELF KERNEL_SIZE STRIDE PADDING CEIL_MODE COUNT_INCLUDE_PAD DIVISOR_OVERRIDE) Pool;

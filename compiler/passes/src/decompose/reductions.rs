@@ -42,6 +42,9 @@ pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
         All => plain(Reduce::Min, DType::Bool, None)?,
         AnyDim => plain(Reduce::Max, DType::Bool, Some(DIM))?,
         AllDim => plain(Reduce::Min, DType::Bool, Some(DIM))?,
+        // With no dims, these two reduce nothing.
+        AnyDims if !args.ints(DIM)?.is_empty() => plain(Reduce::Max, DType::Bool, Some(DIM))?,
+        AllDims if !args.ints(DIM)?.is_empty() => plain(Reduce::Min, DType::Bool, Some(DIM))?,
         Mean | MeanDim if dtype.is_float() => {
             let dims = dims_at(args, (args.operator == MeanDim).then_some(DIM))?;
             (args.operand(SELF, dtype.computed_as())?.mean(&dims), dims)

@@ -1,7 +1,7 @@
 //! Composite operators whose C++ reads data or memory addresses, written out in operators that a graph can hold.
 
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyInt};
+use pyo3::types::{IntoPyDict, PyInt, PyTuple};
 use stoker_ir::{DType, Device};
 
 use super::Invocation;
@@ -54,7 +54,7 @@ impl<'py> Invocation<'_, 'py> {
     }
 
     /// On a GPU eager may choose cuDNN's operator, which computes the same but cannot be fused.
-    pub(super) fn batch_norm_without_cudnn(&self, input: &Operand) -> Result<Option<Obj<'py>>, Failure> {
+    pub(super) fn batch_norm(&self, input: &Operand) -> Result<Option<Obj<'py>>, Failure> {
         let session = self.this.get();
         let is_usual = self.args.len() == 9 && self.given(1, "").is_some() && self.given(2, "").is_some();
         let has_statistics = || self.given(3, "").is_some() && self.given(4, "").is_some();
@@ -63,11 +63,15 @@ impl<'py> Invocation<'_, 'py> {
             || !(is_usual && (has_statistics() || trains()))
             || session.symbols.expect(gt(input.ty.numel(), 0)).is_none()
         {
-            return Ok(None);
+            return self.handing_on(6, "momentum");
         }
-        let torch = session.torch.module(self.this.py());
-        Session::record(self.this, || torch.call_method1("native_batch_norm", self.args.get_slice(0, 8))?.get_item(0))
-            .map(Some)
+        let (py, mut args) = (self.this.py(), self.args.as_slice()[..8].to_vec());
+        let momentum = Vec::from_iter(self.symbolic_float(&args[6]).map(|real| ("momentum", real)));
+        let normalised = self.with_hints(&momentum, |hints| {
+            hints.into_iter().for_each(|hint| args[6] = hint);
+            session.torch.module(py).call_method1("native_batch_norm", PyTuple::new(py, args)?)?.get_item(0)
+        });
+        normalised.map(Some)
     }
 
     /// A count of sections in a tensor would decide how many results there are, so only a row of indices will do.

@@ -1,6 +1,7 @@
 //! Functions of torch that read memory or demand plain numbers, done again in terms that a trace can follow.
 
 mod composites;
+mod floats;
 mod products;
 
 use pyo3::prelude::*;
@@ -128,7 +129,10 @@ impl<'py> Invocation<'_, 'py> {
             {
                 return self.batched_product(name, &object, &tensor);
             }
-            "batch_norm" => return self.batch_norm_without_cudnn(&tensor),
+            "batch_norm" => return self.batch_norm(&tensor),
+            "dropout" | "dropout_" => return self.dropout(name, &object, &tensor),
+            "cross_entropy_loss" => return self.smoothed_loss(),
+            "scaled_dot_product_attention" => return self.handing_on(usize::MAX, "scale"),
             "tensor_split" => return self.split_at_tensor(),
             "cov" | "corrcoef" => return self.covariance(name, &object, &tensor),
             _ => return Ok(None),
@@ -199,20 +203,30 @@ impl<'py> Invocation<'_, 'py> {
         else {
             return Ok(None);
         };
-        match last.extract::<Vec<f64>>() {
-            _ if last.is_none() && !args[1].is_none() => {}
-            Ok(scales) if !is_static && args[1].is_none() && scales.len() == spatial.len() => {
-                let mut sizes = Vec::new();
-                for (size, scale) in spatial.iter().zip(&scales) {
-                    let size = to_python(py, symbols, &Number::Int(size.clone()))?;
-                    let scaled = arithmetic(symbols, "mul", &[size, PyFloat::new(py, *scale).into_any()])?;
-                    sizes.push(arithmetic(symbols, "int", &[scaled])?);
-                }
-                args[1] = PyList::new(py, sizes)?.into_any();
-                args.extend(scales.into_iter().map(|scale| PyFloat::new(py, scale).into_any()));
-            }
-            _ => return Ok(None),
+        let scales: Vec<Obj<'py>> = last.extract().unwrap_or_default();
+        let changing: Vec<_> = scales.iter().filter_map(|scale| self.symbolic_float(scale)).collect();
+        let is_plain = scales.iter().all(|scale| scale.is_instance_of::<PyFloat>());
+        let needs_sizes = if is_plain { !is_static } else { changing.len() == scales.len() };
+        if last.is_none() && !args[1].is_none() {
+            return self.call_with(args);
         }
+        if !(needs_sizes && args[1].is_none() && scales.len() == spatial.len()) {
+            return Ok(None);
+        }
+        let mut sizes = Vec::new();
+        for (size, scale) in spatial.iter().zip(&scales) {
+            let size = to_python(py, symbols, &Number::Int(size.clone()))?;
+            sizes.push(arithmetic(symbols, "int", &[arithmetic(symbols, "mul", &[size, scale.clone()])?])?);
+        }
+        args[1] = PyList::new(py, sizes)?.into_any();
+        if !is_plain {
+            let names: &[&str] = if scales.len() == 1 { &["scales"] } else { &["scales_d", "scales_h", "scales_w"] };
+            let floats: Vec<_> =
+                names[names.len().saturating_sub(scales.len())..].iter().copied().zip(changing).collect();
+            let call = |hints| self.callable.call1(PyTuple::new(py, [args, hints].concat())?);
+            return self.with_hints(&floats, call).map(Some);
+        }
+        args.extend(scales);
         self.call_with(args)
     }
 

@@ -15,13 +15,15 @@ use super::origins::Maker;
 use crate::arguments::Operand;
 use crate::numbers::{Number, to_python};
 use crate::session::Session;
-use crate::{Failure, Obj, layout, unsupported};
+use crate::{Failure, Obj, changing, layout, unsupported};
 
 pub struct Writer<'a, 'py> {
     pub this: &'a Bound<'py, Session>,
     pub nodes: &'a mut [Node<'py>],
     /// The layout of the first gradient that each tensor gets from a later part, which its own part then expects.
     pub layouts: FxHashMap<Target, TensorType>,
+    /// The nodes whose backward has a collective, in the order that the parts run them.
+    pub communicating: Vec<usize>,
 }
 
 impl<'py> Writer<'_, 'py> {
@@ -61,24 +63,44 @@ impl<'py> Writer<'_, 'py> {
         }
         let callee = match node.origin.maker {
             Maker::Function(_) => node.object.getattr(intern!(py, "apply"))?,
-            Maker::Operator(_) if incoming.iter().all(Option::is_none) => return Ok(()),
-            Maker::Operator(_) => node.object.clone(),
+            _ if incoming.iter().all(Option::is_none) => return Ok(()),
+            Maker::SubclassFunction => node.object.getattr(intern!(py, "apply"))?,
+            Maker::Operator(_) | Maker::OnSubclass => node.object.clone(),
         };
         session.tape().lines.running = Some(node.object.call_method0(intern!(py, "_sequence_nr"))?.extract()?);
         let first_new = session.tape().next_tensor();
         session.tape().operands_seen = node.hides_saved().then(Vec::new);
+        let collectives = session.tape().collectives;
+        session.tape().changing = changing::in_backward_of(&node.origin);
         let given = Session::record(self.this, || callee.call1(PyTuple::new(py, incoming)?));
+        changing::settle(session)?;
+        if session.tape().collectives > collectives && !self.communicating.contains(&member) {
+            self.communicating.push(member);
+        }
         let seen = session.tape().operands_seen.take().into_iter().flatten();
         node.saved.extend(seen.filter(|id| *id < first_new && session.tape().is_from_forward(*id)));
         node.holds |= !node.saved.is_empty();
         let given = given?;
-        let given = given.cast::<PyTuple>().map_or_else(|_| vec![given.clone()], |all| all.iter().collect());
+        let mut given = given.cast::<PyTuple>().map_or_else(|_| vec![given.clone()], |all| all.iter().collect());
+        if matches!(node.origin.maker, Maker::SubclassFunction) {
+            // It answers for each argument, and only tensors have edges.
+            let mut args = node.origin.args.iter();
+            given.retain(|_| matches!(args.next(), Some(Arg::Tensor(_))));
+        }
 
         let node = &self.nodes[member];
         let operands = node.operands();
         for (edge, gradient) in node.edges.iter().zip(given).filter(|(_, gradient)| !gradient.is_none()) {
             let Some((target, operand)) = *edge else { continue };
-            let mut gradient = self.fitted(gradient, &operands[operand].operand.ty)?;
+            let Operand { id, ty, .. } = &operands[operand].operand;
+            let wrapper = {
+                let tape = session.tape();
+                tape.is_shell(*id).then(|| tape.object(py, *id))
+            };
+            let mut gradient = match wrapper {
+                Some(wrapper) => self.fitted_to_wrapper(gradient, &wrapper)?,
+                None => self.fitted(gradient, ty)?,
+            };
             if let Some(earlier) = pending.remove(&target) {
                 gradient = Session::record(self.this, || earlier.add(gradient))?;
             }
@@ -89,8 +111,10 @@ impl<'py> Writer<'_, 'py> {
 
     fn operand(&self, gradient: &Obj<'py>) -> Result<Operand, Failure> {
         let tape = self.this.get().tape();
-        tape.find(gradient)
-            .map_or_else(|| unsupported("a gradient that is a constant"), |id| Ok(Operand::of(&tape, id)))
+        tape.find(gradient).map_or_else(
+            || unsupported("a gradient that is a constant, or a tensor subclass"),
+            |id| Ok(Operand::of(&tape, id)),
+        )
     }
 
     /// A formula may leave it to the engine to sum over broadcast dims, and to convert.
@@ -109,6 +133,18 @@ impl<'py> Writer<'_, 'py> {
             gradient = Session::record(self.this, || gradient.call_method(intern!(py, "to"), (), Some(&options)))?;
         }
         Ok(gradient)
+    }
+
+    fn fitted_to_wrapper(&self, mut gradient: Obj<'py>, wrapper: &Obj<'py>) -> Result<Obj<'py>, Failure> {
+        Session::record(self.this, || {
+            for (attribute, method) in [("shape", "sum_to_size"), ("dtype", "to")] {
+                let wanted = wrapper.getattr(attribute)?;
+                if gradient.getattr(attribute)?.ne(&wanted)? {
+                    gradient = gradient.call_method1(method, (wanted,))?;
+                }
+            }
+            Ok(gradient)
+        })
     }
 
     fn hand_over(&mut self, edge: Target, gradient: &Obj<'py>) -> Result<Value, Failure> {

@@ -28,7 +28,7 @@ pub fn describe(
     let own = [uses(&origin.args), uses(&origin.returns)].concat();
     // An operator that works in place saves a copy of what its target held.
     let copy = saved.iter().find(|window| own.iter().all(|tensor| tensor.window != **window));
-    if copy.is_some() && !is_in_place {
+    if copy.is_some() && !is_in_place && !node.is_on_subclass() {
         return unsupported(format!("a {} that saves something other than its operands", node.object.get_type()));
     }
     let mut sources: FxHashMap<usize, Source> =
@@ -36,7 +36,7 @@ pub fn describe(
     let (target, mut position) = (usize::from(origin.base.is_some()), 0);
     let mut slot = |tensor: &Use| {
         let window = match position {
-            _ if position < target => None,
+            _ if position < target || node.is_on_subclass() => None,
             _ if position == target && is_in_place => copy.copied(),
             _ => Some(tensor.window).filter(|window| tensor.is_literal || saved.contains(window)),
         };
@@ -53,6 +53,7 @@ pub fn describe(
     let returns = origin.returns.iter().map(|arg| arg.map_tensors(&mut slot)).collect();
     let callee = match origin.maker {
         Maker::Function(object) => Callee::Function(object),
+        Maker::OnSubclass | Maker::SubclassFunction => Callee::OnSubclass,
         Maker::Operator(operator) if operator.is_view() && !is_in_place => Callee::View(operator.id),
         Maker::Operator(operator) if is_in_place => {
             Callee::InPlace { operator: operator.id, within, restrides: operator.is_view() }

@@ -115,10 +115,16 @@ fn sketch(session: &Session, py: Python<'_>, nodes: &[Node<'_>]) -> Vec<Sketch> 
         (sketch.only_adapts, sketch.fills) = match origin.maker {
             Maker::Operator(operator) => (operator.is_view() || operator.id == Operator::ToCopy, operator.is_view()),
             Maker::Function(_) => (false, true),
+            Maker::OnSubclass | Maker::SubclassFunction => (false, false),
         };
         Sketch { checkpoint: origin.checkpoint, is_root: node.is_spent, fills: sketch.fills || node.is_spent, ..sketch }
     };
-    nodes.iter().map(of).collect()
+    let mut sketches: Vec<Sketch> = nodes.iter().map(of).collect();
+    // A part cannot hand a wrapper on, so these are not cut for their weights' sake.
+    if nodes.iter().any(Node::is_on_subclass) {
+        sketches.iter_mut().for_each(|sketch| sketch.new_weights = 0);
+    }
+    sketches
 }
 
 struct Plan {
@@ -173,10 +179,13 @@ impl Plan {
             },
         };
 
-        let mut writer = Writer { this, nodes: &mut nodes, layouts: FxHashMap::default() };
+        let mut writer = Writer { this, nodes: &mut nodes, layouts: FxHashMap::default(), communicating: Vec::new() };
         let mut parts = Vec::new();
         for members in groups.iter().rev() {
             let root = members[members.len() - 1];
+            if outlets[root].iter().any(|it| this.get().tape().is_shell(writer.nodes[root].result(*it).operand.id)) {
+                return unsupported("a DTensor or jagged tensor from which several results are differentiated");
+            }
             let (mut exits, mut numbers) = (Vec::new(), FxHashMap::default());
             for target in members.iter().flat_map(|member| writer.nodes[*member].targets()) {
                 if !matches!(target, Target::Node { node, .. } if roots[node] == root) && !numbers.contains_key(&target)
@@ -214,6 +223,10 @@ impl Plan {
                 edges: exits.into_iter().map(edge).collect(),
                 kind,
             });
+        }
+        // Eager runs its nodes from the latest to the earliest, and other ranks may still be running eagerly.
+        if !writer.communicating.is_sorted_by(|earlier, later| earlier >= later) {
+            return unsupported("collectives that the parts of the backward would make in another order");
         }
         parts.reverse();
         let views = views.into_iter().map(|(output, target)| (output, edge(target))).collect();

@@ -43,6 +43,10 @@ impl Node<'_> {
             || matches!(self.origin.maker, Maker::Operator(it) if matches!(it.kind, Kind::Foreach))
     }
 
+    pub fn is_on_subclass(&self) -> bool {
+        matches!(self.origin.maker, Maker::OnSubclass | Maker::SubclassFunction)
+    }
+
     pub fn targets(&self) -> impl Iterator<Item = Target> {
         self.edges.iter().flatten().map(|(target, _)| *target)
     }
@@ -208,8 +212,8 @@ impl SavedNames {
         node.holds = node.origin.base.is_some();
         for name in names.iter().map(String::as_str) {
             let shown = match node.origin.maker {
-                Maker::Function(_) => "saved_tensors",
-                Maker::Operator(_) => &name["_raw".len()..],
+                Maker::Function(_) | Maker::SubclassFunction => "saved_tensors",
+                Maker::Operator(_) | Maker::OnSubclass => &name["_raw".len()..],
             };
             if may_be_spent && Session::record(this, || Ok(object.getattr(shown).is_err()))? {
                 node.is_spent = true;

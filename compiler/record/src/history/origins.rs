@@ -30,6 +30,10 @@ pub enum Maker {
     Operator(&'static Schema),
     /// An `autograd.Function`, by the position of its description among the graph's objects.
     Function(u32),
+    /// An operator on torch's own subclasses.
+    OnSubclass,
+    /// One of the Functions that go with those.
+    SubclassFunction,
 }
 
 #[derive(Clone)]
@@ -107,7 +111,7 @@ impl Origin {
     pub fn end(mut self, session: &Session, py: Python<'_>, returned: &[Obj<'_>]) {
         let mut other = |object: &Obj<'_>| {
             let tape = session.tape();
-            match (tape.find(object), from_python(&session.symbols, object)) {
+            match (tape.find_with_shells(object), from_python(&session.symbols, object)) {
                 (Some(id), _) => Some(Arg::Tensor(Operand::of(&tape, id))),
                 (None, Some(Number::Int(size))) => Some(Arg::Int(size)),
                 _ => None,

@@ -32,11 +32,15 @@ pub fn arithmetic<'py>(symbols: &Symbols, name: &str, operands: &[Obj<'py>]) -> 
         });
     }
     let module = match name {
+        _ if name.starts_with("math.") => "math",
         "int" | "float" | "bool" | "min" | "max" | "round" | "divmod" | "complex" => "builtins",
         _ if py.import("operator")?.hasattr(name)? => "operator",
         _ => "math",
     };
-    py.import(module)?.getattr(name)?.call1(PyTuple::new(py, plain)?).map_err(Failure::Raised)
+    py.import(module)?
+        .getattr(name.trim_start_matches("math."))?
+        .call1(PyTuple::new(py, plain)?)
+        .map_err(Failure::Raised)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -148,6 +152,18 @@ impl Math<'_> {
         }
     }
 
+    fn rounded(&self, name: &str, real: &Real) -> Option<Number> {
+        let whole = match name {
+            "floor" => unary(RealUnary::Floor, real),
+            "ceil" => unary(RealUnary::Ceil, real),
+            "round" => unary(RealUnary::Round, real),
+            _ => real.clone(),
+        };
+        (!self.symbols.is_late(&Number::Real(real.clone()))).then_some(())?;
+        self.expect(Compare::Lt, &unary(RealUnary::Abs, real), 2f64.powi(61))?;
+        self.symbols.whole_part(&whole).map(|sym| Number::Int(sym.into()))
+    }
+
     fn unary(&self, name: &str, operand: &Number) -> Option<Number> {
         let function = |op| self.real(operand).map(|real| unary(op, &real));
         match (name, operand) {
@@ -158,10 +174,14 @@ impl Math<'_> {
                 self.expect(Compare::Ge, &self.real(operand)?, 0.0)?;
                 function(RealUnary::Sqrt).map(Number::Real)
             }
-            ("log", _) => {
-                self.expect(Compare::Gt, &self.real(operand)?, 0.0)?;
-                function(RealUnary::Log).map(Number::Real)
-            }
+            ("log", _) => self.expect_finite(function(RealUnary::Log)?),
+            ("log2", _) => self.expect_finite(function(RealUnary::Log2)?),
+            ("log10", _) => self.expect_finite(function(RealUnary::Log10)?),
+            ("log1p", _) => self.expect_finite(function(RealUnary::Log1p)?),
+            ("expm1", _) => self.expect_finite(function(RealUnary::Expm1)?),
+            ("tan", _) => self.expect_finite(function(RealUnary::Tan)?),
+            ("tanh", _) => function(RealUnary::Tanh).map(Number::Real),
+            ("atan", _) => function(RealUnary::Atan).map(Number::Real),
             ("exp", _) => self.expect_finite(function(RealUnary::Exp)?),
             ("sin", _) => self.expect_finite(function(RealUnary::Sin)?),
             ("cos", _) => self.expect_finite(function(RealUnary::Cos)?),
@@ -173,10 +193,11 @@ impl Math<'_> {
                 Some(Number::Bool(Cond::Reals(compare, function(RealUnary::Abs)?, f64::INFINITY.into())))
             }
             ("floor" | "ceil" | "trunc" | "int", Number::Real(real)) => {
-                let (top, bottom) = self.fraction(real)?;
+                let Some((top, bottom)) = self.fraction(real) else { return self.rounded(name, real) };
                 let down = name == "floor" || (name != "ceil" && self.symbols.decide(&ge(&top, 0))?);
                 Some(Number::Int(if down { top.floor_div(&bottom) } else { top.ceil_div(&bottom) }))
             }
+            ("round", Number::Real(real)) => self.rounded(name, real),
             ("pos" | "int" | "index" | "floor" | "ceil" | "trunc" | "round", _) => self.int(operand).map(Number::Int),
             ("neg", _) => self.int(operand).map(|size| Number::Int(-size)),
             ("invert" | "inv", _) => self.int(operand).map(|size| Number::Int(-size - 1)),
@@ -205,6 +226,7 @@ impl Math<'_> {
             return Some(if self.symbols.decide(&wins)? { right } else { left }.clone());
         }
         match (name, left, right) {
+            ("math.pow", ..) => self.on_reals("pow", &self.real(left)?, &self.real(right)?),
             ("and_", Number::Bool(a), Number::Bool(b)) => Some(Number::Bool(Cond::All(vec![a.clone(), b.clone()]))),
             ("or_", Number::Bool(a), Number::Bool(b)) => Some(Number::Bool(Cond::Any(vec![a.clone(), b.clone()]))),
             ("xor", Number::Bool(_), Number::Bool(_)) => self.binary("ne", left, right),

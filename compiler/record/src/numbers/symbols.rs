@@ -34,6 +34,7 @@ struct Table {
     guarded: Replacements,
     /// The same, with what assertions have proved so far.
     known: Replacements,
+    derived: Vec<(Sym, Real)>,
     conditions: Vec<Cond>,
     assertions: Vec<Cond>,
     failure: Option<Failure>,
@@ -152,6 +153,22 @@ impl Symbols {
 
     pub fn new_int(&self, hint: i64) -> Sym {
         self.table().new_int(hint, Range::new(-1 << 62, 1 << 62))
+    }
+
+    /// A symbol for the whole part of a float that fits one, which the guards work out. `None` for a late float.
+    pub fn whole_part(&self, real: &Real) -> Option<Sym> {
+        let mut table = self.table();
+        if let Some((sym, _)) = table.derived.iter().find(|(_, known)| known == real) {
+            return Some(*sym);
+        }
+        let hint = (!table.late.has_real(real)).then(|| real.eval(&table.hints))?;
+        let sym = table.new_int(hint as i64, Range::new(-1 << 62, 1 << 62));
+        table.derived.push((sym, real.clone()));
+        Some(sym)
+    }
+
+    pub fn derived(&self) -> Vec<(Sym, Real)> {
+        self.table().derived.clone()
     }
 
     pub fn new_real(&self, hint: f64) -> RealSym {

@@ -13,6 +13,8 @@ use crate::nested::{Arguments, Swaps, map_arguments, swapped_back};
 use crate::numbers::{Number, to_python};
 use crate::segments::Tracking;
 use crate::session::Session;
+use crate::torch::Context;
+use crate::wrappers::is_wrapper;
 use crate::{Failure, Obj, Role, custom, unsupported};
 
 /// Attributes that depend on nothing but what a stand-in shares with the real tensor.
@@ -41,6 +43,9 @@ impl Recorder {
         }
         let (py, this) = (callable.py(), self.session.bind(callable.py()));
         let _prepared = this.get().prepare_thread(py)?;
+        let native = this.get().torch.native.bind(py);
+        let below = || Context::enter(native.call_method0("_AutoDispatchBelowAutograd")?);
+        let _below = self.keeps_composites.take().then(below).transpose()?;
         let operator = self.roles.operator_name(callable);
         let is_custom = operator.as_ref().is_some_and(|(library, _)| library != "aten");
         let name = match (known, &operator) {
@@ -102,6 +107,15 @@ impl Recorder {
         swaps: &mut Swaps<'py>,
     ) -> Result<Obj<'py>, Failure> {
         self.session.get().tape().start_call();
+        let mut has_wrappers = false;
+        if self.session.get().has_met_wrappers() {
+            map_arguments(invocation.args, invocation.kwargs, &mut |object| {
+                has_wrappers |= is_wrapper(self.session.get(), object);
+                Ok(object.clone())
+            })?;
+        }
+        // What stands in for some of torch's functions knows only stand-ins.
+        let name = if has_wrappers { "" } else { name };
         let error = match invocation.run(name) {
             Err(Failure::Raised(error)) => error,
             result => return result,
@@ -184,6 +198,10 @@ impl Recorder {
             Some(failure) => Err(failure),
             None => result.map_err(Failure::Raised),
         }?;
+        let enables_grad = name == "_set_grad_enabled" && args.iter().any(|on| on.is_truthy().unwrap_or(true));
+        if enables_grad || name == "is_inference_mode_enabled" || name.starts_with("_InferenceMode") {
+            self.minds_inference.set(true);
+        }
         match name {
             "autocast_increment_nesting" => self.autocast_depth.update(|depth| depth + 1),
             "autocast_decrement_nesting" => self.autocast_depth.update(|depth| depth - 1),
@@ -199,7 +217,7 @@ impl Recorder {
         let this = self.session.bind(object.py());
         let Some(handle) = this.get().tape().find(object) else {
             return match TensorRef::of(object) {
-                Some(_) if self.wrapped(object).is_none() => {
+                Some(_) if self.wrapped(object).is_none() && !is_wrapper(this.get(), object) => {
                     unsupported("a real tensor among the arguments of a traced call")
                 }
                 _ => Ok(object.clone()),

@@ -3,6 +3,7 @@
 mod calls;
 mod functions;
 mod gradients;
+mod subclasses;
 mod transforms;
 
 use std::cell::{Cell, RefCell};
@@ -34,6 +35,10 @@ pub struct Recorder {
     open_modes: RefCell<Vec<Py<PyAny>>>,
     /// Until then no tensor is a transform's wrapper.
     has_transformed: Cell<bool>,
+    /// The current call is made below autograd, as inference mode makes it.
+    keeps_composites: Cell<bool>,
+    /// Code has asked about inference mode, or made a switch that acts otherwise in it.
+    minds_inference: Cell<bool>,
     _state: Entered,
 }
 
@@ -54,6 +59,8 @@ impl Recorder {
             autocast_depth: Cell::new(0),
             open_modes: RefCell::default(),
             has_transformed: Cell::new(false),
+            keeps_composites: Cell::new(false),
+            minds_inference: Cell::new(false),
             _state: entered,
         })
     }
@@ -185,6 +192,14 @@ impl Recorder {
         Ok(tape.segment - 1)
     }
 
+    /// Forbids writes to a stand-in that is a copy of what eager would write to.
+    pub fn freeze(&self, tensor: &Obj<'_>) {
+        let mut tape = self.session.get().tape();
+        if let Some(storage) = tape.find(tensor).map(|id| tape.storage_of(id)) {
+            tape.storage_mut(storage).frozen = true;
+        }
+    }
+
     /// A stand-in for a tensor that a real call after the last cut will have returned. It has the type of `like`, and
     /// may share its memory.
     pub fn adopt<'py>(&self, like: &Obj<'py>, requires_grad: bool) -> Result<(Obj<'py>, TensorId), Failure> {
@@ -200,14 +215,14 @@ impl Recorder {
     }
 
     /// Closes each segment, and records its backward.
-    pub fn finish(self, py: Python<'_>) -> Result<Recording, Failure> {
-        let (this, handles) = (self.session.bind(py), self.handles.take());
+    pub fn finish(&self, py: Python<'_>) -> Result<Recording, Failure> {
+        let this = self.session.bind(py);
         let session = this.get();
         self.leave_transforms(py)?;
         let _prepared = session.prepare_thread(py)?;
         let _plain = session.torch.with_grad(true);
         session.tape().flush_assertions();
-        let (mut needed, mut segments) = (handles.exported.clone(), Vec::new());
+        let (mut needed, mut segments) = (self.handles.borrow().exported.clone(), Vec::new());
         let count = session.tape().drafts.len();
         // What a segment must hand on is known once the later ones are closed.
         for number in (0..count).rev() {
@@ -221,10 +236,20 @@ impl Recorder {
         let mut renumberer = Renumberer { known, late };
         segments.iter_mut().for_each(|segment| segment.graph = renumberer.copy(&segment.graph));
         session.check_settings()?;
-        let written = handles.exclusive(&session.tape())?;
+        let written = self.handles.borrow().exclusive(&session.tape())?;
         let offsets = std::mem::take(&mut session.tape().offsets).into_iter();
         let offsets = offsets.filter_map(|(tensor, (offset, is_guarded))| is_guarded.then_some((tensor, offset)));
-        Ok(Recording { segments, conditions, written, offsets: offsets.collect(), hints })
+        let ignores_inference =
+            !(self.minds_inference.get() || self.has_transformed.get() || session.has_met_wrappers());
+        Ok(Recording {
+            ignores_inference,
+            segments,
+            conditions,
+            derived: self.symbols().derived(),
+            written,
+            offsets: offsets.collect(),
+            hints,
+        })
     }
 
     fn restore(&self, py: Python<'_>) -> PyResult<()> {

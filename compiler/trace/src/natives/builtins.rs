@@ -25,7 +25,9 @@ impl<'py> Tracer<'_, 'py> {
         }
         let Some(args) = call.positional() else { return Ok(None) };
         if is_symbolic_function(call, args.len()) && self.is_symbolic_arithmetic(args) {
-            return self.arithmetic(call.method, args).map(Some);
+            // `math.pow` gives a float even for ints.
+            let name = if (call.owner, call.method) == ("math", "pow") { "math.pow" } else { call.method };
+            return self.arithmetic(name, args).map(Some);
         }
         if let ("_operator", [left, right]) = (call.owner, args)
             && let Some((op, in_place)) = binary_named(call.method)
@@ -175,7 +177,10 @@ fn is_symbolic_function(call: &NativeCall<'_, '_>, arguments: usize) -> bool {
     match (call.owner, arguments) {
         ("builtins", 1) => matches!(call.method, "int" | "float" | "abs" | "round"),
         ("builtins", 2) => matches!(call.method, "min" | "max" | "pow"),
-        ("math", 1) => matches!(call.method, "sqrt" | "exp" | "log" | "sin" | "cos" | "floor" | "ceil" | "trunc"),
+        ("math", 1) => "sqrt exp expm1 log log2 log10 log1p sin cos tan tanh atan fabs floor ceil trunc"
+            .split(' ')
+            .any(|known| known == call.method),
+        ("math", 2) => call.method == "pow",
         _ => false,
     }
 }

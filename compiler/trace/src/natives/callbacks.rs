@@ -29,6 +29,7 @@ trait Interpreter {
     fn advance(&self, iterator: &Py<PyAny>) -> PyResult<Py<PyAny>>;
     fn answer(&self, callable: &TracedCallable, args: Py<PyTuple>, keywords: Option<Py<PyDict>>)
     -> PyResult<Py<PyAny>>;
+    fn help(&self, question: Question, args: &Py<PyTuple>) -> PyResult<Py<PyAny>>;
 }
 
 scoped_thread_local!(static RUNNING: for<'a> &'a (dyn Interpreter + 'a));
@@ -46,6 +47,16 @@ fn interpreted(act: impl FnOnce(&dyn Interpreter) -> PyResult<Py<PyAny>>) -> PyR
 }
 
 impl Interpreter for Tracer<'_, '_> {
+    fn help(&self, question: Question, args: &Py<PyTuple>) -> PyResult<Py<PyAny>> {
+        let args = args.bind(self.py);
+        let answer = match question {
+            Question::Dispatch => self.dispatch_to_wrappers(&args.get_item(0)?, &args.get_item(1)?, &args.get_item(2)?),
+            Question::Derivation => self.derivation_of(&args.get_item(0)?),
+            Question::Saves => self.policy_saves(args.extract()?).map(|saves| self.boolean(saves)),
+        };
+        answer.map(Bound::unbind)
+    }
+
     fn advance(&self, iterator: &Py<PyAny>) -> PyResult<Py<PyAny>> {
         self.next(iterator.bind(self.py))?.map(Bound::unbind).ok_or_else(|| PyStopIteration::new_err(()))
     }
@@ -68,6 +79,35 @@ impl Interpreter for Tracer<'_, '_> {
             Answer::Iterator => self.handed_to_c(result)?,
         };
         Ok(answer.unbind())
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Question {
+    Dispatch,
+    Derivation,
+    Saves,
+}
+
+/// What the recorder asks, from below autograd.
+#[pyclass(frozen, immutable_type, module = "stoker._native")]
+struct ForRecorder;
+
+#[pymethods]
+impl ForRecorder {
+    #[pyo3(signature = (*args))]
+    fn dispatch(&self, args: Py<PyTuple>) -> PyResult<Py<PyAny>> {
+        interpreted(|interpreter| interpreter.help(Question::Dispatch, &args))
+    }
+
+    #[pyo3(signature = (*args))]
+    fn derivation(&self, args: Py<PyTuple>) -> PyResult<Py<PyAny>> {
+        interpreted(|interpreter| interpreter.help(Question::Derivation, &args))
+    }
+
+    #[pyo3(signature = (*args))]
+    fn saves(&self, args: Py<PyTuple>) -> PyResult<Py<PyAny>> {
+        interpreted(|interpreter| interpreter.help(Question::Saves, &args))
     }
 }
 
@@ -167,6 +207,10 @@ impl TracedText {
 }
 
 impl<'py> Tracer<'_, 'py> {
+    pub fn serve_recorder(&self) -> PyResult<()> {
+        Bound::new(self.py, ForRecorder).map(|asker| self.recorder.serve(asker.into_any()))
+    }
+
     /// A value that C code can write as text.
     pub(super) fn for_formatting(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
         let forwarding = |part: &Obj<'py>| {

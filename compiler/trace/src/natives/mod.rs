@@ -88,7 +88,7 @@ impl<'py> Tracer<'_, 'py> {
         if let Some(role) = self.recorder.role(call.callee) {
             return self.call_torch(call.callee, role, call.args.clone());
         }
-        if let Some(result) = self.enum_method(call.callee, call.args)? {
+        if let Some(result) = self.value_method(call.callee, call.args)? {
             return Ok(result);
         }
         if call.callee.is_instance_of::<PyType>() {

@@ -156,7 +156,7 @@ impl<'py> Tracer<'_, 'py> {
                 self.call_model(&kind.replace("operator.", "apply_"), &[&maker, &parts, &args.positional[0]])
             }
             _ => {
-                if let Some(result) = self.enum_method(&object, &args)?.or(self.attention_params(&object, &args)?) {
+                if let Some(result) = self.value_method(&object, &args)?.or(self.new_value(&object, &args)?) {
                     return Ok(result);
                 }
                 let name = self.find_attr(&object, "__qualname__")?.filter(|name| name.is_instance_of::<PyString>());

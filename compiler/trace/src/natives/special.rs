@@ -44,7 +44,6 @@ impl<'py> Tracer<'_, 'py> {
             }
             (Treatment::Nothing, _) => Ok(self.none()),
             (Treatment::FirstArgument, [first, ..]) => Ok(first.clone()),
-            (Treatment::HandedOver, _) => self.call_handed_over(function, args, resumable),
             (Treatment::Unwrap, _) => self.tail_call(&self.get_attr(function, "__wrapped__")?, args, resumable),
             (Treatment::Annotation, _) => self.make_annotation(function, args),
             (Treatment::DrawInt | Treatment::DrawFloat, [source, ..]) if self.is_ordinary_random(source)? => {

@@ -1,10 +1,10 @@
-//! The marks that programs leave for `torch.compile`, and the one function that is handed back to it.
+//! The marks that programs leave for `torch.compile`.
 
 use pyo3::prelude::*;
 use stoker_ir::guard::{Access, Literal};
 
+use crate::Obj;
 use crate::tracer::{Args, Tracer};
-use crate::{Obj, breaks};
 
 impl<'py> Tracer<'_, 'py> {
     /// `assume_constant_result`: runs the function once for each set of plain arguments. The result is kept on the
@@ -22,12 +22,5 @@ impl<'py> Tracer<'_, 'py> {
             function.setattr(&key, result)?;
         }
         self.read_existing(Access::Key(self.path(Access::InstanceDict(path)), Literal::Str(key))).map(Some)
-    }
-
-    /// Calls the function of the same name in `stoker._handover`.
-    pub fn call_handed_over(&self, function: &Obj<'py>, args: Args<'py>, resumable: bool) -> PyResult<Obj<'py>> {
-        let name = function.getattr("__name__")?.to_string();
-        let module = self.module("stoker._handover")?.ok_or_else(|| self.unsupported(breaks::DISABLED, &name))?;
-        self.tail_call(&self.get_attr(&module, &name)?, args, resumable)
     }
 }

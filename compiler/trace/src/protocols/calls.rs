@@ -84,6 +84,9 @@ impl<'py> Tracer<'_, 'py> {
         if self.class_attr(class, "__del__")?.is_some() && self.native_name(class).is_none() {
             return Err(self.unsupported(breaks::SIDE_EFFECT, format!("{} has a __del__", super::class_title(class))));
         }
+        if let Some(value) = self.new_value(class, &args)? {
+            return Ok(value);
+        }
         let constructor = self.class_attr(class, "__new__")?.unwrap_or_else(|| self.none());
         let instance = self.call(&self.bind_descriptor(&constructor, None, class)?, args.clone().after(class))?;
         if self.is_subclass(&self.type_of(&instance)?, class)?

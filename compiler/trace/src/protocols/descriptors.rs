@@ -8,6 +8,7 @@ use stoker_ir::guard::Access;
 use crate::known::has_type;
 use crate::natives::numpy::NumpyValue;
 use crate::outside::journal::{Callee, Effect};
+use crate::tensors::is_view;
 use crate::tracer::{Args, Tracer};
 use crate::{Obj, breaks};
 
@@ -95,8 +96,10 @@ impl<'py> Tracer<'_, 'py> {
             return Err(PyAttributeError::new_err("property has no getter"));
         }
         // pybind11 makes properties of nameless C functions.
-        if has_type(&getter, &self.known.builtin_function)
-            && self.native_name(&getter).is_none()
+        let function =
+            if getter.get_type().name()? == "instancemethod" { getter.getattr("__func__")? } else { getter.clone() };
+        if has_type(&function, &self.known.builtin_function)
+            && function.getattr("__name__")?.is_empty()?
             && let Some((path, name)) = self.outside(instance).zip(name_in_class(property, &instance.get_type()))
         {
             return self.read_existing(Access::Field(path, name));
@@ -118,6 +121,10 @@ impl<'py> Tracer<'_, 'py> {
         } else if self.is_tensor(instance) {
             let overridden = self.call_overrides(|| self.get_attr(descriptor, "__get__"), &Args::of(&[instance]))?;
             Some(overridden.map_or_else(|| self.tensor_field(instance, &name), Ok)?)
+        } else if let Some(found) = self.wrapper_field(instance, &name)? {
+            Some(found)
+        } else if let Some(resolved) = is_view(&name).then(|| self.resolved(instance)).transpose()?.flatten() {
+            Some(self.tensor_field(&resolved, &name)?)
         } else if let Ok(array) = instance.cast_exact::<NumpyValue>() {
             Some(self.numpy_field(array, &name)?)
         } else if let Some(path) = self.outside(instance) {

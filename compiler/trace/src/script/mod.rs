@@ -233,6 +233,15 @@ impl<'py> Tracer<'_, 'py> {
         }
     }
 
+    /// For a literal that is known only once the trace has ended.
+    pub fn reserve_literal(&self) -> Var {
+        self.effects.builder.borrow_mut().new_var()
+    }
+
+    pub fn define_literal(&self, var: Var, literal: Literal) {
+        self.effects.builder.borrow_mut().found.push(Action::Let(var, Make::Literal(literal)));
+    }
+
     pub fn found_var(&self, path: Path) -> Var {
         self.emit(Make::Found(path))
     }

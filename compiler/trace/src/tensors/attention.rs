@@ -10,11 +10,11 @@ use crate::tracer::{Args, Tracer};
 use crate::{Obj, breaks};
 
 /// Stands for an `SDPAParams` on tensors that are not on a GPU.
-#[pyclass(frozen, immutable_type, module = "stoker._native")]
+#[pyclass(frozen, dict, immutable_type, module = "stoker._native")]
 struct ParamsOffCuda;
 
 impl<'py> Tracer<'_, 'py> {
-    /// Makes an `SDPAParams`, if `class` is that. It can only be asked about CUDA's kernels.
+    /// Makes an `SDPAParams`, if `class` is that. It can be read, and asked about CUDA's kernels.
     pub fn attention_params(&self, class: &Obj<'py>, args: &Args<'py>) -> PyResult<Option<Obj<'py>>> {
         let is_params = class.is(self.py.import("torch._C")?.getattr("_SDPAParams")?);
         let Some(query) = args.positional.first().filter(|query| is_params && self.is_tensor(query)) else {
@@ -24,6 +24,11 @@ impl<'py> Tracer<'_, 'py> {
             return Ok(None);
         }
         let params = Bound::new(self.py, ParamsOffCuda)?.into_any();
+        let fields = ["query", "key", "value", "attn_mask", "dropout", "is_causal", "enable_gqa"];
+        if args.positional.len() != fields.len() {
+            return Ok(None);
+        }
+        fields.into_iter().zip(&args.positional).try_for_each(|(name, value)| params.setattr(name, value))?;
         self.note_birth(&params);
         Ok(Some(params))
     }

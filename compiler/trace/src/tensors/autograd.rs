@@ -63,8 +63,17 @@ impl<'py> Tracer<'_, 'py> {
     pub fn call_checkpoint(&self, checkpoint: &Obj<'py>, mut args: Args<'py>) -> PyResult<Obj<'py>> {
         let is_plain_kind =
             args.keywords.iter().any(|(name, value)| name == "use_reentrant" && value.is(self.boolean(false)));
-        if !is_plain_kind || args.positional.is_empty() || args.keywords.iter().any(|(name, _)| name == "context_fn") {
+        if !is_plain_kind || args.positional.is_empty() {
             return self.inline(checkpoint, args, false);
+        }
+        let contexts = args.keywords.iter().find(|(name, _)| name == "context_fn").map(|(_, make)| make.clone());
+        let policy = match contexts {
+            Some(make) => Some(self.call_model("policy_of", &[&self.call(&make, Args::default())?])?),
+            None => None,
+        };
+        let policy = policy.filter(|policy| !policy.is_none());
+        if policy.is_some() {
+            self.serve_recorder()?;
         }
         let code = self.code(&checkpoint.getattr("__code__")?)?;
         args.keywords.retain(|(name, _)| !code.decoded.slots[..code.positional + code.keyword_only].contains(name));
@@ -75,13 +84,26 @@ impl<'py> Tracer<'_, 'py> {
         };
         let before = updates();
         self.recorder.checkpoint(true);
+        let asked = self.recorder.ask_what_is_saved(policy.is_some() && self.grad_enabled()?);
+        let outer = self.torch.policy.replace(policy);
         let result = self.call(&function, args);
+        self.torch.policy.replace(outer);
+        self.recorder.ask_what_is_saved(asked);
         self.recorder.checkpoint(false);
         if result.is_ok() && updates() != before && self.grad_enabled()? {
             let detail = "a checkpoint updates a buffer or other state, which eager does again in the backward";
             return Err(self.unsupported(breaks::SIDE_EFFECT, detail));
         }
         result
+    }
+
+    /// Whether the open checkpoint's policy keeps what an operator has just returned.
+    pub fn policy_saves(&self, [operator, args, kwargs, result]: [Obj<'py>; 4]) -> PyResult<bool> {
+        let [operator, args, kwargs] = self.dispatched(&operator, &args, &kwargs)?;
+        let (policy, torch) =
+            (self.torch.policy.borrow().clone().unwrap_or_else(|| self.none()), self.import_module("torch")?);
+        let result = self.without_twins(&result)?;
+        self.truth(&self.call_model("is_saved", &[&torch, &policy, &operator, &args, &kwargs, &result])?)
     }
 
     pub(super) fn without_grad<T>(&self, run: impl FnOnce() -> PyResult<T>) -> PyResult<T> {

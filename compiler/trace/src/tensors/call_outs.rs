@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
+use stoker_ir::guard::Access;
 use stoker_ir::script::Var;
 use stoker_torch::TensorRef;
 
@@ -20,6 +21,50 @@ impl<'py> Tracer<'_, 'py> {
     pub fn stand_in_like(&self, real: &Obj<'py>) -> PyResult<Obj<'py>> {
         let rank = TensorRef::of(real).map_or(0, |real| real.sizes().len());
         Ok(self.recorded(self.recorder.tensor_input(real, &vec![false; rank]))?.0)
+    }
+
+    /// For one of the program's tensors that is lazily conjugated or negated: a copy in which that has been done.
+    pub fn resolved(&self, tensor: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
+        let is_simple = |real: TensorRef<'_>| !real.is_wrapper() && tensor.get_type().is(&self.known.tensor);
+        let Some(path) = self.outside(tensor).filter(|_| TensorRef::of(tensor).is_some_and(is_simple)) else {
+            return Ok(None);
+        };
+        let ask = |method| self.pin(self.reading_method(path, method, Vec::new()));
+        if !["is_conj", "is_neg"].map(ask).iter().flatten().any(|bit| bit.is(self.boolean(true))) {
+            return Ok(None);
+        }
+        let pinned = ["layout", "shape", "dtype", "device", "requires_grad"]
+            .map(|name| self.pin(Access::Field(path, name.to_owned())));
+        let [Some(_), Some(shape), Some(dtype), Some(device), Some(requires_grad)] = pinned else { return Ok(None) };
+        let like = self.blank(&shape, &dtype, &device)?;
+        let (callee, args) = (Callee::Global("stoker._replay", "resolve"), Args::of(&[tensor]));
+        let real = match self.recorder.segment() == 0 && self.recorder.writes_to_inputs() == 0 {
+            true => self.call_at_entry(callee, &args)?,
+            false => self.call_between_graphs(callee, &args, false)?,
+        };
+        let copy = self.adopt(&like, requires_grad.is_truthy()?, real)?;
+        self.recorder.freeze(&copy);
+        Ok(Some(copy))
+    }
+
+    /// A contiguous stand-in that nothing will read, to say what a call between graphs returns.
+    fn blank(&self, sizes: &Obj<'py>, dtype: &Obj<'py>, device: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let keywords = vec![("dtype".to_owned(), dtype.clone()), ("device".to_owned(), device.clone())];
+        let (args, keywords) = Args { positional: vec![sizes.clone()], keywords }.to_python(self.py)?;
+        self.recorded(self.recorder.call(&self.py.import("torch")?.getattr("empty")?, &args, keywords.as_ref()))
+    }
+
+    /// Calls a function for real. It gives tensors that are laid out as `likes` are.
+    pub fn call_for_real(
+        &self,
+        function: &Obj<'py>,
+        args: &Args<'py>,
+        likes: &Obj<'py>,
+        is_tracked: bool,
+    ) -> PyResult<Obj<'py>> {
+        let real = self.call_between_graphs(Callee::Value(function.clone()), args, true)?;
+        let adopt = |(at, like): (usize, &Obj<'py>)| self.adopt(like, is_tracked, self.part_of(real, at));
+        self.tuple(&self.collect(likes)?.iter().enumerate().map(adopt).collect::<PyResult<Vec<_>>>()?)
     }
 
     /// `torch.get_rng_state`, whose answer depends on the draws made before it.
@@ -64,21 +109,66 @@ impl<'py> Tracer<'_, 'py> {
 
     /// The launch of a kernel of the user's own, which may write any tensor that it is given.
     pub fn launch_between_graphs(&self, launcher: &Obj<'py>, args: &Args<'py>) -> PyResult<Obj<'py>> {
-        let args = args.clone().after(&self.with_closure(launcher, 0)?);
+        let launcher = self.with_closure(launcher, 0, &|_| true)?.ok_or_else(|| self.opaque(launcher))?;
+        let args = args.clone().after(&launcher);
         self.call_between_graphs(Callee::Global("stoker._cuda", "launch"), &args, true).map(|_| self.none())
     }
 
     /// A value, paired with what its closure holds now. The script fills a new function's cells only at its end.
-    fn with_closure(&self, value: &Obj<'py>, depth: usize) -> PyResult<Obj<'py>> {
-        const DEEPEST: usize = 8;
-        let is_new_function = value.get_type().is(&self.known.function) && self.outside(value).is_none();
-        let cells = if is_new_function { value.getattr("__closure__")?.extract()? } else { None::<Vec<Obj<'py>>> };
-        let contents = |cell: &Obj<'py>| match self.cell_get(cell)? {
-            Some(contents) if depth < DEEPEST => self.with_closure(&contents, depth + 1),
-            _ => Err(self.opaque(value)),
+    /// `None` if it holds anything else that `suits` rejects.
+    fn with_closure(
+        &self,
+        value: &Obj<'py>,
+        depth: usize,
+        suits: &dyn Fn(&Obj<'py>) -> bool,
+    ) -> PyResult<Option<Obj<'py>>> {
+        const DEEPEST: usize = 16;
+        let is_new = self.outside(value).is_none();
+        let parts: Vec<Option<Obj<'py>>> = if is_new && value.get_type().is(&self.known.function) {
+            let cells: Option<Vec<Obj<'py>>> = value.getattr("__closure__")?.extract()?;
+            cells.iter().flatten().map(|cell| self.cell_get(cell)).collect::<PyResult<_>>()?
+        } else if is_new && value.is_exact_instance_of::<PyTuple>() {
+            self.collect(value)?.into_iter().map(Some).collect()
+        } else if suits(value) {
+            Vec::new()
+        } else {
+            return Ok(None);
         };
-        let closure = cells.iter().flatten().map(contents).collect::<PyResult<Vec<_>>>()?;
-        self.tuple(&[value.clone(), self.tuple(&closure)?])
+        let paired = |part: &Option<Obj<'py>>| match part {
+            Some(part) if depth < DEEPEST => self.with_closure(part, depth + 1, suits),
+            _ => Ok(None),
+        };
+        let parts = parts.iter().map(paired).collect::<PyResult<Option<Vec<_>>>>()?;
+        parts.map(|parts| self.tuple(&[value.clone(), self.tuple(&parts)?])).transpose()
+    }
+
+    /// For a value whose Python code a real call will run. That code must find all as the trace has left it.
+    pub(super) fn portable(&self, value: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
+        let is_finished = |part: &Obj<'py>| {
+            self.is_tensor(part)
+                || self.is_symbolic_number(part)
+                || self.outside(part).is_some()
+                || stoker_guards::literal_of(part).is_some()
+        };
+        if self.write_count() > 0 { Ok(None) } else { self.with_closure(value, 0, &is_finished) }
+    }
+
+    /// It is traced on the CPU. Elsewhere it is called between two graphs, or failing that at a break.
+    pub(super) fn call_flex_attention(
+        &self,
+        function: &Obj<'py>,
+        args: Args<'py>,
+        resumable: bool,
+    ) -> PyResult<Obj<'py>> {
+        let model = |name: &str| self.inline(&self.known.models.getattr(name)?, args.clone(), false);
+        if self.truth(&model("is_on_cpu")?)? {
+            return self.inline(function, args, false);
+        }
+        let result = model("flex_between_graphs")?;
+        if !result.is_none() {
+            return Ok(result);
+        }
+        self.tail_call(&self.get_attr(&self.import_module("stoker._handover")?, "flex_attention")?, args, resumable)
     }
 
     fn adopt_results(&self, like: &Obj<'py>, real: Var) -> PyResult<Obj<'py>> {

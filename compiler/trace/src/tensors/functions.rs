@@ -40,8 +40,14 @@ struct Forward<'py> {
 
 impl<'py> Tracer<'_, 'py> {
     pub(super) fn apply_function(&self, class: &Obj<'py>, inputs: &[Obj<'py>]) -> PyResult<Obj<'py>> {
-        if let Some(other) = inputs.iter().find(|input| is_kind(input, &self.known.tensor) && !self.is_tensor(input)) {
-            return Err(self.opaque(other));
+        if stoker_record::is_torchs_own(class) {
+            return self.apply_own_function(class, inputs);
+        }
+        for other in inputs.iter().filter(|input| is_kind(input, &self.known.tensor) && !self.is_tensor(input)) {
+            // A frozen weight in a wrapper is passed like any other object.
+            if !self.is_wrapper(other) || self.truth(&self.get_attr(other, "requires_grad")?)? {
+                return Err(self.opaque(other));
+            }
         }
         let is_differentiated = || {
             self.torch.gradients.borrow().levels > 0
@@ -68,6 +74,9 @@ impl<'py> Tracer<'_, 'py> {
         let mut outputs =
             result.cast_exact::<PyTuple>().map_or_else(|_| vec![result.clone()], |outputs| outputs.iter().collect());
         if tracked {
+            if let Some(wrapper) = outputs.iter().find(|output| self.is_wrapper(output)) {
+                return Err(self.opaque(wrapper));
+            }
             let fills = attributes.get_item("materialize_grads")?.map_or(Ok(true), |fills| self.truth(&fills))?;
             let has_gradient =
                 |output: &Obj<'py>| Ok(self.is_tensor(output) && (fills || self.is_differentiable(output, &inert)?));

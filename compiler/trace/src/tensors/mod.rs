@@ -3,6 +3,7 @@
 mod attention;
 mod autograd;
 mod call_outs;
+mod composites;
 mod control;
 mod definitions;
 pub mod functions;
@@ -12,7 +13,8 @@ pub mod overrides;
 mod process;
 mod ranges;
 mod treatments;
-mod wrappers;
+mod values;
+pub mod wrappers;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyTuple, PyType};
@@ -26,6 +28,11 @@ use crate::outside::journal::{Callee, Effect};
 use crate::protocols::raw_class_attr;
 use crate::tracer::{Args, Note, TENSOR_CALL_LIMIT, Tracer};
 use crate::{Obj, breaks};
+
+/// Whether this attribute of a tensor is really an operator.
+pub fn is_view(name: &str) -> bool {
+    matches!(name, "T" | "H" | "mT" | "mH" | "real" | "imag" | "data")
+}
 
 impl<'py> Tracer<'_, 'py> {
     /// Whether a value is a stand-in for a tensor.
@@ -42,9 +49,6 @@ impl<'py> Tracer<'_, 'py> {
             if let Some(result) = self.call_overrides(|| self.reported_function(callee), &args)? {
                 return Ok(result);
             }
-            if let Some(result) = self.dispatch_to_wrappers(callee, &args)? {
-                return Ok(result);
-            }
             if self.declines_operand(callee, &args)? {
                 return Ok(self.py.NotImplemented().into_bound(self.py));
             }
@@ -59,11 +63,17 @@ impl<'py> Tracer<'_, 'py> {
                 return Err(self.over_limit(format!("more than {TENSOR_CALL_LIMIT} tensor operations")));
             }
         }
-        let args = args.try_map(|value| self.torch_argument(value))?;
+        let (args, wrappers) = (args.try_map(|value| self.torch_argument(value))?, self.wrappers_among(&args)?);
+        if let Some(result) = self.inline_composite(callee, &args)? {
+            return Ok(result);
+        }
         let (positional, keywords) = args.to_python(self.py)?;
-        let result = match self.recorder.call(callee, &positional, keywords.as_ref()) {
-            Err(Failure::NeedsCallOut) => self.call_operator_between_graphs(callee, &args)?,
-            result => self.recorded(result)?,
+        let call = || self.recorder.call(callee, &positional, keywords.as_ref());
+        let has_users = wrappers.iter().any(|wrapper| !self.is_own_wrapper(wrapper));
+        let result = match if has_users { self.recorder.on_users_wrappers(self.py, call)? } else { call() } {
+            Err(Failure::NeedsCallOut) if wrappers.is_empty() => self.call_operator_between_graphs(callee, &args)?,
+            result if wrappers.is_empty() => self.recorded(result)?,
+            result => self.without_twins(&self.recorded(result)?)?,
         };
         if matches!(role, Role::Operator) {
             self.after_operator(callee, &args)?;
@@ -78,6 +88,18 @@ impl<'py> Tracer<'_, 'py> {
             self.replay(Callee::Value(callee.clone()), args);
         }
         Ok(result)
+    }
+
+    fn wrappers_among(&self, args: &Args<'py>) -> PyResult<Vec<Obj<'py>>> {
+        let mut found = Vec::new();
+        for value in args.values() {
+            if value.is_exact_instance_of::<PyTuple>() || value.is_exact_instance_of::<PyList>() {
+                found.extend(self.collect(value)?.into_iter().filter(|item| self.is_wrapper(item)));
+            } else if self.is_wrapper(value) {
+                found.push(value.clone());
+            }
+        }
+        Ok(found)
     }
 
     fn is_named(&self, callee: &Obj<'py>, ending: &str) -> bool {
@@ -109,6 +131,10 @@ impl<'py> Tracer<'_, 'py> {
                 self.index(item).map(Some)
             } else if item.is_instance_of::<PyFloat>() {
                 self.call_special(item, "__float__", Args::default()).map(Some)
+            } else if self.is_wrapper(item) {
+                self.twin_of(item).map(Some)
+            } else if let Some(resolved) = self.resolved(item)? {
+                Ok(Some(resolved))
             } else if is_kind(item, &self.known.tensor) {
                 Err(self.unsupported(
                     breaks::TENSOR_OPERATION,
@@ -134,7 +160,7 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     /// A method of such a member that only reads it.
-    pub fn enum_method(&self, function: &Obj<'py>, args: &Args<'py>) -> PyResult<Option<Obj<'py>>> {
+    fn enum_method(&self, function: &Obj<'py>, args: &Args<'py>) -> PyResult<Option<Obj<'py>>> {
         let [member, others @ ..] = args.positional.as_slice() else { return Ok(None) };
         let only_reads = |name: Obj<'py>| {
             matches!(name.extract::<&str>(), Ok("__eq__" | "__ne__" | "__hash__" | "__int__" | "__index__"))

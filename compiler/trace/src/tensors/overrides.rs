@@ -78,7 +78,10 @@ impl<'py> Tracer<'_, 'py> {
 
     fn has_override(&self, value: &Obj<'py>) -> PyResult<bool> {
         let class = self.type_of(value)?;
-        if self.torch.overrides.borrow().enabled != Enabled::All || self.native_name(&class).is_some() {
+        if self.torch.overrides.borrow().enabled != Enabled::All
+            || self.native_name(&class).is_some()
+            || self.is_own_wrapper(value)
+        {
             return Ok(false);
         }
         if class.is(&self.known.tensor) {
@@ -88,7 +91,7 @@ impl<'py> Tracer<'_, 'py> {
         self.has_function_override(&class)
     }
 
-    pub(super) fn has_function_override(&self, class: &Obj<'py>) -> PyResult<bool> {
+    fn has_function_override(&self, class: &Obj<'py>) -> PyResult<bool> {
         let Some(hook) = self.class_attr(class, "__torch_function__")? else { return Ok(false) };
         Ok(!self.native_name(&hook).is_some_and(|name| name.ends_with("_disabled_torch_function_impl")))
     }

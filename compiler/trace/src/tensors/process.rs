@@ -21,6 +21,10 @@ impl<'py> Tracer<'_, 'py> {
                 let literals = args.iter().map(|arg| self.literal(arg)).collect::<Option<Vec<_>>>();
                 self.origin(call.callee).zip(literals).map(|(getter, literals)| Access::Call(getter, literals))
             }
+            ("torch._C._cpu", _, Some([])) if is_getter || call.method.starts_with("_is_") => {
+                let answer = |getter| self.read_existing(Access::Call(getter, Vec::new()));
+                return self.origin(call.callee).map(answer).transpose();
+            }
             _ => None,
         };
         Ok(access.and_then(|access| self.pin(access)))

@@ -4,6 +4,7 @@
 use pyo3::prelude::*;
 
 use crate::Obj;
+use crate::outside::journal::Callee;
 use crate::tracer::{Args, Tracer};
 use crate::treatment::Treatment;
 
@@ -27,6 +28,20 @@ impl<'py> Tracer<'_, 'py> {
             (Treatment::ModuleHook, [helper, given]) => self.hook_module(function, helper, given),
             (Treatment::EnterRange, [range]) => Ok(self.enter_range(function, range)),
             (Treatment::LeaveRange, [range, _, _, _]) => Ok(self.leave_range(function, range)),
+            (Treatment::CorrectAliasing, [operator, given, _, result]) => {
+                self.recorded(self.recorder.aliased_result(operator, &self.collect(given)?, result))
+            }
+            (Treatment::IsSymbolic, [number]) => Ok(self.boolean(self.is_symbolic_number(number))),
+            (Treatment::AdoptResults, [likes, is_tracked, function, rest @ ..]) => {
+                let rest = Args { positional: rest.to_vec(), keywords: Vec::new() };
+                self.call_for_real(function, &rest, likes, self.truth(is_tracked)?)
+            }
+            (Treatment::RealResult, [_, ..]) => {
+                let callee = Callee::Value(args.positional.remove(0));
+                self.placeholder(self.call_between_graphs(callee, &args, false)?)
+            }
+            (Treatment::Portable, [value]) => Ok(self.portable(value)?.unwrap_or_else(|| self.none())),
+            (Treatment::FlexAttention, _) => self.call_flex_attention(function, args, resumable),
             (Treatment::Unbroken, _) => self.inline(function, args, false),
             (Treatment::Functorch, _) => {
                 let name = function.getattr("__name__")?.to_string();
