@@ -7,6 +7,7 @@ import stoker
 import torch
 from conftest import assert_same, check
 from stoker import _handover
+from stoker._notices import notice
 from torch.nn.attention.flex_attention import AuxRequest, and_masks, create_block_mask, flex_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -125,16 +126,16 @@ def test_elsewhere_it_is_a_call_to_the_original_that_sees_what_the_trace_did(mon
         if writes:
             state["reach"] = 3
         bias = plain.sin()[0, 0, :, 0]
-        near = and_masks(lambda b, h, i, j: (i - j).abs() <= state["reach"], lambda b, h, i, j: bias[j] < 0.9)
-        mask = create_block_mask(near, None, None, 20, 20, device="cpu")
-        return (
-            flex_attention(query, plain, plain, lambda s, b, h, i, j: s + bias[j], mask).as_subclass(torch.Tensor) * 2
-        )
+        lift = and_masks(lambda b, h, i, j: bias[j] > 0, lambda b, h, i, j: i > j)
+        output = flex_attention(query, plain, plain, lambda score, *place: score + lift(*place), mask)
+        return output.as_subclass(torch.Tensor) * 2
 
+    mask = mask_of(lambda b, h, i, j: (i - j).abs() <= state["reach"], 20)
     monkeypatch.setattr(_handover, "replaced_compile", original)
     monkeypatch.setattr(_handover, "_fused_flex_attention", _handover._fused_flex_attention.__wrapped__)
-    plain = torch.randn(1, 2, 20, 16)
+    plain = torch.randn(2, 4, 20, 16)
+    notice.cache_clear()
     with pytest.warns(stoker.StokerWarning, match="flex_attention"), torch.no_grad():
-        got = stoker.compile(attend, background=False)(plain.as_subclass(Elsewhere), plain)
+        got = stoker.compile(attend, fullgraph=not writes, background=False)(plain.as_subclass(Elsewhere), plain)
     assert_same(got, attend(plain, plain))
     assert (handed, counted().graph_breaks > 0) == ([flex_attention], writes)

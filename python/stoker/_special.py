@@ -48,6 +48,11 @@ _TORCH_FUNCTIONS = {
     "torch": {"compile": "first_argument", "_check": "check"},
     "torch.optim.optimizer": {"_get_value": "model step_count", "_stack_if_compiling": "model unstacked"},
     **{f"torch.optim.{name}": {f"_fused_{name}": "around unfused"} for name in ("adam", "sgd", "adagrad")},
+    **{
+        f"torch.optim.{name}": {f"_{kind}_tensor_{name}": "around without_branches" for kind in ("single", "multi")}
+        for name in ("radam", "asgd")
+    },
+    "torch.nn.functional": {"embedding_bag": "around sparse_bags"},
     "torch.distributed.distributed_c10d": dict.fromkeys(_COLLECTIVES.split(), "collective"),
     "torch.utils._python_dispatch": {"return_and_correct_aliasing": "correct_aliasing"},
     "torch.utils.checkpoint": {"create_selective_checkpoint_contexts": "model selective_contexts"}
@@ -85,7 +90,9 @@ REPORTED_NAMES = {
 def special_functions() -> Iterator[tuple[Any, str]]:
     for module, treatments in _TORCH_FUNCTIONS.items():
         members = vars(sys.modules[module]) if module in sys.modules else {}
-        yield from ((members[name], treatment) for name, treatment in treatments.items() if name in members)
+        found = [(members[name], treatment) for name, treatment in treatments.items() if name in members]
+        # torch's compiler wraps the fused optimizers when it first runs.
+        yield from ((getattr(it, "_torchdynamo_orig_callable", it), treatment) for it, treatment in found)
     # It sets options of torch's own compiler for the length of a block.
     if patch := getattr(sys.modules.get("torch._dynamo.decorators"), "DynamoConfigPatchProxy", None):
         yield from ((patch.__enter__, "nothing"), (patch.__exit__, "nothing"))

@@ -15,6 +15,7 @@ use crate::describe::{Words, input_names};
 use crate::program::{Op, Program};
 use crate::shortcut::{Changing, Shortcut, Verdict};
 use stoker_ir::guard::Check;
+use stoker_ir::{Compare, Cond, Size};
 
 /// A shortcut that served this many calls has paid for itself, so what ended it may be relied on again.
 const CALLS_TO_PAY_OFF: u64 = 32;
@@ -96,16 +97,27 @@ impl Linked {
         state.key() == torch_state || *ignores_inference && state.is_inference_for(torch_state)
     }
 
-    /// For a call that matches: each tensor, with a dim whose size the plan leaves open, and that size's symbol.
+    /// For a call that matches: each tensor, with a dim whose size the plan leaves open, and a number that
+    /// is the same for sizes that must be equal.
     pub fn open_sizes<'py>(&self, py: Python<'py>, inputs: &[Obj<'py>]) -> Vec<(Obj<'py>, usize, usize)> {
         let _no_collection = NoCollection::start(py);
         let (mut walk, mut found) = (self.program.start(), Vec::new());
         let _ = self.program.walk(py, inputs, &mut walk, |_, _| ());
-        for (path, check) in &self.program.guards.checks {
+        let guards = &self.program.guards;
+        // By symbol. `None` for one that is held to a constant.
+        let mut groups: Vec<_> = (0..guards.int_symbols as usize).map(Some).collect();
+        for condition in &guards.conditions {
+            let Cond::Ints(Compare::Eq, left, right) = condition else { continue };
+            let group = |size: &Size| size.as_const().map(|_| None).or(size.as_sym().map(|sym| groups[sym.index()]));
+            if let Some((left, right)) = group(left).zip(group(right)) {
+                groups.iter_mut().filter(|own| **own == left.max(right)).for_each(|own| *own = left.min(right));
+            }
+        }
+        for (path, check) in &guards.checks {
             let (Check::Tensor(spec), Some(tensor)) = (check, walk.object(py, *path)) else { continue };
             for (dim, size) in spec.ty.sizes.iter().enumerate() {
-                if let Some(symbol) = size.as_sym() {
-                    found.push((tensor.clone(), dim, symbol.index()));
+                if let Some(group) = size.as_sym().and_then(|symbol| groups[symbol.index()]) {
+                    found.push((tensor.clone(), dim, group));
                 }
             }
         }

@@ -21,9 +21,10 @@ from stoker._models.flex import flex_between_graphs, is_on_cpu
 from stoker._models.gradients import copied_deeply, push_forward, reduced, run_backward, seeds_for, transform_gradients
 from stoker._models.iteration import iterate_by_index
 from stoker._models.operators import apply_attrgetter, apply_itemgetter, apply_methodcaller
-from stoker._models.optimizers import step_count, unfused, unstacked
+from stoker._models.optimizers import step_count, unfused, unstacked, without_branches
 from stoker._models.patterns import match_class, match_keys
 from stoker._models.sequences import search
+from stoker._models.sparse import sparse_bags, sparse_product
 from stoker._models.subclasses import dispatch, facts_of_mesh, is_saved, no_contexts, policy_of, selective_contexts
 from stoker._models.tensors import call_region, run_backward_of, run_forward, switched_attention
 from stoker._models.text import format_part

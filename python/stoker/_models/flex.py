@@ -10,6 +10,8 @@ from typing import Any
 from stoker._models.base import call_for_real, primitive, refuse, repeat
 
 BLOCK_ROWS = 128
+# Keys are kept or skipped in runs of this many.
+RUN = 32
 LOG2_E = 1.4426950408889634
 
 
@@ -65,11 +67,11 @@ def flex_on_cpu(
     def for_each_head(tensor: Any) -> Any:
         return tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1).expand(query.shape[0], -1, -1, -1)
 
-    def attend(rows: Any, columns: Any, query: Any, key: Any, value: Any) -> Any:
+    def attend(rows: Any, columns: Any, query: Any, key: Any, value: Any, exists: Any = True) -> Any:
         scores = query.to(precision) @ for_each_head(key).to(precision).mT * scale
         places = batches, heads, rows, columns
         hidden = torch.full((), -torch.inf, dtype=precision, device="cpu")
-        scores = torch.where(shown(*places), changed(scores, *places), hidden)
+        scores = torch.where(shown(*places) & exists, changed(scores, *places), hidden)
         output = torch._safe_softmax(scores, -1).to(query.dtype) @ for_each_head(value).to(query.dtype)
         return [output, scores.logsumexp(-1, keepdim=True) * LOG2_E] if wants_totals else [output]
 
@@ -77,11 +79,14 @@ def flex_on_cpu(
         every = shown(batches, heads, rows, keys)
         # Most masks are the same for each batch or head.
         distinct = every[tuple(slice(1 if every.stride(dim) == 0 else None) for dim in (0, 1))]
-        seen = distinct.any((0, 1, 2)) | spoilt
+        seen = torch.nn.functional.pad(distinct.any((0, 1, 2)) | spoilt, (0, -key.shape[2] % RUN))
+        runs = seen.view(-1, RUN).any(1)
         # Indexing asks whether a size is 0 or 1, which must not depend on the data.
-        columns = (seen | (keys < 2) & (seen.sum() < 2)).nonzero()[:, 0]
-        torch._check(columns.shape[0] > 1)
-        return attend(rows, columns, query[:, :, rows], key[:, :, columns], value[:, :, columns])
+        starts = (runs | (keys[: runs.shape[0]] < 2) & (runs.sum() < 2)).nonzero() * RUN
+        torch._check(starts.shape[0] > 1)
+        spread = (starts + torch.arange(RUN, device="cpu")).flatten()
+        columns = spread.clamp(max=key.shape[2] - 1)
+        return attend(rows, columns, query[:, :, rows], key[:, :, columns], value[:, :, columns], spread == columns)
 
     with torch.autocast("cpu", enabled=False):
         if query.shape[2] <= BLOCK_ROWS or key.shape[2] <= BLOCK_ROWS:

@@ -29,6 +29,19 @@ def unfused(torch: Any, fused: Any, params: Any, *args: Any, **keywords: Any) ->
     return as_written(fused, params, *args, **keywords)
 
 
+def without_branches(torch: Any, function: Any, params: Any, *args: Any, **keywords: Any) -> Any:
+    """RAdam and ASGD branch on their state, except in the form for CUDA graphs. That gets its counts in float64."""
+    if keywords["capturable"] or any(param.dtype not in (torch.float32, torch.float64) for param in params):
+        return as_written(function, params, *args, **keywords)
+    *states, counts = args
+    precise = [count.to(torch.float64, copy=True) for count in counts]
+    loop = function.__globals__[function.__name__.replace("_multi_", "_single_")]
+    as_written(loop, params, *states, precise, **keywords | {"capturable": True})
+    for count, advanced in zip(counts, precise, strict=True):
+        count.copy_(advanced)
+    return None
+
+
 @model("torch._C._group_tensors_by_device_and_dtype")
 def grouped(columns: Any, with_indices: bool) -> Any:
     groups: dict[Any, Any] = {}

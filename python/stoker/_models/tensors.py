@@ -91,3 +91,14 @@ def is_padded_on_the_right(_source: Any, kept: Any) -> bool:
     if (kept[:, 1:] > kept[:, :-1]).any():
         raise ValueError("a sequence is padded on the left")
     return True
+
+
+@model("torch._C._VariableFunctionsClass.ctc_loss")
+def ctc_loss(log_probs: Any, targets: Any, input_lengths: Any, target_lengths: Any, *args: Any, **keywords: Any) -> Any:
+    """Given lists of lengths, torch would fill a tensor with them itself."""
+    import torch
+
+    lengths = [input_lengths, target_lengths]
+    if log_probs.is_cpu and all(type(each) in (list, tuple) for each in lengths):
+        lengths = [torch.tensor(each, dtype=torch.int64, device="cpu") for each in lengths]
+    return native(torch.ctc_loss, log_probs, targets, *lengths, *args, **keywords)

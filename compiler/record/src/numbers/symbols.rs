@@ -305,7 +305,9 @@ impl Symbols {
         let mut table = self.table();
         let Scope { late, mut facts, ints, conditions } = scope;
         for (sym, range) in table.ranges.iter().enumerate().skip(ints) {
-            facts.restrict(&Sym::new(sym).into(), *range);
+            // A late symbol exists only where its scope has run, and its backward is recorded afterwards.
+            let (is_late, size) = (table.late.ints.contains(&Sym::new(sym)), Sym::new(sym).into());
+            facts.restrict(&size, if is_late { table.facts.range(&size) } else { *range });
         }
         table.conditions[conditions..].iter().for_each(|guard| facts.learn(guard));
         table.facts = facts;

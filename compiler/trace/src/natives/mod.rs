@@ -85,6 +85,9 @@ impl<'py> Tracer<'_, 'py> {
         {
             return Ok(result);
         }
+        if let Some(result) = self.sparse_product(call)? {
+            return Ok(result);
+        }
         if let Some(role) = self.recorder.role(call.callee) {
             return self.call_torch(call.callee, role, call.args.clone());
         }

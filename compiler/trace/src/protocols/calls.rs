@@ -57,6 +57,11 @@ impl<'py> Tracer<'_, 'py> {
         }
         // The wrapper that torch marks this way has code of its own, so the mark needs no guard.
         if is_marked("_torchdynamo_disable") {
+            // torch's compiler puts it on parts of the optimizers when it first runs, for its own sake.
+            if function.getattr("__module__")?.extract::<&str>().is_ok_and(|module| module.starts_with("torch.optim."))
+            {
+                return self.tail_call(&self.get_attr(function, "__wrapped__")?, args, resumable);
+            }
             return Err(self.unsupported(breaks::DISABLED, function.getattr("__qualname__")?.to_string()));
         }
         self.inline(function, args, resumable)

@@ -6,6 +6,7 @@ use stoker_ir::guard::Access;
 use stoker_ir::script::Var;
 use stoker_torch::TensorRef;
 
+use crate::natives::NativeCall;
 use crate::outside::journal::Callee;
 use crate::tracer::{Args, Tracer};
 use crate::{Obj, breaks};
@@ -65,6 +66,17 @@ impl<'py> Tracer<'_, 'py> {
         let real = self.call_between_graphs(Callee::Value(function.clone()), args, true)?;
         let adopt = |(at, like): (usize, &Obj<'py>)| self.adopt(like, is_tracked, self.part_of(real, at));
         self.tuple(&self.collect(likes)?.iter().enumerate().map(adopt).collect::<PyResult<Vec<_>>>()?)
+    }
+
+    /// The product of one of the program's sparse tensors with a dense one, if that is what this call is.
+    pub fn sparse_product(&self, call: &NativeCall<'_, 'py>) -> PyResult<Option<Obj<'py>>> {
+        let is_product = call.owner.starts_with("torch")
+            && matches!(call.method, "_sparse_mm" | "spmm" | "mm" | "matmul" | "__matmul__");
+        let Some([left, right]) = call.positional().filter(|_| is_product) else { return Ok(None) };
+        let path = self.outside(left).filter(|_| left.get_type().is(&self.known.tensor) && self.is_tensor(right));
+        let layout = path.and_then(|path| self.pin(Access::Field(path, "layout".to_owned())));
+        let is_sparse = layout.is_some_and(|layout| layout.to_string().starts_with("torch.sparse"));
+        is_sparse.then(|| self.call_model("sparse_product", &[call.callee, left, right])).transpose()
     }
 
     /// `torch.get_rng_state`, whose answer depends on the draws made before it.
