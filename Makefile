@@ -12,7 +12,7 @@ export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 
 .PHONY: demo test test-conformance test-scenarios test-matrix test-packages test-cuda test-pretrained fuzz soak
-.PHONY: bench build libraries fleet clean lint lint-rust lint-python
+.PHONY: test-architectures bench build libraries fleet clean lint lint-rust lint-python
 
 demo: build
 	$(BIN)/python examples/train_gpt2.py
@@ -35,6 +35,10 @@ test-matrix: build
 
 test-packages: .venv/tools.stamp
 	$(BIN)/python ops/packaging/check.py
+
+test-architectures: build libraries
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check diffusers torch_geometric
+	$(BIN)/python tests/architectures/run.py $(ARGS)
 
 # Downloads GPT-2 from the Hugging Face hub.
 test-pretrained: build libraries

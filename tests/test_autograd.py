@@ -271,6 +271,37 @@ def test_chosen_inputs_free_and_check_only_their_own_nodes():
     agrees(lambda a, b: (a.sin() + b.cos()).sum(), use)
 
 
+def test_a_write_does_not_stop_a_backward_that_needs_no_saved_value():
+    def use(function):
+        a, b, c = leaf(3, 3), torch.randn(3, 3), leaf(3, 3)
+        joined = function(a, b, c)
+        b.mul_(2), c.detach().mul_(2)
+        return torch.autograd.grad(joined, a, torch.ones(6, 3))
+
+    agrees(lambda a, b, c: torch.cat([checkpoint(lambda x, y: y.tanh() * x, b, c, use_reentrant=False), a]), use)
+
+
+def test_a_second_derivative_that_ends_at_a_functions_result_does_not_run_its_backward():
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x.tanh(), x)
+            return y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * (1 - ctx.saved_tensors[0] ** 2)
+
+    def use(function):
+        x = leaf(3)
+        y = function(x)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        x.detach().zero_()
+        return torch.autograd.grad(slope.sum(), y)
+
+    agrees(lambda x: Tanh.apply(x), use)
+
+
 def steps_that_ran(function):
     report = stoker.explain(function)()
     backwards = [program for program in report.programs if "backward" in program.title]

@@ -71,7 +71,7 @@ def test_workers_build_for_one_machine_the_next_needs_nothing_and_jaeger_shows_b
             break
         time.sleep(0.1)
     hit, miss = sorted(map(spans_of, traces), key=len)
-    assert miss >= {("stoker", stage) for stage in STAGES} | {("stoker-worker", "build")}
+    assert miss >= {("stoker", stage) for stage in STAGES} | {("stoker-worker", "lower"), ("stoker-worker", "build")}
     assert not {name for _, name in hit} & {"trace", "build"}
     assert settings["STOKER_SECRET"] not in json.dumps(traces)
 

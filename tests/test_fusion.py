@@ -86,6 +86,8 @@ def with_statistics(x: torch.Tensor, weight: torch.Tensor, training: bool) -> li
 WINDOWS: list[Any] = [(3, 2, 1), (2, 2), (3, 1), ((2, 3), (3, 2), (1, 0))]
 LAYERS: dict[str, Function] = {
     "softmax": lambda x, w: [x.softmax(-1), x.softmax(1), x.log_softmax(0), x.logsumexp((1, 3))],
+    "index_fill": lambda x, w: x.index_fill(1, torch.arange(-1, 2), 0.5).tanh(),
+    "any_and_all": lambda x, w: [(x > 1).any((0, 2)), (x > -2).all((1, 3), keepdim=True), x * 2],
     "layer_norm": lambda x, w: F.layer_norm(x.transpose(1, 3), (6,), w, w * 2),
     "group_norm": lambda x, w: F.group_norm(x, 2, w, w * 2),
     "batch_norm": lambda x, w: with_statistics(x, w, True) + with_statistics(x, w, False),

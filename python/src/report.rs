@@ -206,6 +206,7 @@ pub fn log_capture(py: Python<'_>, wanted: &Log, job: &Job, capture: &Capture) -
     }
     if wanted.graph {
         graphs(capture).iter().for_each(|graph| log("graph", site, graph));
+        log("graph", site, &capture.script);
     }
     if let Some(site_plan) = job.site_plan.get().filter(|_| wanted.guards) {
         log("guards", site, stoker_guards::describe_checks(&capture.guards, &site_plan.input_names).join("\n"));

@@ -51,7 +51,7 @@ def raise_modified(tensor: Tensor, saved_version: int) -> None:
 
 
 class Detour:
-    """Sends what a second derivative gives to a unfolded node's results on to the real ones, which the caller has."""
+    """Sends what a second derivative gives to an unfolded node's results on to the real ones, which the caller has."""
 
     def __init__(self, results: list[Tensor | None]) -> None:
         self.results = results
@@ -64,11 +64,15 @@ class Detour:
     def open(self, unfolded: Sequence[Tensor]) -> None:
         numbers, taken = [result.output_nr for result in unfolded], self.taken
         is_real = [result is not None for result in self.results]
+        # An `autograd.Function` runs even if nothing arrives. Its real node will, so the unfolded one must not.
+        is_passed_by = getattr(unfolded[0].grad_fn, "_stoker_is_passed_by", [False])
 
         def take(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
             taken[:] = [gradients[number] if real else None for number, real in zip(numbers, is_real, strict=True)]
             moved = {number for number, real in zip(numbers, is_real, strict=True) if real}
-            return tuple(None if number in moved else gradient for number, gradient in enumerate(gradients))
+            left = tuple(None if number in moved else gradient for number, gradient in enumerate(gradients))
+            is_passed_by[0] = all(gradient is None for gradient in left)
+            return left
 
         unfolded[0].grad_fn.register_prehook(take)  # type: ignore[union-attr]
 

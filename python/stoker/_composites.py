@@ -28,7 +28,7 @@ class _Listener:
 
 def normalised(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> tuple[Any, ...]:
     """The overload that a call comes to, with the arguments that its kernel would get. Nothing is run."""
-    torch._C._push_on_torch_dispatch_stack(_Listener())
+    torch._C._push_on_torch_dispatch_stack(_Listener())  # type: ignore[arg-type]
     try:
         with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowAutograd():
             operator(*args, **kwargs or {})
@@ -42,7 +42,7 @@ def normalised(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | No
 @functools.cache
 def kernel_of(name: str) -> tuple[Any, FunctionType | None]:
     """The overload `library.name.overload`, and its kernel if that is such a function. Guards call this."""
-    overload = functools.reduce(getattr, name.split("."), torch.ops)
+    overload: Any = functools.reduce(getattr, name.split("."), torch.ops)
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
     found: list[FunctionType] = []
     if has(COMPOSITE) and not any(map(has, OTHER_KERNELS)):

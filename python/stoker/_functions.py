@@ -33,12 +33,15 @@ class _Attached(torch.autograd.Function):
     def forward(ctx: Any, *_inputs: Any) -> Any:
         ctx._stoker_backward, outputs, saved, inert = _pending.call
         _pending.call, ctx._stoker_saves, ctx._stoker_attributes = ctx, bool(saved), {}
+        ctx._stoker_is_passed_by = [False]
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(*inert)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
+        if ctx._stoker_is_passed_by[0]:
+            return (None,) * len(ctx.needs_input_grad)
         return ctx._stoker_backward(ctx, gradients)
 
 

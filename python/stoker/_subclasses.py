@@ -33,8 +33,9 @@ def derive(derivation: Any) -> Any:
     if not derivation or derivation[0] is not Ellipsis:
         return type(derivation)(map(derive, derivation))
     _, name, args, kwargs = derivation
+    operator: Any = functools.reduce(getattr, name.split("."), torch.ops)
     with torch.no_grad():
-        return functools.reduce(getattr, name.split("."), torch.ops)(*derive(args), **kwargs)
+        return operator(*derive(args), **kwargs)
 
 
 class Wrap(torch.autograd.Function):

@@ -1,6 +1,8 @@
 //! Scripts: the Python side of a plan. One runs the graphs, replays the side effects and
 //! builds the values that the call hands on.
 
+mod text;
+
 use bincode::{Decode, Encode};
 
 use crate::guard::{Literal, Path};

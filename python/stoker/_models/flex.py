@@ -102,7 +102,8 @@ def flex_on_cpu(
 
 def _by_blocks(torch: Any, attend: Any, length: Any) -> Any:
     """Each block is computed again in the backward, so no scores are kept."""
-    pieces, kinds = real_result(list), []
+    pieces = real_result(list)
+    kinds: list[Any] = []
 
     def turn(carried: Any) -> Any:
         # The last block repeats the last query, so that all blocks are one graph.

@@ -171,7 +171,10 @@ impl Node {
             && !state.grad_enabled()
             && (state.allows_plans() || !of.part.can_unfold());
         let program = if suits_programs { of.program(py, tangents, wanted.as_deref())? } else { None };
-        let is_read = |place: &usize| !is_idle && program.as_ref().is_none_or(|program| program.reads(*place));
+        // If no member that runs has saved anything, a program reads only for gradients that are then dropped.
+        let runs = |member: usize| running.as_ref().is_none_or(|runs| runs[member]);
+        let needs_values = !is_idle && of.part.members.iter().enumerate().any(|(at, member)| member.holds && runs(at));
+        let is_read = |place: &usize| needs_values && program.as_ref().is_none_or(|program| program.reads(*place));
         let lent: Vec<usize> = of.lowered.lent.iter().copied().filter(is_read).collect();
         of.linked.keeping.check(py, &kept, running.as_deref(), &lent)?;
         let saved = if is_bare { Vec::new() } else { of.linked.keeping.unpack(context, &kept)? };

@@ -232,6 +232,7 @@ declare_operators! {
         Embedding "embedding" (WEIGHT INDICES PADDING_IDX SCALE_GRAD_BY_FREQ SPARSE) Embedding [Checks
             RaisesIndexError];
         Gather "gather" (SELF DIM INDEX SPARSE_GRAD) Gather [Checks];
+        IndexFillIntScalar "index_fill.int_Scalar" (SELF DIM INDEX VALUE) LikeFirst [Checks RaisesIndexError Fills];
         IndexSelect "index_select" (SELF DIM INDEX) IndexSelect [Checks RaisesIndexError];
         IndexTensor "index.Tensor" (SELF INDICES) Index [Checks RaisesIndexError MixesDevices];
         UnsafeIndexTensor "_unsafe_index.Tensor" (SELF INDICES) Tried;
@@ -419,7 +420,6 @@ declare_operators! {
         IndexAddInPlace "index_add_" (SELF DIM INDEX SOURCE ALPHA) Tried;
         IndexCopy "index_copy" (SELF DIM INDEX SOURCE) IndexUpdate [Checks RaisesIndexError];
         IndexCopyInPlace "index_copy_" (SELF DIM INDEX SOURCE) Tried;
-        IndexFillIntScalar "index_fill.int_Scalar" (SELF DIM INDEX VALUE) LikeFirst [Checks RaisesIndexError Fills];
         IndexFillIntTensor "index_fill.int_Tensor" (SELF DIM INDEX VALUE) LikeFirst [Checks RaisesIndexError Fills];
         IndexPut "index_put" (SELF INDICES VALUES ACCUMULATE) IndexPut [Checks RaisesIndexError MixesDevices];
         IndexPutImplInPlace "_index_put_impl_" (SELF INDICES VALUES ACCUMULATE UNSAFE) Tried;

@@ -22,6 +22,7 @@ pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
                 |other: usize| other == dim || args.builder.facts.never_negative(&(x.size(other) - &sizes[other]));
             (x.rank() == sizes.len() && (0..x.rank()).all(fits)).then(|| gather(args, x, dim, args.tensor(INDEX)?))?
         }
+        IndexFillIntScalar => index_fill(args),
         IndexTensor | UnsafeIndexTensor => index(args),
         _ => None,
     }
@@ -49,6 +50,19 @@ pub fn take<'b>(args: &Args<'_, 'b>, x: Tensor<'b>, dim: usize, indices: Tensor<
     let index = (0..dim).chain([sizes.len()]).chain(after.clone()).map(axis).collect();
     let indices = after.fold(indices, |indices, _| indices.unsqueeze(indices.rank()));
     Some(x.gather(sizes, index, &[(indices, bound)]))
+}
+
+/// Each position is compared with every index, so those must be few.
+fn index_fill<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
+    const MOST_INDICES: i64 = 16;
+    let (x, indices) = (args.tensor(SELF)?, args.tensor(INDEX)?);
+    let count = args.ty(INDEX).filter(|ty| ty.dtype == DType::I64 && ty.sizes.len() == 1)?.sizes[0].as_const()?;
+    let dim = args.dim(DIM, x.rank()).filter(|_| x.rank() > 0 && (1..=MOST_INDICES).contains(&count))?;
+    let value = args.exactly_as(VALUE, x.dtype())?;
+    let (indices, _) = checked(args, indices.lt(0.0).choose(indices + &x.size(dim), indices), x.size(dim))?;
+    let positions = args.builder.index(Size::ZERO, x.sizes()).positions(dim);
+    let is_at = |at: i64| positions.equals(indices.select(0, &at.into()).expand(&x.sizes()));
+    Some(x.masked((1..count).fold(is_at(0), |any, at| any | is_at(at)), value))
 }
 
 fn index<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
