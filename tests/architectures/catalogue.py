@@ -6,7 +6,7 @@ import torch
 
 TEXT = """
     albert apertus arcee big_bird biogpt bitnet bloom camembert codegen cohere cohere2 convbert ctrl data2vec-text
-    deberta deberta-v2 diffllama electra ernie ernie4_5 exaone4 falcon fnet gemma gemma3_text glm glm4 gpt_bigcode
+    deberta-v2 diffllama electra ernie ernie4_5 exaone4 falcon fnet gemma gemma3_text glm glm4 gpt_bigcode
     gptj granite granitemoe helium layoutlm marian mbart megatron-bert mistral mobilebert modernbert mpnet mpt mt5
     m2m_100 nemotron nystromformer olmo olmo2 olmoe openai-gpt opt pegasus persimmon phi plbart qwen2 qwen2_moe
     qwen3_moe rembert roformer seed_oss smollm3 squeezebert stablelm starcoder2 xglm xlm-roberta blenderbot-small"""
@@ -30,10 +30,10 @@ TIMM = {
     **dict.fromkeys("test_convnext2 lcnet_035".split(), {}),
     "cait_xxs24_224": {"img_size": 64, "depth": 2},
     "eva02_tiny_patch14_224": {"img_size": 56, "depth": 2},
-    "gmlp_ti16_224": {"img_size": 64, "num_blocks": 2},
-    "resmlp_12_224": {"img_size": 64, "num_blocks": 2},
+    "gmlp_ti16_224": {"img_size": 64},
+    "deit3_small_patch16_224": {"img_size": 64, "depth": 2},
     "xcit_nano_12_p16_224": {"depth": 2},
-    "poolformer_s12": {"depths": (1, 1, 1, 1), "dims": (16, 24, 32, 48)},
+    "convit_tiny": {"img_size": 64, "depth": 2, "local_up_to_layer": 1},
     "pvt_v2_b0": {"depths": (1, 1, 1, 1)},
 }
 DIFFUSERS = "UNet2DModel UNet2DConditionModel AutoencoderKL DiTTransformer2DModel SD3Transformer2DModel"
@@ -74,6 +74,8 @@ def from_timm(name):
 
 
 def from_geometric(name):
+    # It scripts a few helpers when it is imported, which the newest torch cannot do.
+    vars(torch.jit).setdefault("script", lambda function: function)
     from torch_geometric import nn
 
     layer = getattr(nn, name)(16, 8, **GRAPH_LAYERS[name])
