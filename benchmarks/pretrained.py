@@ -1,4 +1,4 @@
-"""A pretrained chat model, which is downloaded from the Hugging Face hub. Run with `run.py --workloads pretrained.py`."""
+"""A pretrained chat model from the Hugging Face hub. Run with `run.py --workloads pretrained.py`."""
 
 from __future__ import annotations
 
