@@ -302,6 +302,21 @@ def test_a_second_derivative_that_ends_at_a_functions_result_does_not_run_its_ba
     agrees(lambda x: Tanh.apply(x), use)
 
 
+def test_a_node_that_gets_no_gradient_still_checks_what_it_saved():
+    class First(torch.autograd.Function):
+        @staticmethod
+        def forward(_ctx, x, y):
+            return x + y
+
+        @staticmethod
+        def backward(_ctx, gradient):
+            return gradient, None
+
+    function = stoker.compile(lambda x: First.apply(x, x.softmax(0).mul_(2)).sum(), background=False)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        function(leaf(3)).backward()
+
+
 def steps_that_ran(function):
     report = stoker.explain(function)()
     backwards = [program for program in report.programs if "backward" in program.title]

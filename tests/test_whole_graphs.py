@@ -137,3 +137,69 @@ def test_optimizers_stay_whole_once_torchs_compiler_has_run(processes):
         print(json.dumps({"weight": weight.tolist()}))
     """
     assert processes.run(source)["weight"] == pytest.approx([0.5] * 3)
+
+
+def test_a_backward_inside_follows_a_changing_float():
+    def slope(x, number):
+        mixed = F.interpolate(F.scaled_dot_product_attention(x, x * 2, x, scale=number), scale_factor=1 + number)
+        return torch.autograd.grad(mixed.square().sum(), x)
+
+    compiled, x = whole(slope), torch.randn(1, 2, 5, 4, requires_grad=True)
+    for number in (0.5, 0.51, 0.52, 0.53):
+        assert_same(compiled(x, number), slope(x, number))
+
+
+def test_an_impossible_target_has_an_infinite_loss_at_any_smoothing():
+    compiled = whole(lambda *args, share: F.cross_entropy(*args, label_smoothing=share))
+    logits = torch.tensor([[-torch.inf, 0.0]])
+    assert [compiled(logits, torch.tensor([0]), share=share).item() for share in (0.1, 0.2, 0.3)] == [torch.inf] * 3
+
+
+def test_calls_between_graphs_heed_autocast_that_the_function_turns_off():
+    layer, edges = nn.GRU(4, 4), torch.eye(3).to_sparse()
+
+    @torch.autocast("cpu", enabled=False)
+    def run(x):
+        return layer(x)[0] * 2, torch.mm(edges, x[0]) * 2
+
+    compiled = whole(run, dynamic=True)
+    with torch.autocast("cpu"):
+        assert_same(compiled(x := torch.randn(5, 3, 4)), run(x))
+
+
+def writes_a_view(z, _base):
+    z[0].add_(1)
+    return z + 1
+
+
+def reads_after_a_write(z, base):
+    row = z[0]
+    base.add_(1)
+    return row * 1
+
+
+def writes_after_a_break(_z, base):
+    turned = base.conj()
+    print(end="")
+    turned[0].mul_(2)
+    return base * 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        writes_a_view,
+        reads_after_a_write,
+        writes_after_a_break,
+        lambda z, _: z.T,
+        lambda _, base: (base + 0, base.conj()),
+    ],
+)
+def test_a_conjugated_view_stays_a_view(function):
+    def use(run):
+        base = torch.arange(4.0).view(2, 2) * (1 + 2j)
+        result = run(base.conj(), base)
+        base.mul_(3)
+        return result, base
+
+    assert_same(use(stoker.compile(function, background=False)), use(function))

@@ -53,6 +53,14 @@ def kernel_of(name: str) -> tuple[Any, FunctionType | None]:
     return overload, found[0] if len(found) == 1 else None
 
 
+def has_autocast_rule(operator: Any) -> bool:
+    overloads = (
+        [getattr(operator, name) for name in operator.overloads()] if hasattr(operator, "overloads") else [operator]
+    )
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return any(has(overload.name(), key) for overload in overloads for key in ("AutocastCPU", "AutocastCUDA"))
+
+
 def _find_kernel(overload: Any, found: list[FunctionType]) -> None:
     """Calls the kernel on made-up arguments, and stops it before its first line."""
 

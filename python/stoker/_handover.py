@@ -66,7 +66,6 @@ def flex_attention(*args: Any, **keywords: Any) -> Any:
 
 
 def attend_between_graphs(query: Any, key: Any, value: Any, rest: tuple[Any, Any]) -> Any:
-    """Autocast has been applied."""
     from stoker._replay import with_closure
 
     score_mod, mask, scale, enable_gqa, options = with_closure(*rest)
@@ -74,9 +73,8 @@ def attend_between_graphs(query: Any, key: Any, value: Any, rest: tuple[Any, Any
     if mask is not None:
         block_mask = object.__new__(mask[0])
         vars(block_mask).update(mask[1])
-    with sys.modules["torch"].autocast(query.device.type, enabled=False):
-        given = query, key, value, score_mod, block_mask, scale, enable_gqa
-        return _run_flex_attention(*given, kernel_options=dict(options) or None)
+    given = query, key, value, score_mod, block_mask, scale, enable_gqa
+    return _run_flex_attention(*given, kernel_options=dict(options) or None)
 
 
 def _run_flex_attention(*args: Any, **keywords: Any) -> Any:

@@ -149,7 +149,8 @@ def call_and_lay_out(function: Callable[..., Any], orders: Any, grad_mode: bool,
         like = torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
         return like.copy_(result)
 
-    with torch.set_grad_enabled(grad_mode):
+    # The trace has applied autocast, or found it off. Its switches are replayed only at the end.
+    with torch.set_grad_enabled(grad_mode), torch._C._DisableAutocast():
         results = function(*args)
         return tuple(map(laid_out, [results] if isinstance(results, torch.Tensor) else results, orders))
 

@@ -158,7 +158,7 @@ fn apply<'py>(
             (args, Vec::new())
         }
         Kind::Lazy(at_once) => {
-            let window = eager_copy(session, at_once, first(&args)?);
+            let window = eager_copy(session, at_once, first(&args)?)?;
             (args, stand_ins(vec![window])?)
         }
     };
@@ -349,15 +349,13 @@ fn tried_views(
     }
 }
 
-fn eager_copy(session: &Session, at_once: Operator, source: &Operand) -> WindowId {
+fn eager_copy(session: &Session, at_once: Operator, source: &Operand) -> Result<WindowId, Failure> {
     let mut tape = session.tape();
     let value = tape.read_tensor(source.id);
     let value = tape.emit_one(Op::pure(at_once), vec![Arg::Tensor(value)], layout::like(&session.symbols, &source.ty));
     let window = tape.add_storage(value);
-    for storage in [tape.storage_of(source.id), tape.window(window).storage] {
-        tape.storage_mut(storage).frozen = true;
-    }
-    window
+    let (copy, source) = (tape.window(window).storage, tape.storage_of(source.id));
+    tape.note_copy(copy, Some(source)).map(|()| window)
 }
 
 fn same_size<'py>(session: &Session, py: Python<'py>, args: &[Arg<Operand>]) -> Result<Obj<'py>, Failure> {

@@ -7,6 +7,7 @@
 mod arguments;
 mod builtins;
 mod changing;
+mod copies;
 mod custom;
 mod dispatch;
 mod finish;

@@ -12,6 +12,7 @@ use stoker_ir::graph::{Arg, Aten, Effect, Graph, Node, Op, Value, View};
 use stoker_ir::{DType, Size, TensorType};
 
 use crate::changing::Changing;
+use crate::copies::Copies;
 use crate::history::origins::Origins;
 use crate::numbers::Symbols;
 use crate::{Failure, Obj, TensorId, unsupported};
@@ -38,8 +39,6 @@ pub struct Storage {
     pub input: Option<usize>,
     /// Its first contents, if the code wrote them out.
     pub constant: Option<Py<PyAny>>,
-    /// Eager shares it with a lazily conjugated or negated tensor, which the graph holds as a copy.
-    pub frozen: bool,
     /// It is a copy of this storage, or was copied, where eager makes a view if a size that depends on data is 1.
     pub maybe_shared: Option<StorageId>,
     /// It was made in inference mode.
@@ -110,6 +109,7 @@ pub struct Tape {
     pub overlapping: FxHashSet<StorageId>,
     pub written: FxHashSet<StorageId>,
     pub writes_to_inputs: u64,
+    pub copies: Copies,
     /// The earliest storage that has been written since this was last taken.
     pub earliest_written: Option<StorageId>,
     /// Tensors with hooks that may be views. After a write, eager's gradients go round such a hook.
@@ -160,6 +160,7 @@ impl Tape {
             hooked_views: Vec::new(),
             written: FxHashSet::default(),
             writes_to_inputs: 0,
+            copies: Copies::default(),
             earliest_written: None,
             offsets: BTreeMap::new(),
             is_isolated: false,
@@ -299,7 +300,6 @@ impl Tape {
             family,
             input: None,
             constant: None,
-            frozen: false,
             maybe_shared: None,
             is_inference: self.in_inference,
             owner: None,
@@ -452,12 +452,8 @@ impl Tape {
     /// Replaces the window's elements by a value of its sizes and dtype.
     pub fn write(&mut self, window: WindowId, new: Value) -> Result<(), Failure> {
         let id = self.window(window).storage;
+        self.check_write_for_copies(id)?;
         let storage = self.storage(id);
-        if storage.frozen {
-            return unsupported(
-                "a write to a tensor whose conjugated, negated or unwrapped view the graph holds as a copy",
-            );
-        }
         if storage.maybe_shared.is_some() {
             return unsupported("a write to a tensor of which it depends on data whether it shares memory");
         }

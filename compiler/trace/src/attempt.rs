@@ -34,6 +34,8 @@ enum Outcome {
     Again(Box<Cut>),
     /// Start afresh, with fewer Functions joined.
     Unjoined,
+    /// Start afresh, and hold no view as a copy.
+    Uncopied,
 }
 
 /// Traces a call. Breaks and the user's exceptions are no faults: they come as [`Capture::stop`].
@@ -41,13 +43,14 @@ pub fn trace(py: Python<'_>, request: &Request) -> Result<Capture, Fault> {
     let known = Known::new(py)?;
     let joining = Joining::default();
     joining.is_off.set(!request.joins_functions);
-    let (mut cut, mut run) = (None, 0);
+    let (mut cut, mut run, mut copies) = (None, 0, true);
     while run < RUN_LIMIT {
         run += 1;
-        match attempt(request, &known, &joining, cut.as_deref(), run == RUN_LIMIT)? {
+        match attempt(request, &known, &joining, cut.as_deref(), copies, run == RUN_LIMIT)? {
             Outcome::Captured(capture) => return Ok(*capture),
             Outcome::Again(earlier) => cut = Some(earlier),
             Outcome::Unjoined => (cut, run) = (None, 0),
+            Outcome::Uncopied => (cut, run, copies) = (None, 0, false),
         }
     }
     Err(Fault("the last run of a trace asked for another".to_owned()))
@@ -58,13 +61,18 @@ fn attempt(
     known: &Known<'_>,
     joining: &Joining,
     cut: Option<&Cut>,
+    copies: bool,
     last: bool,
 ) -> Result<Outcome, Fault> {
     let py = known.builtins.py();
     let enabled = Enabled::of(py, &request.state)?;
     let recorder = Recorder::start(py, &request.state)?;
+    recorder.refuse_copies(!copies);
     let tracer = Tracer::new(request, known, &recorder, joining, cut.map(|cut| cut.at));
     let ending = callbacks::serving(&tracer, || tracer.run_entry(enabled, cut.is_some_and(|cut| cut.rest_eagerly)));
+    if recorder.shows_a_copy() {
+        return Ok(Outcome::Uncopied);
+    }
     let stack = tracer.stack();
     let (ending, stop) = match (ending, tracer.stack.halt.take()) {
         (_, Some(Halt::Fault(detail))) => return Err(Fault(detail)),

@@ -172,6 +172,10 @@ impl State {
         self.key.starts_with(&[0, 1, 0]) && key.strip_prefix(&[0, 0, 1]) == Some(&self.key[3..])
     }
 
+    pub fn has_autocast_of(&self, other: &State) -> bool {
+        self.key[4..6] == other.key[4..6]
+    }
+
     /// False under dispatch modes, functorch transforms, forward-mode differentiation and jit tracing.
     pub fn allows_plans(&self) -> bool {
         self.allows_plans

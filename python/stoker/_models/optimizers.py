@@ -30,15 +30,17 @@ def unfused(torch: Any, fused: Any, params: Any, *args: Any, **keywords: Any) ->
 
 
 def without_branches(torch: Any, function: Any, params: Any, *args: Any, **keywords: Any) -> Any:
-    """RAdam and ASGD branch on their state, except in the form for CUDA graphs. That gets its counts in float64."""
+    """RAdam and ASGD branch on their state, except in the form for CUDA graphs. That gets its numbers in float64."""
     if keywords["capturable"] or any(param.dtype not in (torch.float32, torch.float64) for param in params):
         return as_written(function, params, *args, **keywords)
-    *states, counts = args
-    precise = [count.to(torch.float64, copy=True) for count in counts]
+    # The counts come last, and before them ASGD's two rates.
+    first = -3 if "asgd" in function.__name__ else -1
+    precise = [[number.to(torch.float64, copy=True) for number in numbers] for numbers in args[first:]]
     loop = function.__globals__[function.__name__.replace("_multi_", "_single_")]
-    as_written(loop, params, *states, precise, **keywords | {"capturable": True})
-    for count, advanced in zip(counts, precise, strict=True):
-        count.copy_(advanced)
+    as_written(loop, params, *args[:first], *precise, **keywords | {"capturable": True})
+    for numbers, advanced in zip(args[first:], precise, strict=True):
+        for number, new in zip(numbers, advanced, strict=True):
+            number.copy_(new)
     return None
 
 

@@ -25,6 +25,8 @@ def _layers(name: str) -> None:
         if not is_symbolic(inputs.shape[int(is_batch_first)]) and not inputs.is_cuda:
             return native(function, *args)
         each = list(states) if name == "lstm" else [states]
+        if any((it.dtype, it.device) != (inputs.dtype, inputs.device) for it in (*each, *weights)):
+            return native(function, *args)
         sizes = (*inputs.shape[:2], each[0].shape[2] * (1 + is_bidirectional))
         layouts = [(sizes, (1, 0, 2) if is_batch_first else (0, 1, 2)), *[(it.shape, (0, 1, 2)) for it in each]]
         is_tracked = torch.is_grad_enabled() and any(it.requires_grad for it in (inputs, *each, *weights))

@@ -19,8 +19,11 @@ def _dense_result(function: Any, sizes: Any, like: Any, is_tracked: bool, *args:
 def sparse_product(function: Any, left: Any, right: Any) -> Any:
     import torch
 
-    if left.ndim != 2 or right.ndim != 2 or left.dtype != right.dtype or torch.is_autocast_enabled(right.device.type):
-        refuse("a sparse product under autocast, or of other operands than two matrices of one dtype")
+    fits = left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0]
+    if not fits or (left.dtype, left.device) != (right.dtype, right.device):
+        refuse("a sparse product of other operands than two matrices that fit")
+    if torch.is_autocast_enabled(right.device.type):
+        refuse("a sparse product under autocast")
     return _dense_result(function, (left.shape[0], right.shape[1]), right, _is_tracked(torch, left, right), left, right)
 
 

@@ -98,7 +98,10 @@ impl<'py> Invocation<'_, 'py> {
         let rest = arithmetic(&self.this.get().symbols, "sub", &[PyFloat::new(py, 1.0).into_any(), smoothing.clone()])?;
         Session::record(self.this, || {
             let at = |smoothing| self.call_replacing(position, keyword, &PyFloat::new(py, smoothing));
-            at(0.0)?.mul(rest)?.add(at(1.0)?.mul(smoothing)?).map(Some)
+            // An infinite loss with none meets a weight of zero in the loss with all.
+            let (none, all) = (at(0.0)?, at(1.0)?);
+            let all = all.call_method1("masked_fill", (none.call_method0("isinf")?, 0))?;
+            none.mul(rest)?.add(all.mul(smoothing)?).map(Some)
         })
     }
 }

@@ -77,9 +77,9 @@ impl<'py> Invocation<'_, 'py> {
             let tape = session.tape();
             tape.storage(tape.storage_of(tensor.id)).input.is_some()
         };
-        let is_frozen = || {
+        let is_copied = || {
             let tape = session.tape();
-            tape.storage(tape.storage_of(tensor.id)).frozen
+            tape.is_copied(tape.storage_of(tensor.id))
         };
         let is_integral = !tensor.ty.dtype.is_float() && !tensor.ty.dtype.is_complex();
         Ok(Some(match name {
@@ -105,7 +105,7 @@ impl<'py> Invocation<'_, 'py> {
                 };
                 to_python(py, &session.symbols, &Number::Int(&tensor.offset + start))?
             }
-            "is_conj" | "is_neg" if is_frozen() => return unsupported(format!("{name} near a lazy view")),
+            "is_conj" | "is_neg" if is_copied() => return unsupported(format!("{name} near a lazy view")),
             "one_hot"
                 if self
                     .argument(1, "num_classes")

@@ -63,6 +63,8 @@ impl<'py> Writer<'_, 'py> {
         }
         let callee = match node.origin.maker {
             Maker::Function(_) => node.object.getattr(intern!(py, "apply"))?,
+            // The engine runs it all the same, and it raises if what it saved has been written.
+            Maker::Operator(_) if node.holds => node.object.clone(),
             _ if incoming.iter().all(Option::is_none) => return Ok(()),
             Maker::SubclassFunction => node.object.getattr(intern!(py, "apply"))?,
             Maker::Operator(_) | Maker::OnSubclass => node.object.clone(),

@@ -6,6 +6,7 @@ use pyo3::types::{PyBool, PyTuple};
 
 use super::Recorder;
 use crate::arguments::Operand;
+use crate::changing;
 use crate::nested::Swaps;
 use crate::segments::Tracking;
 use crate::session::Session;
@@ -59,6 +60,10 @@ impl Recorder {
         let accumulates = PyBool::new(py, false).to_owned().into_any();
         let args = PyTuple::new(py, args.iter().chain([accumulates]).collect::<Vec<_>>())?;
         let _here = session.torch.switch(py, "_is_multithreading_enabled", "_set_multithreading_enabled", false)?;
+        // The engine's nodes hold the hints of changing floats, and nothing puts the symbols back.
+        let held: Vec<_> = session.tape().draft().origins.calls.iter().flat_map(changing::in_backward_of).collect();
+        session.tape().changing = held;
+        changing::settle(session)?;
         session.tape().draft().is_differentiated = true;
         session.tape().start_call();
         let first_node = session.tape().draft().graph.nodes.len();

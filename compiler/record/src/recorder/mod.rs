@@ -83,7 +83,8 @@ impl Recorder {
         let (ty, span) = (TensorType { sizes, strides, ..ty }, tensor.byte_span());
         let tracking = {
             let _no_overrides = session.torch.below_autograd();
-            Tracking::of(real)?
+            // torch refuses to say for a view that a Function returned, once its base has been written.
+            Tracking::of(real).or_else(|error| unsupported(error.to_string()))?
         };
         let _prepared = session.prepare_thread(real.py())?;
         let mut handles = self.handles.borrow_mut();
@@ -192,12 +193,21 @@ impl Recorder {
         Ok(tape.segment - 1)
     }
 
-    /// Forbids writes to a stand-in that is a copy of what eager would write to.
-    pub fn freeze(&self, tensor: &Obj<'_>) {
+    /// Notes that a stand-in is a copy of one of the caller's tensors, which eager would use itself.
+    pub fn note_copy(&self, tensor: TensorId) -> Result<(), Failure> {
         let mut tape = self.session.get().tape();
-        if let Some(storage) = tape.find(tensor).map(|id| tape.storage_of(id)) {
-            tape.storage_mut(storage).frozen = true;
-        }
+        let storage = tape.storage_of(tensor);
+        tape.note_copy(storage, None)
+    }
+
+    pub fn refuse_copies(&self, refuses: bool) {
+        self.session.get().tape().copies.are_refused = refuses;
+    }
+
+    /// Whether the program could tell that the graph holds a copy where eager has a view.
+    pub fn shows_a_copy(&self) -> bool {
+        let handles = self.handles.borrow();
+        self.session.get().tape().shows_a_copy(&handles.exported, handles.callers.iter().map(|(tensor, _)| *tensor))
     }
 
     /// A stand-in for a tensor that a real call after the last cut will have returned. It has the type of `like`, and

@@ -63,10 +63,12 @@ impl Recorder {
         let result = wrappers::with_origin(session, Maker::SubclassFunction, args.as_slice(), run)?;
         let view = session.tape().find(&result).filter(|_| session.is_tracked(&result));
         let Some(view) = view else { return swapped_back(result, &swaps) };
-        // It is a view of a wrapper's insides, which have no history. So it becomes a copy, and neither may be written.
-        let storage = session.tape().storage_of(view);
-        session.tape().storage_mut(storage).frozen = true;
-        Session::record(this, || result.call_method0("clone"))
+        // It is a view of a wrapper's insides, which have no history. So it becomes a copy.
+        let copy = Session::record(this, || result.call_method0("clone"))?;
+        let mut tape = session.tape();
+        let own = tape.find(&copy).ok_or_else(|| Failure::Fault("a clone is no stand-in".into()))?;
+        let (own, source) = (tape.storage_of(own), tape.storage_of(view));
+        tape.note_copy(own, Some(source)).map(|()| copy)
     }
 
     /// Whether this is an operator of another library than ATen, of which some overload is made of other operators.

@@ -4,7 +4,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use stoker_ir::guard::Access;
 use stoker_ir::script::Var;
-use stoker_torch::TensorRef;
+use stoker_record::Symbolic;
+use stoker_torch::{State, TensorRef};
 
 use crate::natives::NativeCall;
 use crate::outside::journal::Callee;
@@ -44,7 +45,8 @@ impl<'py> Tracer<'_, 'py> {
             false => self.call_between_graphs(callee, &args, false)?,
         };
         let copy = self.adopt(&like, requires_grad.is_truthy()?, real)?;
-        self.recorder.freeze(&copy);
+        let Some(Symbolic::Tensor(id)) = self.recorder.symbolic(&copy) else { return Ok(None) };
+        self.recorded(self.recorder.note_copy(id))?;
         Ok(Some(copy))
     }
 
@@ -113,6 +115,10 @@ impl<'py> Tracer<'_, 'py> {
 
     /// A custom operator with a backward of the user's own, which autograd must attach to real tensors.
     pub(super) fn call_operator_between_graphs(&self, operator: &Obj<'py>, args: &Args<'py>) -> PyResult<Obj<'py>> {
+        // The script makes the call before it replays the trace's switches.
+        if !State::capture(self.py)?.has_autocast_of(&self.request.state) && has_autocast_rule(operator)? {
+            return Err(self.unsupported(breaks::TENSOR_OPERATION, "a custom operator under a change of autocast"));
+        }
         let (positional, keywords) = args.to_python(self.py)?;
         let like = self.recorded(self.recorder.predict(operator, &positional, keywords.as_ref()))?;
         let callee = Callee::Global("stoker._replay", "call_with_grad");
@@ -208,4 +214,8 @@ impl<'py> Tracer<'_, 'py> {
             || name.ends_with('_') || name.contains("_.") || args.keywords.iter().any(|(name, _)| name == "out");
         if self.torch.shares_memory_with_numpy.get() && may_write() { self.end_graph() } else { Ok(()) }
     }
+}
+
+fn has_autocast_rule(operator: &Obj<'_>) -> PyResult<bool> {
+    operator.py().import("stoker._composites")?.call_method1("has_autocast_rule", (operator,))?.is_truthy()
 }

@@ -68,7 +68,7 @@ impl<'py> Tracer<'_, 'py> {
             return Err(self.refuse_wrapper("a wrapper subclass inside a torch.func transform"));
         }
         // The graph would hold its insides, whose derivative is not the operator's.
-        if !self.request.joins_functions && self.grad_enabled()? {
+        if !self.request.joins_functions && self.is_own_wrapper(wrapper) && self.grad_enabled()? {
             return Err(self.refuse_wrapper("a wrapper subclass outside no_grad, for a back end of your own"));
         }
         self.serve_recorder()?;
@@ -227,6 +227,9 @@ impl<'py> Tracer<'_, 'py> {
 
     /// The graph's object from which a second derivative gets this wrapper.
     pub fn derivation_of(&self, twin: &Obj<'py>) -> PyResult<Obj<'py>> {
+        if !self.request.joins_functions {
+            return Err(self.refuse_wrapper("a gradient through a wrapper subclass, for a back end of your own"));
+        }
         let refusal = || self.refuse_wrapper("a gradient through a wrapper subclass that was made from traced tensors");
         self.placeholder(self.build_before_graphs(&self.derived(&self.without_twins(twin)?).ok_or_else(refusal)?)?)
     }
