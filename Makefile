@@ -54,6 +54,7 @@ ifdef WHEEL
 	rm -f .venv/build.stamp
 else
 	cargo test --locked --workspace --exclude stoker-python --features stoker-cli/tls --test cuda
+	cargo build --locked -p cuda-survey
 endif
 	$(BIN)/python tests/cuda/run.py $(ARGS)
 
