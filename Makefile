@@ -12,7 +12,7 @@ export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 
 .PHONY: demo test test-conformance test-scenarios test-matrix test-packages test-cuda test-pretrained fuzz soak
-.PHONY: bench build libraries fleet clean lint lint-rust lint-python
+.PHONY: bench bench-cuda-costs build libraries fleet clean lint lint-rust lint-python
 
 demo: build
 	$(BIN)/python examples/train_gpt2.py
@@ -72,6 +72,12 @@ lint-python: .venv/tools.stamp
 bench: build libraries
 	$(BIN)/python benchmarks/run.py --json target/bench.json $(ARGS)
 	$(BIN)/python benchmarks/chart.py target/bench.json docs/speed.svg
+
+# It needs no GPU.
+bench-cuda-costs: build libraries
+	cargo build --locked -p cuda-survey
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps nvidia-cuda-nvdisasm
+	$(BIN)/python benchmarks/gpu/costs.py $(ARGS)
 
 fleet: build
 	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python ops/fleet.py

@@ -17,7 +17,7 @@ use stoker_workers::{BuildError, Builder, Built, Lowerer};
 use tracing::info_span;
 
 use crate::compile::{Compile, Order};
-use crate::{Fault, Finished, Host, Recipe, counters, interceptor, machine};
+use crate::{Fault, Finished, Host, Recipe, UNSERVED_GPU, counters, interceptor, machine};
 
 /// The back end has never run on a real GPU, so this many of a plan's first calls are checked unless the user says.
 const VERIFIED_GPU_CALLS: u32 = 2;
@@ -121,11 +121,16 @@ impl Pools {
         Ok(Finished { plan, code, verified_calls, references, cost: compile.cost })
     }
 
+    fn unserved(&self, cause: &dyn std::error::Error) -> Fault {
+        let fault = format!("{UNSERVED_GPU}: {cause}");
+        let text = format!("{fault}. Its calls run eagerly. It takes an NVIDIA GPU that torch's CUDA supports");
+        self.stores.warnings().once("gpu", &text);
+        fault
+    }
+
     fn code_for(&self, device: Device, kernels: &[&Kernel]) -> Result<Vec<KernelCode>, Fault> {
         let target = match device {
-            Device::Cuda(index) => Target::Cuda(
-                stoker_cuda::gpu(index).map_err(|error| format!("cannot build for cuda:{index}: {error}"))?,
-            ),
+            Device::Cuda(index) => Target::Cuda(stoker_cuda::gpu(index).map_err(|error| self.unserved(&error))?),
             Device::Cpu | Device::Meta => self.target,
         };
         let load = |built: Built| {
@@ -147,6 +152,7 @@ impl Pools {
                 interpreted()
             }
             Err(error @ (BuildError::Rejected { .. } | BuildError::Stopped)) => Err(error.to_string()),
+            Err(error @ BuildError::NoNvrtc { .. }) => Err(self.unserved(&error)),
             Err(error) if device != Device::Cpu => Err(error.to_string()),
             // The builder has said why there is no machine code.
             Err(_) => interpreted(),

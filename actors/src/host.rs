@@ -12,6 +12,9 @@ use stoker_ir::program::Lowered;
 /// A bug of ours, in words. It fails one compile.
 pub type Fault = String;
 
+/// How a fault starts that is no bug, and of which the user has been told.
+pub const UNSERVED_GPU: &str = "stoker has no kernels for this GPU";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     /// With the hash of its bytes.

@@ -25,7 +25,7 @@ mod threads;
 mod ticket;
 mod tracer;
 
-pub use host::{Fault, Finished, Host, Origin};
+pub use host::{Fault, Finished, Host, Origin, UNSERVED_GPU};
 pub use interceptor::{Full, Ledger, Life, Refusal};
 pub use pipeline::{Pipeline, Recipe, Request, Start};
 pub use threads::{on_actor_thread, run_apart};

@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
-import threading
+import warnings
 from types import CellType, FunctionType
 from typing import Any
 
 import torch
 
-
-class _SideStreams(threading.local):
-    """The default stream cannot be captured, so each stream that replays has another that records for it.
-
-    cuBLAS keeps a workspace for each stream, which graphs that may run side by side must not share.
-    """
-
-    def __init__(self) -> None:
-        self.by_stream: dict[tuple[int, int], torch.cuda.Stream] = {}
-
-
-_side_streams = _SideStreams()
+from stoker._native import StokerWarning
 
 
 class Capture:
-    """Records what this thread queues between `begin` and `end`, for later replays on `stream`."""
+    """Records what this thread queues between `begin` and `end`, for later replays on the current stream.
+
+    `stream` serves this recording alone. cuBLAS keeps a workspace for each stream, which graphs that run side by side
+    must not share, and which torch may free along with a graph.
+    """
 
     def __init__(self, device: int, stream: int) -> None:
-        known = _side_streams.by_stream
-        if (device, stream) not in known:
-            known[device, stream] = torch.cuda.Stream(device)
         self.graph = torch.cuda.CUDAGraph()
-        self.on_side_stream = torch.cuda.stream(known[device, stream])
+        self.replaying = torch.cuda.current_stream(device)
+        self.recording = torch.cuda.ExternalStream(stream, device)
+        self.on_side_stream = torch.cuda.stream(self.recording)
 
     def begin(self) -> None:
+        # Starting a capture queues real work, on the generators' state.
+        self.recording.wait_stream(self.replaying)
         self.on_side_stream.__enter__()
         try:
             # In any other mode, a data loader's thread or the garbage collector could end the capture.
@@ -46,7 +40,13 @@ class Capture:
             self.graph.capture_end()
         finally:
             self.on_side_stream.__exit__(None, None, None)
+        self.replaying.wait_stream(self.recording)
         return self.graph
+
+
+def warn_of_failed_capture(error: BaseException) -> None:
+    text = f"stoker could not record a CUDA graph, and launches those kernels one by one: {error}"
+    warnings.warn(text, StokerWarning, stacklevel=2)
 
 
 def launch(launcher: tuple[Any, Any], /, *args: Any, **keywords: Any) -> None:

@@ -52,7 +52,9 @@ def example_of_tensor(shape: Any, strides: Any, dtype: torch.dtype, device: torc
     return example_like(tensor.numpy())
 
 
-def call_on_examples(callee: Any, args: tuple[Any, ...], keywords: dict[str, Any] | None, examples: tuple[Any, ...]) -> Any:
+def call_on_examples(
+    callee: Any, args: tuple[Any, ...], keywords: dict[str, Any] | None, examples: tuple[Any, ...]
+) -> Any:
     """The call's result on examples. Raises where the real one could have another shape, or is a Python value."""
     name = callee.__name__
     others = [example for example in examples if not (args and example is args[0])]

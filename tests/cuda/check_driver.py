@@ -83,6 +83,30 @@ def test_a_wrong_kernel_is_caught_before_it_is_used(counted, monkeypatch):
     assert (counted().calls_compiled, counted().failures) == (0, 1)
 
 
+def test_a_wrong_gradient_is_caught_though_it_is_small(counted, monkeypatch):
+    from stand_in.gpu_only import GPU_ONLY
+
+    def function(x, y):
+        return x * 1000 + y.tanh() / 4
+
+    args = [torch.randn(4, 50, device="cuda", requires_grad=True) for _ in range(2)]
+    monkeypatch.setitem(GPU_ONLY, "tanh_backward", lambda gradient, y: -gradient * (1 - y * y))
+    with pytest.warns(stoker.StokerWarning, match="differs from ATen: in gradient"):
+        stoker.compile(function, background=False)(*args)
+
+
+def test_a_list_of_tensors_is_one_launch():
+    weights = [nn.Parameter(torch.randn(count, device="cuda")) for count in (5, 4099, 64, 2048, 300) * 14]
+    optimizer = torch.optim.AdamW(weights)
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    optimizer.step()
+    step = stoker.compile(lambda: optimizer.step(), **UNVERIFIED)
+    step()
+    # The arguments for so many fill more than one list.
+    assert len(of_kind(calls(step), "launch")) == 2
+
+
 def test_a_background_build_leaves_the_gpu_alone(counted):
     compiled, x = stoker.compile(lambda x: x.cos() * 3, options={"verify": 0}), torch.randn(77, device="cuda")
     assert kinds(calls(lambda: (compiled(x), stoker.wait()))) == set()
@@ -107,6 +131,28 @@ def test_a_steady_step_is_two_replays():
         assert len(of_kind(calls(lambda: [step() for _ in range(12)]), "capture")) <= 3
         steady = of_kind(calls(step), "launch", "replay", "capture", "synchronise")
     assert [(call["kind"], int(call["stream"])) for call in steady] == [("replay", side.cuda_stream)] * 2
+
+
+def test_each_recording_has_a_stream_of_its_own_in_order_with_the_callers():
+    model, x = network().requires_grad_(False), torch.randn(6, 8, device="cuda")
+    compiled = stoker.compile(model, mode="reduce-overhead", dynamic=False, **UNVERIFIED)
+    log = of_kind(calls(lambda: [compiled(x[:rows]) for rows in (4, 6) for _ in range(6)]), "capture", "wait")
+    first, second = (call["stream"] for call in of_kind(log, "capture"))
+    assert first != second
+    wanted = [event for own in (first, second) for event in (("wait", own), ("capture", own), ("wait", "0"))]
+    assert [(call["kind"], call["stream"]) for call in log] == wanted
+
+
+def test_a_failed_capture_is_reported(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("no capture today")
+
+    monkeypatch.setattr("stoker._cuda.Capture.begin", refuse)
+    model, x = network().requires_grad_(False), torch.randn(6, 8, device="cuda")
+    compiled = stoker.compile(model, mode="reduce-overhead", **UNVERIFIED)
+    with pytest.warns(stoker.StokerWarning, match="no capture today") as caught:
+        assert_same([compiled(x) for _ in range(9)], [model(x)] * 9)
+    assert len(caught) == 1
 
 
 def test_a_graph_follows_a_parameter_that_moves_and_writes_in_place():
@@ -144,6 +190,21 @@ TRAINER = """
 def test_cubins_are_cached_by_architecture(processes):
     assert processes.run(TRAINER, DEVICES="0", **stand_in.importable())["counts"] == [1, 1, 1, 0]
     assert processes.run(TRAINER, DEVICES="01", **stand_in.importable())["counts"] == [2, 1, 1, 0]
+
+
+def test_a_gpu_that_is_too_new_gets_one_plain_notice(processes):
+    script = """
+        import json, warnings, stand_in, stoker, torch
+        stand_in.attach()
+        x = torch.randn(9, device=1)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for function in (lambda x: x.exp() + 5, lambda x: x.sin() + 5):
+                torch.testing.assert_close(stoker.compile(function, background=False)(x), function(x))
+        print(json.dumps({"notices": [str(one.message) for one in caught if one.category is stoker.StokerWarning]}))
+    """
+    (notice,) = processes.run(script, STAND_IN_FUTURE="1", **stand_in.importable())["notices"]
+    assert "no kernels for this GPU" in notice and "sm_250" in notice and "bug" not in notice
 
 
 @pytest.mark.skipif(not shutil.which("valkey-server"), reason="it needs valkey-server")

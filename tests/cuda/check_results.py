@@ -99,6 +99,29 @@ def test_running_statistics_are_updated_once():
     assert_same(ours.state_dict(), eager.state_dict(), 1e-3)
 
 
+def test_an_optimizer_steps_lists_of_tensors(counted):
+    def train(wrap):
+        torch.manual_seed(3)
+        # One starts in the middle of its storage.
+        weights = [torch.randn(shape) for shape in ((), (5,), (41, 100), (64,), (2048,), (30, 10)) * 5]
+        weights = [nn.Parameter(weight) for weight in (*weights, torch.randn(301)[1:])]
+        optimizer = torch.optim.AdamW(weights, lr=0.1)
+        step = wrap(lambda: optimizer.step())
+        for index in range(4):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            (step if index else optimizer.step)()
+        return weights, [(state["exp_avg"], state["exp_avg_sq"]) for state in optimizer.state.values()]
+
+    assert_same(train(lambda step: stoker.compile(step, background=False)), train(lambda step: step))
+    assert (counted().calls_compiled, counted().failures) == (3, 0)
+
+
+def test_a_gradient_that_cancels_is_no_mismatch():
+    model = nn.Sequential(nn.Linear(8, 40), nn.BatchNorm1d(40, track_running_stats=False), nn.Tanh())
+    check(model, torch.randn(200, 8) * 30, tolerance=1e-3)
+
+
 def test_tensors_on_the_cpu_and_on_other_gpus():
     last = torch.device("cuda", torch.cuda.device_count() - 1)
 
@@ -161,6 +184,22 @@ def test_a_call_inside_the_users_own_graph(counted):
     x.normal_()
     graph.replay()
     assert_same(y, model(x))
+    assert (counted().calls_compiled, counted().failures) == (2, 0)
+
+
+def test_attention_with_gradients_inside_the_users_own_graph(counted):
+    def function(x):
+        with_heads = x.sin().view(2, 3, 8, 16)
+        return F.scaled_dot_product_attention(with_heads, with_heads, with_heads)
+
+    compiled, graph = stoker.compile(function, background=False), torch.cuda.CUDAGraph()
+    x = torch.randn(48, 16, requires_grad=True)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        compiled(x)
+        with torch.cuda.graph(graph):
+            y = compiled(x)
+        graph.replay()
+        assert_same([y, compiled(x)], [function(x)] * 2)
     assert (counted().calls_compiled, counted().failures) == (2, 0)
 
 

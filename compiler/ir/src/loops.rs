@@ -241,9 +241,16 @@ pub struct Kernel {
     pub scratch: Vec<(DType, Size)>,
     pub grid: Vec<(Sym, Size)>,
     pub body: Vec<Stmt>,
+    /// Whether a GPU takes many launches of it as one. See [`crate::program::Launch::joins_previous`].
+    pub is_listed: bool,
 }
 
 impl Kernel {
+    /// A list holds the arguments of several launches, and has no workspace.
+    pub fn fits_a_list(&self) -> bool {
+        self.scratch.is_empty() && self.buffers.len() + self.ints as usize + (self.reals as usize) < 64
+    }
+
     pub fn dtype_of(&self, memory: Memory) -> DType {
         match memory {
             Memory::Buffer(position) => self.buffers[position as usize],

@@ -65,6 +65,8 @@ pub struct Launch {
     pub values: Vec<Value>,
     /// Set if the kernel may run on each part of the previous step's result as soon as that part is done.
     pub epilogue: Option<Epilogue>,
+    /// It is one of a list: launches of one listed kernel, of which none writes what another uses.
+    pub joins_previous: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
@@ -182,9 +184,15 @@ impl Step {
         if let Step::Kernel(launch) = self { launch.epilogue.as_ref() } else { None }
     }
 
-    /// An epilogue runs as one with its producer and with what it feeds.
+    pub fn joins_previous(&self) -> bool {
+        matches!(self, Step::Kernel(launch) if launch.joins_previous)
+    }
+
+    /// An epilogue runs as one with its producer and with what it feeds, and so do the launches of a list.
     fn runs_as_one_with(&self, next: &Step) -> bool {
-        next.epilogue().is_some() || self.epilogue().is_some_and(|epilogue| epilogue.feeds_next)
+        next.joins_previous()
+            || next.epilogue().is_some()
+            || self.epilogue().is_some_and(|epilogue| epilogue.feeds_next)
     }
 
     /// Each buffer that it reads or writes, once.

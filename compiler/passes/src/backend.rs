@@ -14,6 +14,10 @@ pub struct Backend {
     pub has_arena: bool,
     /// Whether the lanes of a vector loop are threads, all of which also run what lies outside that loop.
     pub lanes_are_threads: bool,
+    /// Whether launches that do the same to each of many tensors can be one launch.
+    pub takes_lists: bool,
+    /// Repeating this many instructions, once or twice, costs no more than keeping their result.
+    pub cheap_instructions: i64,
     pub breadth: Breadth,
     pub eager: Eager,
 }
@@ -34,6 +38,8 @@ pub struct Breadth {
     pub rows: i64,
     /// A sum over columns is cut into about this many blocks of rows.
     pub blocks: i64,
+    /// The most rows of such a block.
+    pub longest_block: i64,
 }
 
 /// Where eager's own kernels differ between devices.
@@ -60,7 +66,9 @@ impl Backend {
                 processor,
                 has_arena: true,
                 lanes_are_threads: false,
-                breadth: Breadth { rows: 16, blocks: 32 },
+                takes_lists: false,
+                cheap_instructions: 3,
+                breadth: Breadth { rows: 16, blocks: 32, longest_block: 128 },
                 eager: Eager {
                     returns_running_statistics: false,
                     checks_divisors: true,
@@ -75,7 +83,10 @@ impl Backend {
                 processor: Processor::default(),
                 has_arena: false,
                 lanes_are_threads: true,
-                breadth: Breadth { rows: 128, blocks: 512 },
+                takes_lists: true,
+                // A large GPU does about ten instructions in the time that it moves one byte.
+                cheap_instructions: 24,
+                breadth: Breadth { rows: 128, blocks: 512, longest_block: 32 },
                 eager: Eager {
                     returns_running_statistics: true,
                     checks_divisors: false,

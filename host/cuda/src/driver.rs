@@ -1,53 +1,76 @@
 //! Devices, their primary contexts, and the state of stream capture.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
+use crate::library::{Library, functions};
+use crate::{Error, checked};
 
-use crate::Error;
+pub const OUT_OF_MEMORY: i32 = 2;
+/// A kernel's assert has failed.
+pub const ASSERT: i32 = 710;
+const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+const COMPUTE_CAPABILITY_MINOR: c_int = 76;
+const CAPTURE_MODE_RELAXED: c_int = 2;
+const STREAM_NON_BLOCKING: c_uint = 1;
 
-/// Proof that the driver's library is loaded.
+/// A context, module, function or stream.
+pub(crate) type Handle = *mut c_void;
+
+functions! {
+    cuInit(c_uint);
+    cuDriverGetVersion(*mut c_int);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut c_int, c_int);
+    cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+    cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    cuCtxGetCurrent(*mut Handle);
+    cuCtxPushCurrent_v2(Handle);
+    cuCtxPopCurrent_v2(*mut Handle);
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
+    cuStreamCreate(*mut Handle, c_uint);
+    cuStreamIsCapturing(Handle, *mut c_int);
+    cuModuleLoadData(*mut Handle, *const c_void);
+    cuModuleGetFunction(*mut Handle, Handle, *const c_char);
+    cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
+}
+
 #[derive(Clone, Copy)]
-pub struct Driver(());
+pub struct Driver(pub(crate) &'static Functions);
 
 /// A `cudaStream_t`, as torch gives it. Null is the default stream of the current context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Stream(pub usize);
 
 impl Stream {
-    pub(crate) fn raw(self) -> sys::CUstream {
-        (self.0 as *mut c_void).cast()
+    pub(crate) fn raw(self) -> Handle {
+        self.0 as Handle
     }
-}
-
-pub(crate) fn checked(call: &'static str, result: CUresult) -> Result<(), Error> {
-    if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(Error::Call { call, code: format!("{result:?}") }) }
 }
 
 impl Driver {
     /// Loads the library, but does not initialise it: after that a forked child could not use the GPU.
     pub fn get() -> Result<Driver, Error> {
-        static PRESENT: OnceLock<bool> = OnceLock::new();
-        // SAFETY: loading the driver's library has no effect on the program.
-        let present = PRESENT.get_or_init(|| unsafe { sys::is_culib_present() });
-        present.then_some(Driver(())).ok_or(Error::NoDriver)
+        static FOUND: OnceLock<Option<Functions>> = OnceLock::new();
+        // CUDA's runtime opens it by this name. A plain `libcuda.so` may be a toolkit's stub.
+        let find = || Functions::find(Library::open(c"libcuda.so.1")?);
+        FOUND.get_or_init(find).as_ref().map(Driver).ok_or(Error::NoDriver)
     }
 
     /// In a training process torch has done this already.
     pub fn initialise(self) -> Result<(), Error> {
         // SAFETY: it takes only flags, which must be zero.
-        checked("cuInit", unsafe { sys::cuInit(0) })
+        checked("cuInit", unsafe { (self.0.cuInit)(0) })
     }
 
     /// The newest CUDA that it supports, as major and minor.
     pub fn version(self) -> Result<(u8, u8), Error> {
         let mut version = 0;
         // SAFETY: it writes one integer.
-        checked("cuDriverGetVersion", unsafe { sys::cuDriverGetVersion(&mut version) })?;
+        checked("cuDriverGetVersion", unsafe { (self.0.cuDriverGetVersion)(&mut version) })?;
         Ok(((version / 1000) as u8, (version % 1000 / 10) as u8))
     }
 
@@ -55,14 +78,14 @@ impl Driver {
     pub fn architectures(self) -> Result<Vec<u16>, Error> {
         let mut count = 0;
         // SAFETY: it writes one integer.
-        checked("cuDeviceGetCount", unsafe { sys::cuDeviceGetCount(&mut count) })?;
+        checked("cuDeviceGetCount", unsafe { (self.0.cuDeviceGetCount)(&mut count) })?;
         (0..count.min(u8::MAX.into()) as u8).map(|device| self.architecture(device)).collect()
     }
 
-    fn handle(self, device: u8) -> Result<sys::CUdevice, Error> {
+    fn handle(self, device: u8) -> Result<c_int, Error> {
         let mut handle = 0;
         // SAFETY: it writes one integer.
-        checked("cuDeviceGet", unsafe { sys::cuDeviceGet(&mut handle, device.into()) })?;
+        checked("cuDeviceGet", unsafe { (self.0.cuDeviceGet)(&mut handle, device.into()) })?;
         Ok(handle)
     }
 
@@ -72,22 +95,22 @@ impl Driver {
         let attribute = |which| {
             let mut value: c_int = 0;
             // SAFETY: it writes one integer.
-            checked("cuDeviceGetAttribute", unsafe { sys::cuDeviceGetAttribute(&mut value, which, handle) })?;
+            checked("cuDeviceGetAttribute", unsafe { (self.0.cuDeviceGetAttribute)(&mut value, which, handle) })?;
             Ok(value as u16)
         };
-        let major = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        Ok(10 * major + attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
+        let major = attribute(COMPUTE_CAPABILITY_MAJOR)?;
+        Ok(10 * major + attribute(COMPUTE_CAPABILITY_MINOR)?)
     }
 
     /// The context that torch uses too. It is retained once, and never released.
-    fn primary_context(self, device: u8) -> Result<sys::CUcontext, Error> {
-        static RETAINED: [AtomicPtr<sys::CUctx_st>; 256] = [const { AtomicPtr::new(null_mut()) }; 256];
+    fn primary_context(self, device: u8) -> Result<Handle, Error> {
+        static RETAINED: [AtomicPtr<c_void>; 256] = [const { AtomicPtr::new(null_mut()) }; 256];
         let retained = &RETAINED[usize::from(device)];
         let mut context = retained.load(Ordering::Acquire);
         if context.is_null() {
             let handle = self.handle(device)?;
             // SAFETY: it writes one pointer.
-            checked("cuDevicePrimaryCtxRetain", unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, handle) })?;
+            checked("cuDevicePrimaryCtxRetain", unsafe { (self.0.cuDevicePrimaryCtxRetain)(&mut context, handle) })?;
             retained.store(context, Ordering::Release);
         }
         Ok(context)
@@ -98,10 +121,10 @@ impl Driver {
     pub fn enter(self, device: u8) -> Result<Current, Error> {
         let (wanted, mut found) = (self.primary_context(device)?, null_mut());
         // SAFETY: it writes one pointer.
-        checked("cuCtxGetCurrent", unsafe { sys::cuCtxGetCurrent(&mut found) })?;
+        checked("cuCtxGetCurrent", unsafe { (self.0.cuCtxGetCurrent)(&mut found) })?;
         if found != wanted {
             // SAFETY: the context is retained.
-            checked("cuCtxPushCurrent", unsafe { sys::cuCtxPushCurrent_v2(wanted) })?;
+            checked("cuCtxPushCurrent", unsafe { (self.0.cuCtxPushCurrent_v2)(wanted) })?;
         }
         Ok(Current { driver: self, device, pushed: found != wanted, on_this_thread: PhantomData })
     }
@@ -109,10 +132,10 @@ impl Driver {
     /// Until the result is dropped, this thread's calls neither fail nor end a capture because one is under way.
     /// `None` while the driver is not initialised, when there can be no capture.
     pub fn relax(self) -> Option<Relaxed> {
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let mut mode = CAPTURE_MODE_RELAXED;
         // SAFETY: it swaps one value with this thread's.
-        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result().ok()?;
-        Some(Relaxed { before: mode, on_this_thread: PhantomData })
+        let status = unsafe { (self.0.cuThreadExchangeStreamCaptureMode)(&mut mode) };
+        (status == 0).then(|| Relaxed { driver: self, before: mode, on_this_thread: PhantomData })
     }
 }
 
@@ -125,16 +148,24 @@ pub struct Current {
 }
 
 impl Current {
+    /// A stream that nobody else has. It is never destroyed, since torch files memory under its address.
+    pub fn new_stream(&self) -> Result<Stream, Error> {
+        let mut stream = null_mut();
+        // SAFETY: it writes one pointer, and the context is current.
+        checked("cuStreamCreate", unsafe { (self.driver.0.cuStreamCreate)(&mut stream, STREAM_NON_BLOCKING) })?;
+        Ok(Stream(stream as usize))
+    }
+
     /// Whether work on this stream is being recorded into a graph, and not run.
     pub fn is_capturing(&self, stream: Stream) -> Result<bool, Error> {
         // The default stream cannot be captured, and asking about it is an error during some other captures.
         if stream.0 == 0 {
             return Ok(false);
         }
-        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = 0;
         // SAFETY: torch never destroys its streams.
-        checked("cuStreamIsCapturing", unsafe { sys::cuStreamIsCapturing(stream.raw(), &mut status) })?;
-        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+        checked("cuStreamIsCapturing", unsafe { (self.driver.0.cuStreamIsCapturing)(stream.raw(), &mut status) })?;
+        Ok(status != 0)
     }
 }
 
@@ -142,19 +173,20 @@ impl Drop for Current {
     fn drop(&mut self) {
         if self.pushed {
             // SAFETY: it pops what `enter` pushed on this thread.
-            unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+            unsafe { (self.driver.0.cuCtxPopCurrent_v2)(&mut null_mut()) };
         }
     }
 }
 
 pub struct Relaxed {
-    before: CUstreamCaptureMode,
+    driver: Driver,
+    before: c_int,
     on_this_thread: PhantomData<*const ()>,
 }
 
 impl Drop for Relaxed {
     fn drop(&mut self) {
         // SAFETY: it swaps one value with this thread's.
-        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.before) };
+        unsafe { (self.driver.0.cuThreadExchangeStreamCaptureMode)(&mut self.before) };
     }
 }

@@ -1,15 +1,15 @@
 //! The door to NVIDIA's driver and to NVRTC.
 //!
-//! Neither is linked. cudarc panics if it is called without its library, so all calls go through a [`Driver`] or an
-//! [`Nvrtc`], which exist only once theirs has been found.
+//! Neither is linked. All calls go through a [`Driver`] or an [`Nvrtc`], which exist only once theirs has been found.
 
 #![allow(unsafe_code, reason = "this crate calls the driver and NVRTC")]
 
 mod driver;
+mod library;
 mod module;
 mod nvrtc;
 
-pub use driver::{Current, Driver, Relaxed, Stream};
+pub use driver::{ASSERT, Current, Driver, OUT_OF_MEMORY, Relaxed, Stream};
 pub use module::{Function, Module};
 pub use nvrtc::{Cubin, Nvrtc};
 use stoker_ir::loops::Gpu;
@@ -20,10 +20,14 @@ pub enum Error {
     NoDriver,
     #[error("NVRTC (libnvrtc.so.13 or .12) was not found; the CUDA builds of torch bring it")]
     NoNvrtc,
-    #[error("{call} failed with {code}")]
-    Call { call: &'static str, code: String },
+    #[error("{call} failed with error {code}")]
+    Call { call: &'static str, code: i32 },
     #[error("{log}")]
     Rejected { log: String },
+}
+
+fn checked(call: &'static str, code: i32) -> Result<(), Error> {
+    if code == 0 { Ok(()) } else { Err(Error::Call { call, code }) }
 }
 
 /// What to build for, so that the code runs on this device.

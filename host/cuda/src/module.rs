@@ -8,11 +8,10 @@ use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use cudarc::driver::sys;
 use stoker_ir::Digest;
 
-use crate::driver::checked;
-use crate::{Current, Error, Stream};
+use crate::driver::Handle;
+use crate::{Current, Error, Stream, checked};
 
 /// The address of each module that is loaded, by its device and contents.
 static LOADED: Mutex<BTreeMap<(u8, Digest), usize>> = Mutex::new(BTreeMap::new());
@@ -29,15 +28,17 @@ impl Module {
         Arc::new(Module { image: cubin.chunks(8).map(word).collect(), digest: stoker_ir::digest(&cubin) })
     }
 
-    fn load(&self, current: &Current) -> Result<sys::CUmodule, Error> {
+    fn load(&self, current: &Current) -> Result<Handle, Error> {
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(known) = loaded.get(&(current.device, self.digest)) {
-            return Ok(*known as sys::CUmodule);
+            return Ok(*known as Handle);
         }
         // With lazy loading the driver may come back to the image, so that lives as long as the module.
         let (image, mut module) = (self.image.clone(), null_mut());
         // SAFETY: the image is a whole cubin, and the device's context is current.
-        checked("cuModuleLoadData", unsafe { sys::cuModuleLoadData(&mut module, image.as_ptr().cast()) })?;
+        checked("cuModuleLoadData", unsafe {
+            (current.driver.0.cuModuleLoadData)(&mut module, image.as_ptr().cast())
+        })?;
         std::mem::forget(image);
         loaded.insert((current.device, self.digest), module as usize);
         Ok(module)
@@ -57,45 +58,49 @@ impl Function {
         Function { module, name: CString::new(name).unwrap_or_default(), device, address: OnceLock::new() }
     }
 
-    pub fn device(&self) -> u8 {
-        self.device
-    }
-
-    /// Loads it, unless that has been done.
-    pub fn load(&self, current: &Current) -> Result<(), Error> {
-        self.handle(current).map(drop)
-    }
-
-    fn handle(&self, current: &Current) -> Result<sys::CUfunction, Error> {
+    fn handle(&self, current: &Current) -> Result<Handle, Error> {
         assert_eq!(current.device, self.device, "a kernel runs in its own device's context");
         if let Some(address) = self.address.get() {
-            return Ok(*address as sys::CUfunction);
+            return Ok(*address as Handle);
         }
         let _relaxed = current.driver.relax();
         let (module, mut function) = (self.module.load(current)?, null_mut());
         // SAFETY: the module is loaded, and the name ends in a zero.
-        checked("cuModuleGetFunction", unsafe { sys::cuModuleGetFunction(&mut function, module, self.name.as_ptr()) })?;
-        Ok(*self.address.get_or_init(|| function as usize) as sys::CUfunction)
+        checked("cuModuleGetFunction", unsafe {
+            (current.driver.0.cuModuleGetFunction)(&mut function, module, self.name.as_ptr())
+        })?;
+        Ok(*self.address.get_or_init(|| function as usize) as Handle)
     }
 
     /// Queues it on the stream, and does not wait.
     ///
     /// # Safety
-    /// `arguments` must be the bits of the kernel's parameters, which are all eight bytes wide. The memory that they
-    /// point to must stay the kernel's until the stream has run it.
+    /// `arguments` must be the words of each of the kernel's parameters. The memory that they point to must stay the
+    /// kernel's until the stream has run it.
     pub unsafe fn launch(
         &self,
         current: &Current,
         stream: Stream,
         (blocks, threads): (u32, u32),
-        arguments: &[u64],
+        arguments: &[&[u64]],
     ) -> Result<(), Error> {
         let function = self.handle(current)?;
-        let mut places: Vec<*mut c_void> =
-            arguments.iter().map(|bits| std::ptr::from_ref(bits).cast_mut().cast()).collect();
+        let mut places: Vec<*mut c_void> = arguments.iter().map(|words| words.as_ptr().cast_mut().cast()).collect();
         // SAFETY: the driver only reads the arguments, and has copied them by the time it returns.
         checked("cuLaunchKernel", unsafe {
-            sys::cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream.raw(), places.as_mut_ptr(), null_mut())
+            (current.driver.0.cuLaunchKernel)(
+                function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream.raw(),
+                places.as_mut_ptr(),
+                null_mut(),
+            )
         })
     }
 }

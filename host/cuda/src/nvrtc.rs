@@ -1,20 +1,36 @@
 //! NVRTC, which needs neither a driver nor a GPU.
 
-use std::ffi::{CString, c_int};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
-use cudarc::nvrtc::{result, sys};
-
-use crate::Error;
+use crate::library::{Library, functions};
+use crate::{Error, checked};
 
 /// Where NVIDIA's wheels put it under `site-packages`, for CUDA 13 and for CUDA 12.
 const WHEEL_FOLDERS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"];
+const NAMES: [&CStr; 2] = [c"libnvrtc.so.13", c"libnvrtc.so.12"];
 
-/// Proof that the library is loaded.
+type Handle = *mut c_void;
+
+functions! {
+    nvrtcVersion(*mut c_int, *mut c_int);
+    nvrtcGetNumSupportedArchs(*mut c_int);
+    nvrtcGetSupportedArchs(*mut c_int);
+    nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
+    nvrtcCompileProgram(Handle, c_int, *const *const c_char);
+    nvrtcGetProgramLogSize(Handle, *mut usize);
+    nvrtcGetProgramLog(Handle, *mut u8);
+    nvrtcGetCUBINSize(Handle, *mut usize);
+    nvrtcGetCUBIN(Handle, *mut u8);
+    nvrtcDestroyProgram(*mut Handle);
+}
+
 #[derive(Clone, Copy)]
 pub struct Nvrtc {
+    functions: &'static Functions,
     version: (u8, u8),
 }
 
@@ -23,20 +39,9 @@ pub struct Cubin {
     pub log: String,
 }
 
-fn checked(call: &'static str, result: sys::nvrtcResult) -> Result<(), Error> {
-    result.result().map_err(|error| Error::Call { call, code: format!("{:?}", error.0) })
-}
-
-fn load_for_good(path: &Path) {
-    if let Ok(path) = CString::new(path.as_os_str().as_bytes()) {
-        // SAFETY: the name ends in a zero. If this fails, NVRTC is reported as missing.
-        unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL) };
-    }
-}
-
 impl Nvrtc {
-    /// Loads the copy that was installed with torch, in the first of these folders of packages that has one. cudarc
-    /// then finds it by name. A process that has imported torch has it already.
+    /// Loads the copy that was installed with torch, in the first of these folders of packages that has one.
+    /// A process that has imported torch has it already.
     pub fn preload(site_packages: &[PathBuf]) {
         let libraries = |folder: PathBuf| {
             let is_wanted =
@@ -53,20 +58,20 @@ impl Nvrtc {
             .find(|found| !found.is_empty())
             .into_iter()
             .flatten()
-            .for_each(|path| load_for_good(&path));
+            .for_each(|path| _ = CString::new(path.as_os_str().as_bytes()).map(|path| Library::open(&path)));
     }
 
+    /// That which the process has loaded, as torch does. Only a process with none looks further.
     pub fn get() -> Result<Nvrtc, Error> {
         static FOUND: OnceLock<Result<Nvrtc, Error>> = OnceLock::new();
         let find = || {
-            // SAFETY: loading NVRTC has no effect on the program.
-            if !unsafe { sys::is_culib_present() } {
-                return Err(Error::NoNvrtc);
-            }
+            let loaded = [Library::GLOBAL].into_iter().chain(NAMES.into_iter().filter_map(Library::already_loaded));
+            let found = loaded.chain(NAMES.into_iter().filter_map(Library::open)).find_map(Functions::find);
+            let functions: &Functions = Box::leak(Box::new(found.ok_or(Error::NoNvrtc)?));
             let (mut major, mut minor) = (0, 0);
             // SAFETY: it writes two integers.
-            checked("nvrtcVersion", unsafe { sys::nvrtcVersion(&mut major, &mut minor) })?;
-            Ok(Nvrtc { version: (major as u8, minor as u8) })
+            checked("nvrtcVersion", unsafe { (functions.nvrtcVersion)(&mut major, &mut minor) })?;
+            Ok(Nvrtc { functions, version: (major as u8, minor as u8) })
         };
         FOUND.get_or_init(find).clone()
     }
@@ -80,45 +85,60 @@ impl Nvrtc {
     pub fn architectures(self) -> Result<Vec<u16>, Error> {
         let mut count = 0;
         // SAFETY: it writes one integer.
-        checked("nvrtcGetNumSupportedArchs", unsafe { sys::nvrtcGetNumSupportedArchs(&mut count) })?;
+        checked("nvrtcGetNumSupportedArchs", unsafe { (self.functions.nvrtcGetNumSupportedArchs)(&mut count) })?;
         let mut architectures: Vec<c_int> = vec![0; count as usize];
         // SAFETY: there is room for as many as it has said.
-        checked("nvrtcGetSupportedArchs", unsafe { sys::nvrtcGetSupportedArchs(architectures.as_mut_ptr()) })?;
+        checked("nvrtcGetSupportedArchs", unsafe {
+            (self.functions.nvrtcGetSupportedArchs)(architectures.as_mut_ptr())
+        })?;
         Ok(architectures.into_iter().map(|architecture| architecture as u16).collect())
     }
 
     /// The options must name a real architecture, since a virtual one gives no cubin.
     pub fn build(self, source: &str, options: &[String]) -> Result<Cubin, Error> {
-        let source = CString::new(source).map_err(|error| Error::Rejected { log: error.to_string() })?;
+        let text = |text: &str| CString::new(text).map_err(|error| Error::Rejected { log: error.to_string() });
         // For a cache of its own, a newer NVRTC would initialise the driver, even in a worker.
-        let options = &[options, (self.version >= (12, 9)).then(|| "--no-cache".to_owned()).as_slice()].concat();
-        let created = result::create_program(&source, Some(c"kernels.cu"));
-        let program =
-            Program(created.map_err(|error| Error::Call { call: "nvrtcCreateProgram", code: error.to_string() })?);
-        // SAFETY: the program is alive, and so is its source.
-        let (compiled, log) =
-            unsafe { (result::compile_program(program.0, options), result::get_program_log(program.0)) };
-        let log: Vec<u8> =
-            log.unwrap_or_default().into_iter().map(|letter| letter as u8).take_while(|letter| *letter != 0).collect();
-        let log = String::from_utf8_lossy(&log).into_owned();
-        if let Err(error) = compiled {
-            return Err(Error::Rejected { log: format!("{log}({:?})", error.0) });
+        let options = options.iter().map(String::as_str).chain((self.version >= (12, 9)).then_some("--no-cache"));
+        let (source, options) = (text(source)?, options.map(text).collect::<Result<Vec<_>, _>>()?);
+        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        let (functions, mut handle) = (self.functions, null_mut());
+        // SAFETY: both texts end in a zero, and there are no headers.
+        checked("nvrtcCreateProgram", unsafe {
+            (functions.nvrtcCreateProgram)(&mut handle, source.as_ptr(), c"kernels.cu".as_ptr(), 0, null(), null())
+        })?;
+        let program = Program { functions, handle };
+        // SAFETY: the program is alive, and so are the options.
+        let status = unsafe { (functions.nvrtcCompileProgram)(handle, options.len() as c_int, options.as_ptr()) };
+        let log = program.read("nvrtcGetProgramLog", functions.nvrtcGetProgramLogSize, functions.nvrtcGetProgramLog)?;
+        let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
+        if status != 0 {
+            return Err(Error::Rejected { log: format!("{log}(error {status})") });
         }
-        let mut size = 0;
-        // SAFETY: it writes one integer.
-        checked("nvrtcGetCUBINSize", unsafe { sys::nvrtcGetCUBINSize(program.0, &mut size) })?;
-        let mut bytes = vec![0_u8; size];
-        // SAFETY: there is room for as much as it has said.
-        checked("nvrtcGetCUBIN", unsafe { sys::nvrtcGetCUBIN(program.0, bytes.as_mut_ptr().cast()) })?;
-        Ok(Cubin { bytes, log })
+        Ok(Cubin { bytes: program.read("nvrtcGetCUBIN", functions.nvrtcGetCUBINSize, functions.nvrtcGetCUBIN)?, log })
     }
 }
 
-struct Program(sys::nvrtcProgram);
+struct Program {
+    functions: &'static Functions,
+    handle: Handle,
+}
+
+type Getter<T> = unsafe extern "C" fn(Handle, *mut T) -> c_int;
+
+impl Program {
+    fn read(&self, call: &'static str, measure: Getter<usize>, fill: Getter<u8>) -> Result<Vec<u8>, Error> {
+        let mut size = 0;
+        // SAFETY: it writes one integer.
+        checked(call, unsafe { measure(self.handle, &mut size) })?;
+        let mut bytes = vec![0; size];
+        // SAFETY: there is room for as much as it has said.
+        checked(call, unsafe { fill(self.handle, bytes.as_mut_ptr()) }).map(|()| bytes)
+    }
+}
 
 impl Drop for Program {
     fn drop(&mut self) {
-        // SAFETY: the program is ours, and is not used again. cudarc's wrapper would let NVRTC write to a constant.
-        unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+        // SAFETY: the program is ours, and is not used again.
+        unsafe { (self.functions.nvrtcDestroyProgram)(&mut self.handle) };
     }
 }

@@ -97,8 +97,11 @@ impl Executable {
     ) -> Result<Vec<Obj<'py>>, RunError> {
         // Inside the user's own CUDA graph, neither a generator nor a result can be read.
         let verifier = self.verifier.get().filter(|verifier| verifier.is_due());
-        let captured = (verifier.is_some() || self.effects.draws())
+        let captured = (verifier.is_some() || self.effects.draws() || self.effects.has_seed_on_host)
             && matches!(self.lowered.device, Device::Cuda(device) if is_capturing(self.torch, device));
+        if captured && self.effects.has_seed_on_host && !*committed {
+            return Err(RunError::Retry);
+        }
         let random = if captured { Snapshot::default() } else { self.effects.random_state(py, objects)? };
         match verifier {
             Some(verifier) if !captured => verifier.check(py, self, inputs, objects, bindings, &random)?,

@@ -3,6 +3,7 @@
 //! `node` is what autograd calls, `kept` what a node holds until then, `programs` its compiled backward, and `unfold`
 //! the way round that for second derivatives.
 
+mod closeness;
 mod executable;
 mod kept;
 mod node;

@@ -8,11 +8,22 @@ use pyo3::types::IntoPyDict;
 use stoker_ir::graph::{Effect, Graph, Op, Write};
 use stoker_ir::operators::Trait;
 use stoker_ir::{Bindings, DType, Device};
-use stoker_torch::{Obj, Torch};
+use stoker_torch::Obj;
 
 use crate::Executable;
+use crate::closeness::{agree, has_values, largest};
 use stoker_tensors::views::{Layout, tensor};
 use stoker_tensors::{Failure, OutOfMemoryError, RunError, Snapshot};
+
+/// Sums of values near one that cancel leave about this much, in units of the tolerance.
+const SMALLEST_SCALE: f64 = 1e-2;
+/// A gradient may be off by this part of its own largest value. Rounding at other places, as in a deep network of half
+/// types, can move it by several hundredths.
+const OWN_TOLERANCE: f64 = 1.0 / 3.0;
+/// Tangents that are larger by this factor give the same gradients, scaled, but rounded differently.
+const OTHER_ROUNDING: f64 = 3.0;
+/// How many times ATen's own rounding a gradient that cancels may be off by.
+const ROUNDING_MARGIN: f64 = 32.0;
 
 pub(crate) struct Verifier {
     reference: Arc<Executable>,
@@ -68,9 +79,10 @@ impl Verifier {
             return Ok(());
         }
         let _below = executable.torch.below_autograd();
-        let attempt = |executable| random.rewound(py, || trial(py, executable, inputs, objects, bindings.clone()));
+        let attempt =
+            |executable, gain| random.rewound(py, || trial(py, executable, inputs, objects, bindings.clone(), gain));
         let differs = |what: String| Err(RunError::Fault(format!("the compiled graph differs from ATen: {what}")));
-        let (found, wanted) = match (attempt(executable)?, attempt(&self.reference)?) {
+        let (found, wanted) = match (attempt(executable, 1.0)?, attempt(&self.reference, 1.0)?) {
             (Ok(found), Ok(wanted)) => (found, wanted),
             (Err(_), Err(_)) => return Ok(()),
             (Err(failure), _) | (_, Err(failure)) if failure.is_out_of_memory(py) => return Ok(()),
@@ -81,14 +93,37 @@ impl Verifier {
         for (what, found, wanted) in
             [("result", &found.results, &wanted.results), ("write", &found.written, &wanted.written)]
         {
-            for position in 0..wanted.len() {
-                if first_mismatch(&found[position..=position], &wanted[position..=position], noise)?.is_some() {
+            for (position, (found, wanted)) in found.iter().zip(wanted).enumerate() {
+                let (bound, scale) = (bound(found, wanted, noise)?, magnitude(wanted)?.max(SMALLEST_SCALE));
+                if !agree(found.as_ref(), wanted.as_ref(), bound, bound * scale)? {
                     return differs(format!("in {what} {position}"));
                 }
             }
         }
-        for (formula, (found, wanted)) in found.gradients.iter().zip(&wanted.gradients).enumerate() {
-            if let Some(edge) = first_mismatch(found, wanted, noise)? {
+        let mut doubtful = Vec::new();
+        for (formula, (found, wanted)) in found.gradients.into_iter().zip(wanted.gradients).enumerate() {
+            let magnitudes = wanted.iter().map(magnitude).collect::<PyResult<Vec<_>>>()?;
+            let scale = magnitudes.iter().copied().fold(SMALLEST_SCALE, f64::max);
+            for (edge, ((found, wanted), own)) in found.into_iter().zip(wanted).zip(magnitudes).enumerate() {
+                let bound = bound(&found, &wanted, noise)?;
+                let close = (own * OWN_TOLERANCE).max(bound * scale * SMALLEST_SCALE).min(bound * scale);
+                if agree(found.as_ref(), wanted.as_ref(), bound, close)? {
+                    continue;
+                }
+                if !agree(found.as_ref(), wanted.as_ref(), bound, bound * scale)? {
+                    return differs(format!("in gradient {edge} of backward {formula}"));
+                }
+                doubtful.extend(wanted.map(|wanted| (formula, edge, found, wanted, bound)));
+            }
+        }
+        // Each of these is small beside the others, and far off. It is either wrong, or only what cancelling leaves.
+        let Some(Ok(again)) = doubtful.first().map(|_| attempt(&self.reference, OTHER_ROUNDING)).transpose()? else {
+            return Ok(());
+        };
+        for (formula, edge, found, wanted, bound) in doubtful {
+            let Some(again) = &again.gradients[formula][edge] else { continue };
+            let rounding = largest(&again.div(OTHER_ROUNDING)?.sub(&wanted)?)?;
+            if !agree(found.as_ref(), Some(&wanted), bound, ROUNDING_MARGIN * rounding)? {
                 return differs(format!("in gradient {edge} of backward {formula}"));
             }
         }
@@ -109,13 +144,14 @@ fn noise(py: Python<'_>, graph: &Graph) -> PyResult<f64> {
     Ok(if is_narrow { tolerance(Some(DType::BF16)) } else { 0.0 })
 }
 
-/// Runs on copies of the inputs that the graph writes, with the same made-up tangents each time.
+/// Runs on copies of the inputs that the graph writes, with the same made-up tangents each time, times `gain`.
 fn trial<'py>(
     py: Python<'py>,
     executable: &Executable,
     inputs: &[Obj<'py>],
     objects: &[Obj<'py>],
     mut bindings: Bindings,
+    gain: f64,
 ) -> Result<Trial<'py>, Failure> {
     let (graph, mut inputs) = (&executable.graph, inputs.to_vec());
     for input in graph.writes.iter().map(Write::input) {
@@ -136,7 +172,8 @@ fn trial<'py>(
     for of in (0..executable.parts.len()).map(|position| executable.part(position)) {
         for (formula, program) in of.part.formulas().iter().zip(&of.linked.programs.whole) {
             let random = |value| {
-                module.call_method("rand", (Layout::of(graph.ty(value), &bindings.ints).sizes,), Some(&options))
+                let sizes = Layout::of(graph.ty(value), &bindings.ints).sizes;
+                module.call_method("rand", (sizes,), Some(&options))?.call_method1("mul_", (gain,))
             };
             let tangents = formula.tangents.iter().map(|tangent| tangent.map(random).transpose());
             let (saved, tangents) = (of.saved_among(&inputs, &outputs), tangents.collect::<PyResult<Vec<_>>>()?);
@@ -156,43 +193,12 @@ fn tolerance(dtype: Option<DType>) -> f64 {
     }
 }
 
-/// The first position at which the tensors differ. An absent one counts as zero.
-///
-/// Errors are measured against the largest of all the values, since a gradient that cancels to zero is only noise.
-fn first_mismatch(found: &[Option<Obj<'_>>], wanted: &[Option<Obj<'_>>], noise: f64) -> PyResult<Option<usize>> {
-    /// Sums of values near one that cancel leave about this much, in units of the tolerance.
-    const SMALLEST_SCALE: f64 = 1e-2;
-    let Some(any) = found.iter().chain(wanted).flatten().next() else { return Ok(None) };
-    let (py, torch) = (any.py(), Torch::get(any.py())?);
-    let _below = torch.below_autograd();
-    let has_values =
-        |object: &&Obj<'_>| tensor(object).is_ok_and(|found| found.numel() > 0 && found.device() != Some(Device::Meta));
-    let widen = |object: &Obj<'_>| -> PyResult<Py<PyAny>> {
-        let wide = if tensor(object)?.dtype().is_some_and(DType::is_complex) { DType::C128 } else { DType::F64 };
-        Ok(object.call_method1("to", (torch.dtype_to_python(py, wide),))?.unbind())
-    };
-    let mut scale = SMALLEST_SCALE;
-    for object in wanted.iter().flatten().filter(has_values) {
-        let magnitudes =
-            widen(object)?.into_bound(py).call_method0("abs")?.call_method1("nan_to_num", (0.0, 0.0, 0.0))?;
-        scale = scale.max(magnitudes.call_method0("max")?.call_method0("item")?.extract()?);
-    }
-    for (position, (found, wanted)) in found.iter().zip(wanted).enumerate() {
-        let Some(present) = found.as_ref().or(wanted.as_ref()).filter(has_values) else { continue };
-        let side = |side: &Option<Obj<'_>>| match side {
-            Some(object) => widen(object),
-            None => widen(&torch.module(py).call_method1("zeros_like", (present,))?),
-        };
-        let own = tolerance(tensor(present)?.dtype());
-        let bound = if own > 0.0 { own.max(noise) } else { own };
-        let same_sizes = found
-            .iter()
-            .chain(wanted)
-            .all(|object| tensor(object).is_ok_and(|t| tensor(present).is_ok_and(|p| p.sizes() == t.sizes())));
-        let arguments = (side(found)?, side(wanted)?, bound, bound * scale, true);
-        if !same_sizes || !torch.module(py).call_method1("allclose", arguments)?.is_truthy()? {
-            return Ok(Some(position));
-        }
-    }
-    Ok(None)
+/// The tolerance for a pair of tensors. Integers have none.
+fn bound(found: &Option<Obj<'_>>, wanted: &Option<Obj<'_>>, noise: f64) -> PyResult<f64> {
+    let own = tolerance(found.as_ref().or(wanted.as_ref()).map(tensor).transpose()?.and_then(|it| it.dtype()));
+    Ok(if own > 0.0 { own.max(noise) } else { own })
+}
+
+fn magnitude(object: &Option<Obj<'_>>) -> PyResult<f64> {
+    object.as_ref().filter(has_values).map_or(Ok(0.0), largest)
 }

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Once};
 
-use stoker_codegen::cuda::Geometry;
+use stoker_codegen::cuda::{Forms, function_name};
 use stoker_cuda::{Function, Module};
 use stoker_ir::loops::Kernel;
 use stoker_tiles::Prepared;
@@ -119,8 +119,10 @@ impl KernelCode {
     }
 
     pub fn cuda(module: &Arc<Module>, symbol: &str, kernel: &Kernel, device: u8) -> KernelCode {
-        let (function, geometry) = (Function::new(module.clone(), symbol, device), Geometry::of(kernel));
-        KernelCode(Code::Cuda(Arc::new(cuda::Code { function, geometry })))
+        let forms = Forms::of(kernel);
+        let function = |form| Function::new(module.clone(), &function_name(symbol, form), device);
+        let functions = (0..forms.count()).map(function).collect();
+        KernelCode(Code::Cuda(Arc::new(cuda::Code { device, forms, functions })))
     }
 
     pub(crate) fn on_gpu(&self) -> Option<&Arc<cuda::Code>> {

@@ -29,8 +29,8 @@ pub(crate) fn malformed(what: &str) -> Halt {
 impl From<stoker_cuda::Error> for Halt {
     fn from(error: stoker_cuda::Error) -> Halt {
         match &error {
-            stoker_cuda::Error::Call { code, .. } if code == "CUDA_ERROR_OUT_OF_MEMORY" => Halt::OutOfGpuMemory,
-            stoker_cuda::Error::Call { code, .. } if code == "CUDA_ERROR_ASSERT" => Halt::DeviceAssert,
+            stoker_cuda::Error::Call { code, .. } if *code == stoker_cuda::OUT_OF_MEMORY => Halt::OutOfGpuMemory,
+            stoker_cuda::Error::Call { code, .. } if *code == stoker_cuda::ASSERT => Halt::DeviceAssert,
             _ => Halt::Fault(error.to_string()),
         }
     }

@@ -35,7 +35,7 @@ pub struct Native(pub(crate) Action);
 
 pub(crate) enum Action {
     Kernel(Launch),
-    Cuda(cuda::Launch),
+    Cuda(cuda::Launches),
     Layer(Box<Layer>),
     Attention(Box<Attention<Window>>),
     Mask(Mask),
@@ -174,10 +174,17 @@ impl Linker<'_> {
 
     fn step(&mut self, step: &Step, kernels: Kernels<'_>) -> Result<(), Halt> {
         if let Step::Kernel(launch) = step
-            && let Some(linked) = cuda::Launch::link(launch, kernels, self)?
+            && let Some(linked) = cuda::Launches::link(launch, kernels, self)?
         {
             let work = self.numbers.add(&launch.work);
-            self.push(Action::Cuda(linked), Some(work));
+            if launch.joins_previous
+                && let Some(Stretch::Native { steps, .. }) = self.stretches.last_mut()
+                && let Some(Native(Action::Cuda(list))) = steps.last_mut()
+            {
+                list.join(linked);
+            } else {
+                self.push(Action::Cuda(linked), Some(work));
+            }
             return Ok(());
         }
         let on_cpu = || step.buffers().iter().all(|id| self.device(*id) == Device::Cpu);
@@ -325,6 +332,7 @@ fn label(labels: &mut Vec<Label>, step: &Step, position: usize, stretches: &[Str
     let stretch = stretches.len() - 1;
     let within = if let Stretch::Native { steps, .. } = last { steps.len() - 1 } else { 0 };
     match labels.last_mut() {
+        Some(_) if step.joins_previous() => {}
         Some(host) if (host.stretch, host.within) == (stretch, within) => {
             host.name = format!("{} + {title}", host.name)
         }

@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 use stoker_executor::Halt;
 use stoker_ir::Device;
 use stoker_ir::graph::{Effect, Graph, Op};
+use stoker_ir::operators::Trait;
 use stoker_torch::{Obj, Torch};
 
 use crate::{Failure, RunError, Snapshot};
@@ -14,6 +15,8 @@ pub struct Effects {
     random_devices: Vec<Device>,
     /// Whether it calls an operator that may not be run twice.
     pub are_lasting: bool,
+    /// Whether a GPU's attention leaves its backward a tensor on the CPU. During a capture torch puts that on the GPU.
+    pub has_seed_on_host: bool,
 }
 
 impl Effects {
@@ -27,7 +30,10 @@ impl Effects {
                 random_devices.push(graph.ty(*value).device);
             }
         }
-        Effects { random_devices, are_lasting: with_effect(Effect::Opaque).next().is_some() }
+        let attentions =
+            graph.nodes.iter().filter(|node| node.operator().is_some_and(|it| it.has(Trait::GpuAttention)));
+        let has_seed_on_host = attentions.flat_map(|node| node.operands()).any(|it| graph.ty(it).device == Device::Cpu);
+        Effects { random_devices, are_lasting: with_effect(Effect::Opaque).next().is_some(), has_seed_on_host }
     }
 
     pub fn draws(&self) -> bool {

@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 FOLDER = "STAND_IN_FOLDER"
 
 BUILD_FOR_HOST = """#!/bin/sh
-{{ cat "$1"; grep -o 'kernel_[0-9a-f]\\{{32\\}}' "$1" | sed 's/.*/EXPORT(&)/'; }} |
+{{ cat "$1"; grep -o 'kernel_[0-9a-f]\\{{32\\}}_[0-9]*' "$1" | sed 's/.*/EXPORT(&)/'; }} |
 LD_PRELOAD= {compiler} -x c++ -std=c++17 -w -ffp-contract=off -fno-strict-aliasing -fsanitize=alignment \\
   -fsanitize-undefined-trap-on-error -fPIC -shared -include '{header}' - -o "$1.$$" && mv "$1.$$" "$1.so"
 """
@@ -40,8 +40,9 @@ def build(folder: Path) -> dict[str, str]:
     flags = ["-std=c++17", "-w", "-fPIC", "-shared", f"-I{folder}", f"-I{toolkit}/include"]
     nvrtc = ["-Wl,--no-as-needed", toolkit / "lib/libnvrtc.so.13", f"-Wl,-rpath,{toolkit}/lib"]
     subprocess.run([compiler, *flags, *sources, *nvrtc, "-o", library], check=True)
-    for alias in ("libcuda.so", "libnvrtc.so"):
-        (folder / alias).symlink_to(library)
+    # A toolkit's stubs have these names, and must not be taken for the libraries that torch uses.
+    subprocess.run([compiler, "-shared", "-x", "c++", os.devnull, "-o", folder / "libcuda.so"], check=True)
+    (folder / "libnvrtc.so").symlink_to(folder / "libcuda.so")
     (folder / "build").write_text(BUILD_FOR_HOST.format(compiler=compiler, header=HERE / "emulation.h"))
     (folder / "build").chmod(0o755)
     search = os.pathsep.join([str(folder), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])])

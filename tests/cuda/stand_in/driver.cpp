@@ -39,9 +39,11 @@ static CUfunc_st *emulate(int device, const std::string &name) {
     const std::string source{std::istreambuf_iterator<char>(stream), {}}, library = file.path().string() + ".so";
     const size_t declared = source.find(" " + name + "(");
     if (declared == std::string::npos) continue;
+    const unsigned threads = atoi(&source[source.rfind('(', declared) + 1]);
+    if (IS_HOLLOW) return new CUfunc_st{device, nullptr, threads};
     if (!std::filesystem::exists(library) && system((folder() + "/build " + file.path().string()).c_str())) abort();
     const void *entry = dlsym(dlopen(library.c_str(), RTLD_NOW), ("entry_" + name).c_str());
-    return new CUfunc_st{device, (const Entry *)entry, (unsigned)atoi(&source[source.rfind('(', declared) + 1])};
+    return new CUfunc_st{device, (const Entry *)entry, threads};
   }
   abort();
 }
@@ -102,6 +104,12 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
   return std::swap(*(int *)mode, capture_mode()), CUDA_SUCCESS;
 }
 
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+  IN_CONTEXT;
+  if (flags != CU_STREAM_NON_BLOCKING) return refuse("stream_that_blocks", CUDA_ERROR_INVALID_VALUE);
+  return *stream = (CUstream) new Stream{contexts().back()}, CUDA_SUCCESS;
+}
+
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
   IN_CONTEXT;
   return *status = CUstreamCaptureStatus(stream && ((Stream *)stream)->capture), CUDA_SUCCESS;
@@ -141,8 +149,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
     return refuse("launch_limits", CUDA_ERROR_INVALID_VALUE);
   }
   std::vector<void *> values;
-  for (const char *letter = function->entry->signature; *letter; letter++) {
-    values.push_back(*(void **)*arguments++);
+  for (const char *letter = IS_HOLLOW ? "" : function->entry->signature; *letter; letter++) {
+    void **const words = (void **)*arguments++;
+    values.insert(values.end(), words, words + (*letter == 'l' ? LIST_BYTES / 8 : 1));
     const bool is_unused_workspace = !letter[1] && !values.back();
     if (*letter == 'p' && !is_unused_workspace && device_of(values.back()) != device) {
       return refuse("address_outside_the_device", CUDA_ERROR_ILLEGAL_ADDRESS);
@@ -151,6 +160,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
   if (values.size() * 8 > 4096) return refuse("too_many_parameters", CUDA_ERROR_INVALID_VALUE);
   note(std::string(stream && stream->capture ? "node" : "launch") + " device=" + std::to_string(device) +
        " stream=" + std::to_string((size_t)stream));
+  if (IS_HOLLOW) return CUDA_SUCCESS;
   queue(stream, [=]() mutable {
     LOCKED;
     static bool backwards = false;

@@ -7,6 +7,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __noinline__
+#define __grid_constant__
 #define __launch_bounds__(...)
 // Blocks run one after another.
 #define __shared__ static
@@ -34,6 +35,8 @@ inline void atomicAdd(int *at, int x) { *at = (unsigned)*at + x; }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline void *__cvta_global_to_generic(unsigned long long address) { return (void *)address; }
 inline float emulated_rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double emulated_rsqrt(double x) { return 1 / sqrt(x); }
 #define rsqrtf emulated_rsqrtf
@@ -42,17 +45,18 @@ inline double emulated_rsqrt(double x) { return 1 / sqrt(x); }
 // A kernel that takes its arguments as cuLaunchKernel does.
 struct Entry {
   void (*call)(void **arguments);
-  // A letter for each parameter: `p` for a pointer, `i` for an integer and `f` for a float.
+  // A letter for each parameter: `p` for a pointer, `i` for an integer, `f` for a float and `l` for a list.
   const char *signature;
 };
 
-template <class T> constexpr char letter = 'p';
+constexpr unsigned LIST_BYTES = 4096;
+template <class T> constexpr char letter = sizeof(T) == LIST_BYTES ? 'l' : 'p';
 template <> inline constexpr char letter<long long> = 'i';
 template <> inline constexpr char letter<double> = 'f';
 
 template <auto kernel> struct Caller;
 template <class... Parameters, void (*kernel)(Parameters...)> struct Caller<kernel> {
-  static_assert(((sizeof(Parameters) == 8) && ...), "a launch passes eight bytes for each parameter");
+  static_assert(((sizeof(Parameters) == 8 || sizeof(Parameters) == LIST_BYTES) && ...), "a launch passes no other size");
   static constexpr char signature[] = {letter<Parameters>..., 0};
 
   // Braces evaluate their arguments in order.

@@ -1,6 +1,8 @@
 // The state of a made-up machine with two GPUs, whose memory is the host's, and which runs all work at once.
 #pragma once
 
+#include <stdlib.h>
+
 #include <functional>
 #include <map>
 #include <mutex>
@@ -8,7 +10,10 @@
 #include <vector>
 
 constexpr int DEVICES = 2;
-constexpr int ARCHITECTURES[DEVICES] = {80, 90};
+// `STAND_IN_FUTURE` makes the second newer than any NVRTC.
+inline const int ARCHITECTURES[DEVICES] = {80, getenv("STAND_IN_FUTURE") ? 250 : 90};
+// See hollow.py.
+inline const bool IS_HOLLOW = getenv("STAND_IN_HOLLOW");
 
 struct Graph {
   unsigned long long id;

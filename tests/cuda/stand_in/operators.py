@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from stand_in import hollow, philox
 from stand_in.gpu_only import GPU_ONLY
 
 # These launch nothing, so torch's own will do.
@@ -71,10 +72,16 @@ def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and (leaf.is_cuda or leaf.dim())]
         if len({tensor.device for tensor in tensors}) > 1:
             raise RuntimeError("Expected all tensors to be on the same device")
+    if hollow.IS_ON:
+        ctypes.CDLL(None).stand_in_note(f"operator name={name}".encode())
+        if (made := hollow.run(operator, leaves, tree, device)) is not NotImplemented:
+            return made
     function = pure = GPU_ONLY.get(name, operator)
     if torch.Tag.nondeterministic_seeded in operator.tags:
         given = (leaf for leaf in leaves if isinstance(leaf, torch.Generator))
-        function = drawing(pure, next(given, torch.cuda.default_generators[stream.device_index]))
+        generator = next(given, torch.cuda.default_generators[stream.device_index])
+        is_dropout = name == "native_dropout" and name not in GPU_ONLY and args[2] is not False
+        function = functools.partial(philox.dropout, generator) if is_dropout else drawing(pure, generator)
 
     def call(function: Callable[..., Any], leaves: list[Any]) -> tuple[list[Any], Any]:
         args, kwargs = pytree.tree_unflatten(leaves, tree)
@@ -107,8 +114,12 @@ def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
             if isinstance(result, Tensor) and target.data_ptr() != result.data_ptr():
                 target.copy_(result)
 
+    def replay() -> None:
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            finish(call(function, hosted)[0])
+
     if is_capturing:
-        nodes.append(ctypes.CFUNCTYPE(None)(torch.no_grad()(lambda: finish(call(function, hosted)[0]))))
+        nodes.append(ctypes.CFUNCTYPE(None)(replay))
         ctypes.CDLL(None).stand_in_queue(ctypes.c_void_p(stream.cuda_stream), nodes[-1])
     else:
         finish(results)

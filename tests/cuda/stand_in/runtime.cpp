@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include <driver_types.h>
 
@@ -67,6 +68,8 @@ const char *stand_in_take_log() {
   return taken.c_str();
 }
 
+void stand_in_note(const char *event) { note(event); }
+
 void stand_in_queue(Stream *stream, void (*work)()) { queue(stream, work); }
 
 // Devices
@@ -84,7 +87,7 @@ int cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
   *properties = {};
   strcpy(properties->name, "stand-in");
   properties->major = ARCHITECTURES[device] / 10, properties->minor = ARCHITECTURES[device] % 10;
-  properties->totalGlobalMem = 1ull << 34, properties->multiProcessorCount = 100, properties->warpSize = 32;
+  properties->totalGlobalMem = 1ull << 34, properties->multiProcessorCount = 2, properties->warpSize = 32;
   properties->maxThreadsPerBlock = 1024, properties->maxThreadsPerMultiProcessor = 2048;
   return 0;
 }
@@ -93,15 +96,16 @@ int cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
 
 int cudaMalloc(void **address, size_t bytes) {
   LOCKED;
-  *address = memset(aligned_alloc(512, bytes), 0xff, bytes);
+  *address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (!IS_HOLLOW) memset(*address, 0xff, bytes);
   machine().allocations[(char *)*address] = {bytes, current_device()};
   return 0;
 }
 
 int cudaFree(void *address) {
   LOCKED;
-  machine().allocations.erase((char *)address);
-  return free(address), 0;
+  if (address) munmap(address, machine().allocations[(char *)address].bytes);
+  return machine().allocations.erase((char *)address), 0;
 }
 
 int cudaMemGetInfo(size_t *unused, size_t *total) { return *unused = *total = 1ull << 34, 0; }
@@ -114,8 +118,12 @@ int cudaPointerGetAttributes(cudaPointerAttributes *attributes, const void *addr
 }
 
 int cudaMemcpyAsync(void *to, const void *from, size_t bytes, int, Stream *stream) {
+  if (IS_HOLLOW && bytes > 1 << 16) return 0;
   return queue(stream, [=] { memmove(to, from, bytes); }), 0;
 }
+
+int cudaHostAlloc(void **address, size_t bytes, unsigned) { return *address = malloc(bytes), 0; }
+int cudaFreeHost(void *address) { return free(address), 0; }
 
 // Streams and events
 

@@ -1,13 +1,16 @@
-//! One kernel as one CUDA function: its arguments, its grid and its simple statements.
+//! One form of a kernel as one CUDA function: its arguments, its grid and its simple statements.
 
 use std::collections::HashMap;
 
 use stoker_ir::loops::{Expr, Kernel, Memory, Reduce, Reg, Stmt, wrap_int};
 use stoker_ir::{DType, Size};
 
-use super::accesses::Accesses;
-use super::geometry::{Geometry, MOST_BLOCKS};
+use super::accesses::{Accesses, filled_row_by_row};
+use super::forms::{Form, MOST_BLOCKS};
+use super::geometry::Geometry;
+use super::homes::Home;
 use super::indices::{Indices, literal};
+use super::packets::PACKET_BYTES;
 use crate::index::Lanes;
 
 /// A reduction whose loop is open.
@@ -20,13 +23,17 @@ pub struct Open {
 
 pub struct Function<'a> {
     pub kernel: &'a Kernel,
-    pub geometry: Geometry,
-    pub indices: Indices,
+    pub geometry: &'a Geometry,
+    pub indices: &'a Indices,
+    /// How many vector loops have been written.
+    pub loops_written: usize,
     /// The vector loop being written. It is `None` where the whole team does the same.
     pub vector: Option<Lanes>,
     pub reductions: HashMap<Reg, Open>,
     /// What some thread may have done since the team last waited.
     pub pending: Accesses,
+    /// Memory in which no thread meets another's elements.
+    private: Vec<Memory>,
     text: String,
     indent: usize,
 }
@@ -51,36 +58,44 @@ pub fn element_type(dtype: DType) -> &'static str {
     c_type(if dtype == DType::Bool { DType::U8 } else { dtype })
 }
 
-pub fn write(kernel: &Kernel, name: &str) -> String {
+pub fn write(form: &Form, name: &str) -> String {
+    let Form { kernel, geometry, indices, .. } = form;
+    let arrays = (0..kernel.scratch.len() as u32).map(Memory::Scratch);
     let mut function = Function {
         kernel,
-        geometry: Geometry::of(kernel),
-        indices: Indices::of(kernel),
+        geometry,
+        indices,
+        loops_written: 0,
         vector: None,
         reductions: HashMap::new(),
         pending: Accesses::default(),
+        private: arrays.filter(|array| geometry.is_in_registers(*array)).chain(filled_row_by_row(kernel)).collect(),
         text: String::new(),
         indent: 0,
     };
-    let (threads, parameters) = (function.geometry.threads, parameters(kernel));
-    function.open(format!("\nextern \"C\" __global__ void __launch_bounds__({threads}, 1) {name}({parameters})"));
+    function.take_arguments(name);
+    for (position, divisor) in form.divisors.iter().enumerate() {
+        let kind = if form.is_narrow() { "i32" } else { "i64" };
+        function.line(format!("const {kind} s{position} = (u64)given{position} / {divisor};"));
+    }
     function.form_teams();
     function.walk_grid();
     function.close();
     function.text
 }
 
-fn parameters(kernel: &Kernel) -> String {
+/// Each with its type.
+fn parameters(kernel: &Kernel) -> Vec<(String, String)> {
     let accesses = Accesses::of(&kernel.body);
     // Threads see each other's stores, so only what nobody writes may be promised to the compiler as theirs alone.
     let buffer = |(position, dtype): (u32, &DType)| match accesses.stores(Memory::Buffer(position)) {
-        true => format!("{} *b{position}, ", element_type(*dtype)),
-        false => format!("const {} *__restrict__ b{position}, ", element_type(*dtype)),
+        true => (format!("{} *", element_type(*dtype)), format!("b{position}")),
+        false => (format!("const {} *", element_type(*dtype)), format!("__restrict__ b{position}")),
     };
     let buffers = (0..).zip(&kernel.buffers).map(buffer);
-    let ints = (0..kernel.ints).map(|position| format!("i64 s{position}, "));
-    let reals = (0..kernel.reals).map(|position| format!("f64 r{position}, "));
-    buffers.chain(ints).chain(reals).collect::<String>() + "u8 *workspace"
+    let ints = (0..kernel.ints).map(|position| ("i64 ".to_owned(), format!("given{position}")));
+    let reals = (0..kernel.reals).map(|position| ("f64 ".to_owned(), format!("r{position}")));
+    buffers.chain(ints).chain(reals).collect()
 }
 
 impl Function<'_> {
@@ -98,11 +113,29 @@ impl Function<'_> {
         self.line("}");
     }
 
+    fn take_arguments(&mut self, name: &str) {
+        let (threads, parameters) = (self.geometry.threads, parameters(self.kernel));
+        let head = format!("\nextern \"C\" __global__ void __launch_bounds__({threads}, 1) {name}");
+        if self.kernel.is_listed {
+            self.open(format!("{head}(const __grid_constant__ List list)"));
+            self.line(format!("const i32 entry = list.entry_of_block<{}>();", parameters.len() + 1));
+            self.line("const u32 block = blockIdx.x - (u32)list.words[entry];");
+            for (position, (kind, name)) in (1..).zip(parameters) {
+                self.line(format!("{kind}{name} = argument<{kind}>(list.words[entry + {position}]);"));
+            }
+        } else {
+            let listed: String = parameters.iter().map(|(kind, name)| format!("{kind}{name}, ")).collect();
+            self.open(format!("{head}({listed}u8 *workspace)"));
+            self.line("const u32 block = blockIdx.x;");
+        }
+    }
+
     fn form_teams(&mut self) {
         let (kernel, team, teams) = (self.kernel, self.geometry.team, self.geometry.teams());
         self.line(format!("typedef Team<{team}> team;"));
-        self.line(format!("const i32 rank = threadIdx.x % {team}, seat = threadIdx.x / {team};"));
-        self.line(format!("const i64 first = (i64)blockIdx.x * {teams} + seat;"));
+        let seat = if teams == 1 { "0".to_owned() } else { format!("threadIdx.x / {team}") };
+        self.line(format!("const i32 rank = threadIdx.x % {team}, seat = {seat};"));
+        self.line(format!("const i64 first = (i64)block * {teams} + seat;"));
         let padded = |(dtype, length): &(DType, Size)| {
             (length.maximum(&Size::ZERO) * dtype.bytes() as i64).ceil_div(&64.into()) * 64
         };
@@ -110,26 +143,30 @@ impl Function<'_> {
         let mut before = Size::ZERO;
         for (position, array) in kernel.scratch.iter().enumerate() {
             let element = element_type(array.0);
-            let start = if self.geometry.uses_workspace {
-                format!("workspace + first * {} + {}", self.indices.code(&all), self.indices.code(&before))
-            } else {
-                let length = array.1.as_const().expect("shared memory has a fixed size");
-                let packets = (length.max(1) as usize).div_ceil(4);
-                self.line(format!("__shared__ Packet<{element}> shared{position}[{teams}][{packets}];"));
-                format!("shared{position}[seat]")
-            };
-            self.line(format!("{element} *const t{position} = ({element} *)({start});"));
+            let pointer = |start: String| format!("{element} *const t{position} = ({element} *)({start});");
+            match self.geometry.homes[position] {
+                Home::Registers(share) => self.line(format!("{element} t{position}[{share}] = {{}};")),
+                Home::Shared(length) => {
+                    let packets = (length as usize * array.0.bytes()).div_ceil(PACKET_BYTES);
+                    self.line(format!("__shared__ Packet<u32, 4> shared{position}[{teams}][{packets}];"));
+                    self.line(pointer(format!("shared{position}[seat]")));
+                }
+                Home::Workspace => {
+                    let (all, before) = (self.indices.code(&all), self.indices.code(&before));
+                    self.line(pointer(format!("workspace + first * {all} + {before}")));
+                }
+            }
             before = before + padded(array);
         }
     }
 
     fn walk_grid(&mut self) {
         let (kernel, teams) = (self.kernel, self.geometry.teams());
-        let extents: Vec<Size> = kernel.grid.iter().map(|(_, extent)| extent.maximum(&Size::ZERO)).collect();
-        let points = Size::product(&extents);
+        // The launch has seen to it that there are points, and so that each extent is positive.
+        let points = Size::product(kernel.grid.iter().map(|(_, extent)| extent));
         let few = self.indices.upper_bound(&points).is_some_and(|points| points <= MOST_BLOCKS);
         let (count, unsigned) = (self.indices.code(&points), if few { "u32" } else { "u64" });
-        let has_one_point = few && !self.geometry.uses_workspace;
+        let has_one_point = few && !self.geometry.uses_workspace();
         if has_one_point {
             self.open(format!("if (const i64 point = first; point < {count})"));
         } else {
@@ -142,7 +179,7 @@ impl Function<'_> {
             if axis == 0 {
                 self.line(format!("const {kind} {var} = rest;"));
             } else {
-                let extent = self.indices.code(&extent.maximum(&Size::ONE));
+                let extent = self.indices.code(extent);
                 self.line(format!("const {kind} {var} = rest % ({unsigned}){extent};"));
                 self.line(format!("rest /= ({unsigned}){extent};"));
             }
@@ -161,10 +198,22 @@ impl Function<'_> {
         }
     }
 
+    pub fn shared_accesses(&self, body: &[Stmt]) -> Accesses {
+        Accesses::of(body).without(&self.private)
+    }
+
+    /// In registers, `slot` counts the elements that this thread has met in the vector loop.
+    fn place(&self, memory: Memory, index: &Size) -> String {
+        match self.vector.as_ref().filter(|_| self.geometry.is_in_registers(memory)) {
+            Some(lanes) => format!("{memory}[slot + {} / {}]", index - lanes.var, self.geometry.team),
+            None => format!("{memory}[{}]", self.indices.code(index)),
+        }
+    }
+
     pub fn block(&mut self, body: &[Stmt]) {
         for stmt in body {
             if self.vector.is_none() && !matches!(stmt, Stmt::Loop(inner) if !inner.vector) {
-                let accesses = Accesses::of(std::slice::from_ref(stmt));
+                let accesses = self.shared_accesses(std::slice::from_ref(stmt));
                 if accesses.conflict_with(&self.pending) {
                     self.wait();
                 }
@@ -185,7 +234,7 @@ impl Function<'_> {
             }
             Stmt::Check(reg) => self.line(format!("require({reg});")),
             Stmt::Store { memory, index, value, add } => {
-                let place = format!("{memory}[{}]", self.indices.code(index));
+                let place = self.place(*memory, index);
                 let dtype = self.kernel.dtype_of(*memory);
                 let is_contended = self.vector.as_ref().is_some_and(|lanes| lanes_may_share(lanes, index));
                 let store = match *add && is_contended && has_atomic_add(dtype) {
@@ -222,7 +271,7 @@ impl Function<'_> {
             },
             Expr::Param(position) => format!("cast<{kind}>(r{position})"),
             Expr::Index(index) => self.indices.code(index),
-            Expr::Load { memory, index, mask: None } => format!("{memory}[{}]", self.indices.code(index)),
+            Expr::Load { memory, index, mask: None } => self.place(*memory, index),
             Expr::Load { memory, index, mask: Some(mask) } => {
                 format!("{mask} ? {memory}[{}] : {}{{}}", self.indices.code(index), element_type(dtype))
             }

@@ -1,67 +1,127 @@
-//! How a kernel's grid is laid over blocks and threads. The renderer and the launch both go by this.
+//! How one form of a kernel is laid over blocks and threads.
 
-use stoker_ir::loops::{Kernel, Stmt, visit_stmts};
+use stoker_ir::Size;
+use stoker_ir::loops::{Kernel, Memory, Stmt, visit_stmts};
 
+use super::accesses::vector_loops;
+use super::homes::{Home, share};
 use super::indices::Indices;
-use super::packets::{LANES, Packets};
+use super::packets::{PACKET_BYTES, Packets};
 
-const WARP: u32 = 32;
+const WARP: i64 = 32;
 /// A block of this many threads may use every register, so nothing need spill.
-const LARGEST_TEAM: u32 = 256;
-/// For a loop whose length is known only at the launch.
-const LIKELY_TEAM: u32 = 64;
+const LARGE_TEAM: i64 = 256;
+/// For rows that a smaller team could not keep.
+const LARGEST_TEAM: i64 = 512;
+/// For a loop of unknown length, in the form that assumes nothing.
+const LIKELY_TEAM: i64 = 128;
 /// The block in which teams of a warp or less sit side by side.
-const SHARED_BLOCK: u32 = 128;
+const SHARED_BLOCK: i64 = 128;
+/// With fewer threads than this in all, a GPU has some to spare.
+const ENOUGH_THREADS: i64 = 1 << 16;
 /// Of the 48 KiB that a block may declare, some is left for reductions.
 const SHARED_BYTES: usize = 44 << 10;
-/// Scratch in global memory takes no more than this, unless the GPU would then have too few blocks.
-const WORKSPACE_BYTES: usize = 32 << 20;
-const ENOUGH_BLOCKS: usize = 256;
-pub const MOST_BLOCKS: i64 = i32::MAX as i64;
+/// The registers in which a thread keeps rows: those that leave room for many threads, and the most.
+const FEW_REGISTERS: i64 = 16;
+const MOST_REGISTERS: i64 = 72;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
     /// The threads that share a point: a power of two.
-    pub(super) team: u32,
+    pub team: u32,
     /// The threads of a block.
     pub threads: u32,
-    /// Whether scratch lies in the workspace, and not in shared memory.
-    pub(super) uses_workspace: bool,
+    /// By vector loop, in order.
+    pub loops: Vec<Packets>,
+    /// By scratch array.
+    pub homes: Vec<Home>,
 }
 
-/// One launch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grid {
-    pub blocks: u32,
-    pub workspace_bytes: usize,
+fn power_of_two(least: i64) -> i64 {
+    (least.max(1) as u64).next_power_of_two() as i64
+}
+
+/// The most threads that any loop has work for.
+fn busy_threads(kernel: &Kernel, loops: &[Packets], indices: &Indices) -> i64 {
+    let busy = vector_loops(&kernel.body).into_iter().zip(loops).map(|(inner, packets)| {
+        indices.upper_bound(&inner.extent).map_or(LIKELY_TEAM, |extent| (extent + packets.lanes - 1) / packets.lanes)
+    });
+    power_of_two(busy.max().unwrap_or(1))
 }
 
 impl Geometry {
-    pub fn of(kernel: &Kernel) -> Geometry {
-        let (indices, mut team) = (Indices::of(kernel), 1);
-        visit_stmts(&kernel.body, &mut |stmt| match stmt {
-            Stmt::Loop(inner) if inner.vector => {
-                let each = if Packets::of(inner, &indices).is_some() { LANES as u32 } else { 1 };
-                let busy = indices.upper_bound(&inner.extent).map(|extent| (extent.max(1) as u32).div_ceil(each));
-                team = team.max(busy.unwrap_or(LIKELY_TEAM).min(LARGEST_TEAM).next_power_of_two());
-            }
-            _ => {}
-        });
-        let threads = if team > WARP { team } else { SHARED_BLOCK };
-        let is_fixed = kernel.scratch.iter().all(|(_, length)| length.as_const().is_some());
-        let fits = is_fixed && kernel.scratch_bytes(&[]) * (threads / team) as usize <= SHARED_BYTES;
-        Geometry { team, threads, uses_workspace: !fits }
+    /// One element at a time, and nothing kept in registers.
+    pub fn plain(kernel: &Kernel, indices: &Indices) -> Geometry {
+        let loops: Vec<_> = vector_loops(&kernel.body).iter().map(|inner| Packets::single(inner, kernel)).collect();
+        let team = busy_threads(kernel, &loops, indices).min(LARGE_TEAM);
+        Geometry::new(kernel, indices, loops, team, vec![None; kernel.scratch.len()])
     }
 
-    pub(super) fn teams(self) -> u32 {
+    pub fn with_packets(kernel: &Kernel, indices: &Indices) -> Geometry {
+        let (loops, mut reduces) = (Packets::of_each_loop(kernel, indices), false);
+        visit_stmts(&kernel.body, &mut |stmt| reduces |= matches!(stmt, Stmt::Accumulate { .. }));
+        let busy = busy_threads(kernel, &loops, indices);
+        // Several turns for each thread keep more loads in flight, and a single warp reduces with no barrier.
+        let mut team = (busy / if reduces { 4 } else { 2 }).max(busy.min(WARP)).min(LARGE_TEAM);
+        let points = Size::product(kernel.grid.iter().map(|(_, extent)| extent)).as_const().unwrap_or(ENOUGH_THREADS);
+        while team < busy.min(LARGE_TEAM) && points.saturating_mul(team) < ENOUGH_THREADS {
+            team *= 2;
+        }
+
+        let shares = |team: i64| {
+            let arrays = (0..kernel.scratch.len() as u32).map(Memory::Scratch);
+            arrays.map(|array| share(array, kernel, &loops, team, indices)).collect::<Vec<_>>()
+        };
+        let registers = |team: i64| {
+            let words = kernel.scratch.iter().map(|(dtype, _)| dtype.bytes().div_ceil(4) as i64);
+            words.zip(shares(team)).map(|(words, share)| words * share.unwrap_or(0)).sum::<i64>()
+        };
+        let is_crowded =
+            |team: i64| registers(team) > if team < LARGE_TEAM { FEW_REGISTERS } else { 2 * FEW_REGISTERS };
+        while team < busy.min(LARGEST_TEAM) && is_crowded(team) {
+            team *= 2;
+        }
+        let shares = if registers(team) <= MOST_REGISTERS { shares(team) } else { vec![None; kernel.scratch.len()] };
+        Geometry::new(kernel, indices, loops, team, shares)
+    }
+
+    fn new(kernel: &Kernel, indices: &Indices, loops: Vec<Packets>, team: i64, shares: Vec<Option<i64>>) -> Geometry {
+        let (threads, mut room) = (if team > WARP { team } else { SHARED_BLOCK }, SHARED_BYTES);
+        let home = |((dtype, length), share): (&(stoker_ir::DType, Size), Option<i64>)| {
+            let shared = || {
+                let length = indices.upper_bound(length)?.max(1);
+                let bytes = (length as usize * dtype.bytes()).next_multiple_of(PACKET_BYTES);
+                room = room.checked_sub(bytes * (threads / team) as usize)?;
+                Some(Home::Shared(length))
+            };
+            share.map(Home::Registers).or_else(shared).unwrap_or(Home::Workspace)
+        };
+        let homes = kernel.scratch.iter().zip(shares).map(home).collect();
+        Geometry { team: team as u32, threads: threads as u32, loops, homes }
+    }
+
+    pub fn teams(&self) -> u32 {
         self.threads / self.team
     }
 
-    /// For [`Kernel::points`], which must be positive, and [`Kernel::scratch_bytes`].
-    pub fn grid(self, points: i64, scratch_bytes: usize) -> Grid {
-        let blocks = (points as usize).div_ceil(self.teams() as usize).min(MOST_BLOCKS as usize);
-        let per_block = if self.uses_workspace { scratch_bytes * self.teams() as usize } else { 0 };
-        let blocks = WORKSPACE_BYTES.checked_div(per_block).map_or(blocks, |fit| blocks.min(fit.max(ENOUGH_BLOCKS)));
-        Grid { blocks: blocks as u32, workspace_bytes: blocks * per_block }
+    pub fn uses_workspace(&self) -> bool {
+        self.homes.contains(&Home::Workspace)
+    }
+
+    pub fn is_in_registers(&self, memory: Memory) -> bool {
+        matches!(memory, Memory::Scratch(array) if matches!(self.homes[array as usize], Home::Registers(_)))
+    }
+
+    /// By buffer, the bytes that its address must be a multiple of.
+    pub fn alignments(&self, kernel: &Kernel) -> Vec<usize> {
+        let mut alignments = vec![1; kernel.buffers.len()];
+        for (inner, packets) in vector_loops(&kernel.body).into_iter().zip(&self.loops) {
+            for memory in packets.places(inner) {
+                if let Memory::Buffer(position) = memory {
+                    let bytes = kernel.dtype_of(memory).bytes() * packets.lanes as usize;
+                    alignments[position as usize] = bytes.min(PACKET_BYTES);
+                }
+            }
+        }
+        alignments
     }
 }

@@ -8,6 +8,7 @@ use stoker_ir::{Size, Sym};
 const UNBOUNDED: i128 = 1 << 63;
 /// Leaves room for a loop's last step past its end.
 const NARROW: i128 = (1 << 31) - (1 << 16);
+pub const LARGEST_NARROW: i64 = NARROW as i64 - 1;
 
 /// The least and the greatest value.
 #[derive(Clone, Copy)]
@@ -37,11 +38,25 @@ pub fn literal(value: i64) -> String {
     }
 }
 
-/// The range of each of a kernel's symbols.
-pub struct Indices(Vec<Range>);
+pub struct Indices {
+    /// By symbol.
+    ranges: Vec<Range>,
+    /// Sizes, each with the most that the launch lets it be.
+    limits: Vec<(Size, i64)>,
+}
 
 impl Indices {
+    /// For any parameters.
     pub fn of(kernel: &Kernel) -> Indices {
+        Indices::given(kernel, Range(-UNBOUNDED, UNBOUNDED), Vec::new())
+    }
+
+    /// For positive parameters of 32 bits.
+    pub fn narrow(kernel: &Kernel, limits: Vec<(Size, i64)>) -> Indices {
+        Indices::given(kernel, Range(1, LARGEST_NARROW.into()), limits)
+    }
+
+    fn given(kernel: &Kernel, parameters: Range, limits: Vec<(Size, i64)>) -> Indices {
         let mut declared: Vec<(Sym, &Size)> = kernel.grid.iter().map(|(var, extent)| (*var, extent)).collect();
         visit_stmts(&kernel.body, &mut |stmt| match stmt {
             Stmt::Loop(inner) => declared.push((inner.var, &inner.extent)),
@@ -49,13 +64,13 @@ impl Indices {
             _ => {}
         });
         // Loops share variables, and the extent of one may mention another, so the ranges grow until they settle.
-        let parameter = |number| if number < kernel.ints { Range(-UNBOUNDED, UNBOUNDED) } else { Range(0, 0) };
-        let mut indices = Indices((0..kernel.symbols).map(parameter).collect());
+        let parameter = |number| if number < kernel.ints { parameters } else { Range(0, 0) };
+        let mut indices = Indices { ranges: (0..kernel.symbols).map(parameter).collect(), limits };
         for round in 0.. {
             let mut grown = false;
             for (var, extent) in &declared {
                 let last = indices.range(extent).1 - 1;
-                let known = &mut indices.0[var.index()].1;
+                let known = &mut indices.ranges[var.index()].1;
                 if last > *known {
                     (*known, grown) = (if round < 4 { last } else { UNBOUNDED }, true);
                 }
@@ -75,12 +90,15 @@ impl Indices {
         // An unbounded end stays so, whatever is added to it.
         let plus = |a: i128, b: i128, end: i128| if a == end || b == end { end } else { a + b };
         let sum = |a: Range, b: Range| Range::new(plus(a.0, b.0, -UNBOUNDED), plus(a.1, b.1, UNBOUNDED));
-        size.terms().iter().map(term).fold(Range(0, 0), sum)
+        let Range(least, greatest) = size.terms().iter().map(term).fold(Range(0, 0), sum);
+        let limit =
+            self.limits.iter().find(|(limited, _)| limited == size).map_or(UNBOUNDED, |(_, most)| (*most).into());
+        Range(least.min(limit), greatest.min(limit))
     }
 
     fn atom_range(&self, atom: &Atom) -> Range {
         let (a, b) = match atom {
-            Atom::Sym(symbol) => return self.0[symbol.index()],
+            Atom::Sym(symbol) => return self.ranges[symbol.index()],
             Atom::FloorDiv(a, b) | Atom::Mod(a, b) | Atom::Min(a, b) | Atom::Max(a, b) => {
                 (self.range(a), self.range(b))
             }

@@ -1,34 +1,57 @@
 //! Renders loop IR as CUDA C.
 //!
 //! A *team* of threads does each point of the grid. All of them run the statements outside vector loops, and they
-//! share out the iterations of each vector loop. A kernel is the function
+//! share out the iterations of each vector loop. A kernel has several [`Forms`], each of which is the function
 //!
 //! ```c
 //! extern "C" __global__ void name(buffers..., ints..., reals..., u8 *workspace);
 //! ```
 //!
-//! which must be launched as its [`Geometry`] says.
+//! unless it takes a [`List`] of such arguments.
 
 mod accesses;
+mod forms;
 mod function;
 mod geometry;
+mod homes;
 mod indices;
+mod lists;
 mod loops;
+mod multiples;
 mod packets;
+mod squares;
 
 use std::collections::BTreeMap;
 
-pub use geometry::{Geometry, Grid};
+pub use forms::{Forms, Grid};
+pub use lists::List;
 use stoker_ir::loops::{Gpu, Kernel};
 
 use crate::symbol;
 
 const PRELUDE: &str = include_str!("prelude.cu");
 
-/// One source that defines each kernel under its [`symbol`]. The kernels must pass [`Kernel::verify`].
+/// The name of the function for one form of the kernel that has this [`symbol`].
+pub fn function_name(symbol: &str, form: usize) -> String {
+    format!("{symbol}_{form}")
+}
+
+/// One source that defines every form of each kernel. The kernels must pass [`Kernel::verify`].
 pub fn render(kernels: &[&Kernel]) -> String {
+    render_only(kernels, |_| true)
+}
+
+/// As [`render`], for the functions whose names are wanted.
+pub fn render_only(kernels: &[&Kernel], is_wanted: impl Fn(&str) -> bool) -> String {
     let by_symbol: BTreeMap<String, &Kernel> = kernels.iter().map(|kernel| (symbol(kernel), *kernel)).collect();
-    by_symbol.iter().fold(PRELUDE.to_owned(), |source, (name, kernel)| source + &function::write(kernel, name))
+    let mut source = PRELUDE.to_owned();
+    for (symbol, kernel) in by_symbol {
+        for (number, form) in Forms::of(kernel).all.iter().enumerate() {
+            let name = function_name(&symbol, number);
+            source.extend(is_wanted(&name).then(|| function::write(form, &name)));
+        }
+    }
+    source
 }
 
 /// All that NVRTC needs to make a cubin of a rendered source.

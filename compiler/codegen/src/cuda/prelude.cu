@@ -112,30 +112,32 @@ INLINE i64 modulo(i64 a, i64 b) { const i64 rest = op_rem(a, b); return rest != 
 
 // Memory. A bool lies in a byte, which may hold any value.
 
-template <class T> struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Packet { T lanes[4]; };
+// Neighbours that move in as few accesses as can be. Their address must be aligned as the packet is.
+template <class T, i32 LANES> struct alignas(LANES * sizeof(T) < 16 ? LANES * sizeof(T) : 16) Packet {
+  T lanes[LANES];
+  __device__ __forceinline__ void load(const T *at) { *this = *(const Packet *)at; }
+  __device__ __forceinline__ void store(T *at) const { *(Packet *)at = *this; }
+};
 
-template <class T> INLINE bool is_whole(const T *at, i32 count) {
-  return count == 4 && (u64)at % alignof(Packet<T>) == 0;
-}
+// The arguments of many launches. The first word counts the entries, each of which starts with its first block.
+struct List {
+  u64 words[512];
 
-// The first `count` of four neighbours. Where their address allows, they are one access.
-template <class T> INLINE Packet<T> load_packet(const T *at, i32 count) {
-  if (is_whole(at, count)) return *(const Packet<T> *)at;
-  Packet<T> packet = {};
-#pragma unroll
-  for (i32 lane = 0; lane < 4; lane++)
-    if (lane < count) packet.lanes[lane] = at[lane];
-  return packet;
-}
-
-template <class T> INLINE void store_packet(T *at, i32 count, const Packet<T> &packet) {
-  if (is_whole(at, count)) {
-    *(Packet<T> *)at = packet;
-    return;
+  template <i32 WORDS_EACH> __device__ __forceinline__ i32 entry_of_block() const {
+    i32 low = 0, high = (i32)words[0];
+    while (high - low > 1) {
+      const i32 middle = (low + high) / 2;
+      if ((u32)words[1 + middle * WORDS_EACH] <= blockIdx.x) low = middle;
+      else high = middle;
+    }
+    return 1 + low * WORDS_EACH;
   }
-#pragma unroll
-  for (i32 lane = 0; lane < 4; lane++)
-    if (lane < count) at[lane] = packet.lanes[lane];
+};
+
+template <class T> INLINE T argument(u64 word) {
+  if constexpr (same<T, f64>) return __longlong_as_double(word);
+  else if constexpr (same<T, i64>) return word;
+  else return (T)__cvta_global_to_generic(word);
 }
 
 template <class T> INLINE void add_atomically(T *at, T x) { atomicAdd(at, x); }

@@ -206,7 +206,7 @@ impl<'a> Parser<'a> {
         }
         self.kernel.ints = self.after("ints", Self::number)?;
         self.kernel.reals = self.after("reals", Self::number)?;
-        self.kernel.symbols = self.kernel.ints;
+        (self.kernel.symbols, self.kernel.is_listed) = (self.kernel.ints, self.eat("listed"));
         while self.eat("scratch") {
             let array = (self.dtype()?, self.subscript()?);
             self.kernel.scratch.push(array);

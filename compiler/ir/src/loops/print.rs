@@ -105,7 +105,8 @@ impl Kernel {
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let buffers: Vec<&str> = self.buffers.iter().map(|dtype| dtype.name()).collect();
-        writeln!(f, "kernel buffers({}) ints {} reals {}", buffers.join(", "), self.ints, self.reals)?;
+        let listed = if self.is_listed { " listed" } else { "" };
+        writeln!(f, "kernel buffers({}) ints {} reals {}{listed}", buffers.join(", "), self.ints, self.reals)?;
         for (dtype, length) in &self.scratch {
             writeln!(f, "scratch {}[{length}]", dtype.name())?;
         }

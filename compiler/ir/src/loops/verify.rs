@@ -68,6 +68,7 @@ impl Verifier<'_> {
         require(kernel.ints.max(kernel.reals) <= MOST_PARAMETERS, || {
             format!("it has over {MOST_PARAMETERS} parameters")
         })?;
+        require(!kernel.is_listed || kernel.fits_a_list(), || "it does not fit a list".to_owned())?;
         (0..kernel.ints).try_for_each(|number| self.bind(Sym(number)))?;
         kernel.scratch.iter().try_for_each(|(_, length)| self.size(length))?;
         kernel.grid.iter().try_for_each(|(_, extent)| self.size(extent))?;

@@ -4,7 +4,10 @@
 //! - what ATen returns is returned once, before any use, and no constant is written;
 //! - nothing is used after its release, and no output is released or lies in the arena;
 //! - temporaries that share a slot are never live together;
-//! - an epilogue follows a product or a convolution.
+//! - an epilogue follows a product or a convolution;
+//! - the launches of a list have one kernel, and none writes what another uses.
+
+use std::collections::BTreeSet;
 
 use crate::loops::Kernel;
 use crate::program::{Lowered, Place, Program, Step};
@@ -40,7 +43,24 @@ impl Program {
                 return Err(format!("the output {} does not outlast the program", window.buffer));
             }
         }
-        self.check_slots()
+        self.check_lists(kernels).and_then(|()| self.check_slots())
+    }
+
+    fn check_lists(&self, kernels: &[Kernel]) -> Result<(), String> {
+        let kernel = |step: &Step| if let Step::Kernel(launch) = step { Some(launch.kernel) } else { None };
+        for list in self.steps.chunk_by(|_, next| next.joins_previous()).filter(|list| list.len() > 1) {
+            let (mut used, mut written) = (BTreeSet::new(), BTreeSet::new());
+            for step in list {
+                let (uses, writes) = (step.buffers(), step.written(kernels));
+                let clashes = uses.iter().any(|id| written.contains(id)) || writes.iter().any(|id| used.contains(id));
+                if clashes || kernel(step) != kernel(&list[0]) {
+                    return Err("the launches of a list cannot run as one".to_owned());
+                }
+                used.extend(uses);
+                written.extend(writes);
+            }
+        }
+        Ok(())
     }
 
     fn check_references(&self, step: &Step, kernels: &[Kernel]) -> Result<(), &'static str> {

@@ -36,6 +36,8 @@ pub struct Fused {
     pub ints: Vec<Size>,
     pub reals: Vec<Real>,
     pub work: Size,
+    /// That of its one loop, if it has one row and no other loop.
+    pub length: Option<Size>,
     /// The nodes of the ATen graph that it computes, in order.
     pub origins: Vec<usize>,
 }
@@ -51,9 +53,11 @@ pub fn emit(members: &[&Stage], grid: &Grid, stored: &FxHashSet<Id>, prims: &Pri
         grid,
         stored,
         block,
+        keeps_partials: facts.backend.lanes_are_threads,
         blocks: Blocks::new(),
         kernel: Kernel::default(),
         memories: FxHashMap::default(),
+        partials: FxHashMap::default(),
         buffers: Vec::new(),
         reals: Vec::new(),
         lookups: FxHashMap::default(),
@@ -80,6 +84,10 @@ pub fn emit(members: &[&Stage], grid: &Grid, stored: &FxHashSet<Id>, prims: &Pri
         ints,
         reals: emitter.reals,
         work: members.iter().fold(Size::ZERO, |work, stage| work + stage.work()),
+        length: match &passes[..] {
+            [Pass { loops, .. }] if grid.rows == Size::ONE && loops.len() == 1 => Some(loops[0].clone()),
+            _ => None,
+        },
         origins,
     }
 }
@@ -96,9 +104,12 @@ struct Emitter<'a> {
     stored: &'a FxHashSet<Id>,
     /// The rows that one point of the grid does, if some stage accumulates them.
     block: Option<i64>,
+    /// Whether they add up in scratch, which a GPU keeps in registers, and are stored only at the end.
+    keeps_partials: bool,
     blocks: Blocks,
     kernel: Kernel,
     memories: FxHashMap<(Id, DType), Memory>,
+    partials: FxHashMap<Id, Memory>,
     buffers: Vec<Id>,
     reals: Vec<Real>,
     /// The symbols of the current stage's lookups, by their axes.
@@ -119,7 +130,10 @@ impl Emitter<'_> {
                 body.push(Stmt::Loop(Loop { var, extent, vector: false, reductions: Vec::new(), body: row }));
             }
         }
-        body
+        if self.keeps_partials {
+            passes.iter().for_each(|pass| self.store_partials(pass));
+        }
+        [body, self.blocks.take()].concat()
     }
 
     /// A stage's index, over the kernel's own variables.
@@ -175,10 +189,35 @@ impl Emitter<'_> {
             let Sink::Partial { op, stride, .. } = &stage.sink else { continue };
             self.enter(pass);
             let value = self.blocks.value(op.identity(stage.dtype()), stage.dtype());
+            let (memory, index) = self.locate_partial(stage, stride);
+            self.blocks.push(Stmt::Store { memory, index, value, add: false });
+            pass.loops.iter().for_each(|_| self.leave(pass));
+        }
+    }
+
+    fn store_partials(&mut self, pass: &Pass) {
+        for stage in &pass.stages {
+            let Sink::Partial { stride, .. } = &stage.sink else { continue };
+            self.enter(pass);
+            let (memory, index) = self.locate_partial(stage, stride);
+            let value = self.blocks.reload(Expr::Load { memory, index, mask: None }, stage.dtype());
             let (memory, index) = self.locate(stage.node, &stage.index, stage.dtype());
             self.blocks.push(Stmt::Store { memory, index: index + axis(OUTER) * stride, value, add: false });
             pass.loops.iter().for_each(|_| self.leave(pass));
         }
+    }
+
+    /// Where a block's rows add up.
+    fn locate_partial(&mut self, stage: &Stage, stride: &Size) -> (Memory, Size) {
+        if !self.keeps_partials {
+            let (memory, index) = self.locate(stage.node, &stage.index, stage.dtype());
+            return (memory, index + axis(OUTER) * stride);
+        }
+        let memory = *self.partials.entry(stage.node).or_insert_with(|| {
+            self.kernel.scratch.push((stage.dtype(), Size::product(&self.prims[stage.node].sizes[1..])));
+            Memory::Scratch(self.kernel.scratch.len() as u32 - 1)
+        });
+        (memory, self.index(&stage.index))
     }
 
     fn pass(&mut self, pass: &Pass) {
@@ -214,8 +253,7 @@ impl Emitter<'_> {
     }
 
     fn accumulate(&mut self, stage: &Stage, op: Reduce, stride: &Size, mut value: Reg) {
-        let (memory, index) = self.locate(stage.node, &stage.index, stage.dtype());
-        let index = index + axis(OUTER) * stride;
+        let (memory, index) = self.locate_partial(stage, stride);
         if op != Reduce::Sum {
             let so_far = self.blocks.reload(Expr::Load { memory, index: index.clone(), mask: None }, stage.dtype());
             value = self.blocks.value(Expr::Binary(op.combine(), so_far, value), stage.dtype());

@@ -8,8 +8,10 @@ use stoker_ir::Size;
 use crate::facts::Facts;
 use crate::prim::{Id, Kind, Node, Prims};
 
-/// Repeating this many instructions costs no more than keeping their result.
+/// Repeating this many instructions costs no more than keeping their result, however often that is asked for.
 const CHEAP: i64 = 3;
+/// Up to so many times over, the back end says what is cheap.
+const FEW_TIMES: i64 = 4;
 /// Bounds on how often one node, and on how long a chain of nodes, is inlined.
 const MOST_DEMANDS: usize = 16;
 const LONGEST_CHAIN: u32 = 64;
@@ -37,8 +39,8 @@ impl Cone {
     const READ: Cone = Cone { instructions: 0, reads: 1, from_broadcasts: false };
     const FREE: Cone = Cone { instructions: 0, reads: 0, from_broadcasts: true };
 
-    fn is_cheap(self) -> bool {
-        self.instructions <= CHEAP && self.reads <= 1
+    fn is_cheap(self, instructions: i64) -> bool {
+        self.instructions <= instructions && self.reads <= 1
     }
 }
 
@@ -64,7 +66,7 @@ pub fn choose(prims: &Prims, uses: &[u32], facts: &Facts, repeat_avoidable: bool
             _ => {}
         }
     }
-    let cones = cones(prims, uses, &required);
+    let cones = cones(prims, uses, &required, facts.backend.cheap_instructions);
     let mut anchors = Anchors { chosen: vec![false; prims.nodes.len()], avoidable: Vec::new() };
     let mut demands: Vec<Vec<Demand>> = vec![Vec::new(); prims.nodes.len()];
     let mut chains = vec![0; prims.nodes.len()];
@@ -92,8 +94,9 @@ pub fn choose(prims: &Prims, uses: &[u32], facts: &Facts, repeat_avoidable: bool
             Kind::Map(_, operands) => {
                 let asked = own.iter().fold(0, |sum: i64, demand| sum.saturating_add(demand.elements));
                 let cone = cones[id.index()];
+                let cheap = if asked / FEW_TIMES <= elements(id) { facts.backend.cheap_instructions } else { CHEAP };
                 // A single number is computed outside the loops anyway.
-                let repeated = asked > elements(id) && elements(id) > 1 && !cone.is_cheap();
+                let repeated = asked > elements(id) && elements(id) > 1 && !cone.is_cheap(cheap);
                 let avoidable = repeated && cone.from_broadcasts && elements(id) >= HUGE;
                 let forced = required[id.index()] || own.len() > MOST_DEMANDS || chain > LONGEST_CHAIN;
                 if avoidable && !forced {
@@ -127,7 +130,7 @@ pub fn choose(prims: &Prims, uses: &[u32], facts: &Facts, repeat_avoidable: bool
     anchors
 }
 
-fn cones(prims: &Prims, uses: &[u32], required: &[bool]) -> Vec<Cone> {
+fn cones(prims: &Prims, uses: &[u32], required: &[bool], cheap: i64) -> Vec<Cone> {
     let is_broadcast =
         |node: &Node| node.pace.iter().zip(&node.sizes).any(|(step, size)| *step == 0 && *size != Size::ONE);
     let mut cones: Vec<Cone> = Vec::with_capacity(prims.nodes.len());
@@ -135,7 +138,7 @@ fn cones(prims: &Prims, uses: &[u32], required: &[bool]) -> Vec<Cone> {
         // A node that is shared and not cheap will probably be an anchor.
         let of = |id: &Id| match cones[id.index()] {
             _ if required[id.index()] => Cone::READ,
-            cone if uses[id.index()] > 1 && !cone.is_cheap() => {
+            cone if uses[id.index()] > 1 && !cone.is_cheap(cheap) => {
                 Cone { from_broadcasts: cone.from_broadcasts, ..Cone::READ }
             }
             cone => cone,

@@ -25,6 +25,8 @@ const MOST_STAGES: usize = 48;
 const MOST_OPS: usize = 600;
 /// Work so small that a launch of its own would cost more.
 const TINY_WORK: i64 = 8192;
+/// Writes to so many inputs are left apart, to become lists.
+const MANY_WRITES: usize = 24;
 /// How much larger than during the trace a symbolic size is assumed to get.
 const GROWTH: i64 = 16;
 
@@ -61,6 +63,7 @@ pub struct Grouper<'a> {
     /// For each input, the stages of writes that have read it so far.
     writes_reading: FxHashMap<Id, Vec<usize>>,
     last_tiny: Option<usize>,
+    lists_writes: bool,
     /// The place of the last commit or assertion, which no later stage may pass: its reads may rely on the latter.
     barrier: usize,
     /// The place of the last step that bound a late symbol.
@@ -69,7 +72,9 @@ pub struct Grouper<'a> {
 
 impl<'a> Grouper<'a> {
     pub fn new(rows: Rows<'a>) -> Grouper<'a> {
+        let writes = rows.stages.iter().filter(|stage| matches!(rows.prims[stage.node].kind, Kind::Write { .. }));
         Grouper {
+            lists_writes: rows.facts.backend.takes_lists && writes.count() >= MANY_WRITES,
             group_of: vec![0; rows.stages.len()],
             rows,
             groups: vec![Group { place: Some(0), ..Group::default() }],
@@ -177,7 +182,8 @@ impl<'a> Grouper<'a> {
             }
         }
 
-        let (large_reads, is_tiny) = (self.large_reads(stage), group.work <= TINY_WORK);
+        let is_listed = self.lists_writes && matches!(prims[stage.node].kind, Kind::Write { .. });
+        let (large_reads, is_tiny) = (self.large_reads(stage), group.work <= TINY_WORK && !is_listed);
         let fellow_readers = large_reads.iter().filter_map(|root| self.last_reader.get(root).copied());
         let siblings: Vec<usize> = self
             .last_piece(stage)

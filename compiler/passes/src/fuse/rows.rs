@@ -18,7 +18,7 @@ pub const SERIAL_WORK: i64 = 150_000;
 const WIDE: i64 = 32;
 /// A longer row of elementwise work is cut into tiles.
 const LONG: i64 = 8192;
-const TILE: i64 = 1024;
+pub const TILE: i64 = 1024;
 
 /// How a kernel's grid covers its stages.
 pub struct Grid {

@@ -140,7 +140,8 @@ impl<'b> Tensor<'b> {
     /// Columns: reduces blocks of rows as they come, then the blocks' results.
     fn in_blocks(self, op: Reduce, kept: &[usize], dims: &[usize]) -> Tensor<'b> {
         let rows = self.count(dims);
-        let block = (self.builder.facts.hint(&rows) / self.builder.facts.backend.breadth.blocks).clamp(8, 128);
+        let breadth = self.builder.facts.backend.breadth;
+        let block = (self.builder.facts.hint(&rows) / breadth.blocks).clamp(8, breadth.longest_block);
         let source = self.arranged(&[dims, kept].concat());
         let sizes = [&[rows.ceil_div(&block.into())], &source.sizes()[dims.len()..]].concat();
         let pace = self.builder.dense_pace(&sizes, &vec![0; sizes.len()]);

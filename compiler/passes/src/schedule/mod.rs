@@ -2,6 +2,7 @@
 
 mod epilogues;
 mod lifetimes;
+mod lists;
 mod reuse;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -25,9 +26,9 @@ use crate::prim::{Call, Id, Kind, Prims, span};
 pub struct Kernels(FxHashMap<Kernel, usize>);
 
 impl Kernels {
-    fn number(&mut self, kernel: Kernel) -> usize {
+    fn number(&mut self, kernel: &Kernel) -> usize {
         let next = self.0.len();
-        *self.0.entry(kernel).or_insert(next)
+        self.0.get(kernel).copied().unwrap_or_else(|| *self.0.entry(kernel.clone()).or_insert(next))
     }
 
     pub fn into_list(self) -> Vec<Kernel> {
@@ -49,12 +50,14 @@ pub fn schedule(mut prims: Prims, graph: &Graph, facts: &Facts, options: &Option
         program: Program::default(),
         buffers: FxHashMap::default(),
         temporaries: Vec::new(),
+        kernels: Vec::new(),
+        listed: FxHashMap::default(),
     };
     scheduler.program.steps.extend(prims.preconditions.iter().cloned().map(Step::Assert));
     for task in tasks {
         match task {
             Task::Node(id) => scheduler.node(id),
-            Task::Kernel(fused) => scheduler.launch(*fused, graph, kernels),
+            Task::Kernel(fused) => scheduler.launch(*fused, graph),
         }
     }
     let outputs = prims.outputs.iter().map(|output| output.map(|id| scheduler.window(id))).collect();
@@ -63,6 +66,12 @@ pub fn schedule(mut prims: Prims, graph: &Graph, facts: &Facts, options: &Option
         made_for[buffer.index()] = prims[*id].origin.and_then(|origin| computed_by(graph, origin));
     }
     let mut program = Program { outputs, made_for, ..scheduler.program };
+    lists::gather(&mut program, &mut scheduler.kernels, &scheduler.listed);
+    for step in &mut program.steps {
+        if let Step::Kernel(launch) = step {
+            launch.kernel = kernels.number(&scheduler.kernels[launch.kernel]);
+        }
+    }
     let dropped = epilogues::drop_unread_results(&mut program, &scheduler.temporaries, facts);
     lifetimes::plan(&mut program, scheduler.temporaries, &dropped, facts);
     program
@@ -92,6 +101,10 @@ struct Scheduler<'a> {
     program: Program,
     buffers: FxHashMap<Id, BufferId>,
     temporaries: Vec<Option<Size>>,
+    /// One for each launch, until the program is whole.
+    kernels: Vec<Kernel>,
+    /// By step, for the launches that could be in a list: the kernel for any length, and the length.
+    listed: FxHashMap<usize, (Kernel, Size)>,
 }
 
 impl Scheduler<'_> {
@@ -194,7 +207,7 @@ impl Scheduler<'_> {
         self.program.steps.push(Step::Aten { op, args, results: Vec::new() });
     }
 
-    fn launch(&mut self, fused: Fused, graph: &Graph, kernels: &mut Kernels) {
+    fn launch(&mut self, fused: Fused, graph: &Graph) {
         let mut seen = FxHashSet::default();
         let operator = |position: &usize| match &graph.nodes[*position].op {
             Op::Aten(aten) => Some(aten.operator.base()),
@@ -206,16 +219,21 @@ impl Scheduler<'_> {
         visit_stmts(&fused.kernel.body, &mut |stmt| has_checks |= matches!(stmt, Stmt::Check(_)));
         let mut operators = fused.origins.iter().filter_map(|origin| graph.nodes[*origin].operator());
         let indexes = operators.any(|operator| operator.has(Trait::RaisesIndexError));
+        if let Some(length) = fused.length.filter(|_| self.options.backend.takes_lists) {
+            self.listed.extend(lists::for_any_length(&fused.kernel).map(|it| (self.program.steps.len(), (it, length))));
+        }
+        self.kernels.push(fused.kernel);
         let launch = Launch {
             raises: if indexes { Raises::IndexError } else { Raises::RuntimeError },
             buffers: fused.buffers.into_iter().map(|(id, offset)| (self.buffer(id), offset)).collect(),
-            kernel: kernels.number(fused.kernel),
+            kernel: self.kernels.len() - 1,
             ints: fused.ints,
             reals: fused.reals,
             work: fused.work,
             label: if names.is_empty() { "copy".into() } else { names.join(" ") },
             values: fused.origins.iter().filter_map(|origin| computed_by(graph, *origin)).collect(),
             epilogue: None,
+            joins_previous: false,
         };
         let epilogue = epilogues::pair(&mut self.program.steps, &launch, &fused.runs, &fused.written, has_checks);
         self.program.steps.push(Step::Kernel(Launch { epilogue, ..launch }));

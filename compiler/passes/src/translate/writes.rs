@@ -130,12 +130,9 @@ impl<'b> Translator<'b> {
         writes.into_iter().for_each(|write| self.builder.keep(self.builder.action(write)));
     }
 
-    /// A GPU's lanes all run what lies outside the vector loop, so one could read what another has just written.
     fn is_elementwise(&self, input: Tensor<'b>, value: Tensor<'b>) -> bool {
         let strides = input.position().expect("an input is in memory").strides;
-        matches!(value.node().kind, Kind::Map(..))
-            && is_dense(&input.sizes(), &strides)
-            && !self.builder.facts.backend.lanes_are_threads
+        matches!(value.node().kind, Kind::Map(..)) && is_dense(&input.sizes(), &strides)
     }
 
     /// The other written inputs that computing `value` reads, if it reads each only at the place that it is for.

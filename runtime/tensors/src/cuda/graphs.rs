@@ -138,11 +138,17 @@ impl Graphs {
                     return Ok(None);
                 }
                 *recordings_made += 1;
-                match Recording::make(py, schedule, &self.program, stream, &inputs, &in_place, bindings, visible) {
+                match Recording::make(py, schedule, &self.program, &inputs, &in_place, bindings, visible) {
                     Ok(recording) => case.recordings.push(recording),
                     Err(failure) => {
-                        tracing::warn!(error = %failure.into_exception(), "a CUDA graph could not be recorded");
-                        *recordings_made = MOST_RECORDINGS;
+                        // Memory may be free another time. Anything else would fail again.
+                        if failure.is_out_of_memory(py) {
+                            case.calls = 0;
+                        } else {
+                            *recordings_made = MOST_RECORDINGS;
+                        }
+                        py.import("stoker._cuda")?
+                            .call_method1("warn_of_failed_capture", (failure.into_exception(),))?;
                         return Ok(None);
                     }
                 }

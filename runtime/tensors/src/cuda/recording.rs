@@ -6,7 +6,6 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use stoker_cuda::Stream;
 use stoker_executor::Halt;
 use stoker_ir::{Bindings, DType};
 use stoker_torch::{Obj, Tensor, TensorRef, Torch};
@@ -86,12 +85,10 @@ impl<'py> Copies<'py> {
 
 impl Recording {
     /// Runs nothing on the GPU.
-    #[allow(clippy::too_many_arguments, reason = "it is called once, with all that describes a call")]
     pub fn make<'py>(
         py: Python<'py>,
         schedule: &Schedule,
         program: &Capturable,
-        stream: Stream,
         given: &[Obj<'py>],
         in_place: &[bool],
         bindings: &Bindings,
@@ -108,6 +105,7 @@ impl Recording {
                 found => Input::InPlace(found.map_or(0, |found| found.data_ptr() as usize)),
             });
         }
+        let stream = super::enter(&schedule.host, program.device)?.0.new_stream()?;
         let capture = py.import("stoker._cuda")?.call_method1("Capture", (program.device, stream.0))?;
         capture.call_method0("begin")?;
         let made = schedule.run_steps(py, Inputs::Borrowed(&fixed), &[], &mut bindings.clone(), &mut false);

@@ -1,4 +1,4 @@
-// Reads launches from stdin, and answers each twice: with the threads in order, and backwards.
+// Reads launches from stdin, and answers each with its buffers.
 // Each buffer is a block of the heap with nothing to spare, so AddressSanitizer sees any access outside it.
 #include <dlfcn.h>
 #include <stdio.h>
@@ -25,36 +25,35 @@ static std::string blob() {
   return bytes;
 }
 
+struct Launch {
+  std::string name, scalars;
+  long long blocks, threads, workspace_bytes, is_backwards;
+};
+
 int main() {
   for (;;) {
-    const std::string name = blob(), scalars = blob();
-    const long long blocks = number(), threads = number(), workspace_bytes = number(), count = number();
-    std::vector<std::string> contents;
-    std::vector<long long> element_bytes;
-    for (int buffer = 0; buffer < count; buffer++) element_bytes.push_back(number()), contents.push_back(blob());
-    fprintf(stderr, "%s\n", name.c_str());
-    const Entry *entry = (const Entry *)dlsym(RTLD_DEFAULT, ("entry_" + name).c_str());
-    if (strlen(entry->signature) != count + scalars.size() / 8 + 1) abort();
-
-    for (const bool backwards : {false, true}) {
-      std::vector<char *> allocated, values;
-      for (int buffer = 0; buffer < count; buffer++) {
-        // The second time, buffers are aligned only to their elements.
-        const long long shift = backwards ? element_bytes[buffer] : 0;
-        allocated.push_back((char *)malloc(shift + contents[buffer].size()));
-        values.push_back(allocated.back() + shift);
-        memcpy(values.back(), contents[buffer].data(), contents[buffer].size());
-      }
-      values.resize(count + scalars.size() / 8);
-      memcpy(values.data() + count, scalars.data(), scalars.size());
-      allocated.push_back((char *)memset(malloc(workspace_bytes), 0xff, workspace_bytes));
-      values.push_back(allocated.back());
-      std::vector<void *> arguments;
-      for (char *&value : values) arguments.push_back(&value);
-
-      putchar(blocks > 0 && !run_kernel(*entry, blocks, threads, arguments.data(), backwards));
-      for (int buffer = 0; buffer < count; buffer++) fwrite(values[buffer], 1, contents[buffer].size(), stdout);
-      for (char *block : allocated) free(block);
+    const Launch launch{blob(), blob(), number(), number(), number(), number()};
+    std::vector<char *> allocated, values;
+    std::vector<size_t> lengths;
+    for (long long buffers = number(); buffers > 0; buffers--) {
+      const long long shift = number();
+      const std::string contents = blob();
+      allocated.push_back((char *)malloc(shift + contents.size()));
+      values.push_back((char *)memcpy(allocated.back() + shift, contents.data(), contents.size()));
+      lengths.push_back(contents.size());
     }
+    values.resize(lengths.size() + launch.scalars.size() / 8);
+    memcpy(values.data() + lengths.size(), launch.scalars.data(), launch.scalars.size());
+    allocated.push_back((char *)memset(malloc(launch.workspace_bytes), 0xff, launch.workspace_bytes));
+    values.push_back(allocated.back());
+    std::vector<void *> arguments;
+    for (char *&value : values) arguments.push_back(&value);
+
+    fprintf(stderr, "started %s\n", launch.name.c_str());
+    const Entry *entry = (const Entry *)dlsym(RTLD_DEFAULT, ("entry_" + launch.name).c_str());
+    if (launch.blocks > 0 && strlen(entry->signature) != values.size()) abort();
+    putchar(launch.blocks > 0 && !run_kernel(*entry, launch.blocks, launch.threads, arguments.data(), launch.is_backwards));
+    for (size_t buffer = 0; buffer < lengths.size(); buffer++) fwrite(values[buffer], 1, lengths[buffer], stdout);
+    for (char *block : allocated) free(block);
   }
 }

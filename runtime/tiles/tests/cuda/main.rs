@@ -1,6 +1,7 @@
 //! Compares CUDA C, run on the host under AddressSanitizer, with the interpreter. `make test-cuda` runs this.
 
 mod emulated;
+mod forms;
 #[allow(dead_code, reason = "it also serves the tests of vector C")]
 #[path = "../back_ends/harness.rs"]
 mod harness;
@@ -18,9 +19,9 @@ fn first_difference(source: &str, cases: &[Case]) -> Option<String> {
         Ok(outcomes) => outcomes,
         Err(complaint) => return Some(complaint),
     };
-    cases.iter().zip(outcomes).find_map(|(case, both)| {
+    cases.iter().zip(outcomes).find_map(|(case, all)| {
         let wanted = case.interpret();
-        let difference = both.iter().find_map(|found| difference(case, found, &wanted))?;
+        let difference = all.iter().find_map(|found| difference(case, found, &wanted))?;
         Some(format!("{difference}, with ints {:?} in\n{}", case.ints, case.kernel))
     })
 }
@@ -99,8 +100,8 @@ fn the_emulation_notices_faults() {
     let cases = [reversed_rows(2, 250, false)];
     for (right, wrong, complaint) in [
         ("team::sync();", "", ", not "),
-        ("count == 4 && (u64)at % alignof(Packet<T>) == 0", "count == 4", "misaligned"),
-        ("if (lane < count) at[lane]", "at[lane]", "heap-buffer-overflow"),
+        ("start = head + packet", "start = packet", "misaligned"),
+        (">= length) continue;", "> length) continue;", "heap-buffer-overflow"),
     ] {
         let found = first_difference(&source(&cases).replace(right, wrong), &cases);
         assert!(found.as_ref().is_some_and(|found| found.contains(complaint)), "without `{right}`: {found:?}");
