@@ -175,7 +175,9 @@ impl Host for Interpreter {
             if job.cancel.load(Ordering::Relaxed) {
                 return;
             }
-            notices::fault(&job.site.place.to_string(), &fault);
+            if !fault.starts_with(stoker_actors::UNSERVED_GPU) {
+                notices::fault(&job.site.place.to_string(), &fault);
+            }
             match job.site_plan.get() {
                 Some(site_plan) => _ = site_plan.retire(py, fault),
                 None => job.site.ledger.with(py, |ledger| ledger.fault = Some(fault)),
