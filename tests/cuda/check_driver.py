@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import shutil
 import socket
@@ -13,7 +14,7 @@ import pytest
 import stand_in
 import stoker
 import torch
-from conftest import assert_same
+from conftest import assert_same, observe
 from torch import nn
 
 stand_in.attach()
@@ -93,6 +94,26 @@ def test_a_wrong_gradient_is_caught_though_it_is_small(counted, monkeypatch):
     monkeypatch.setitem(GPU_ONLY, "tanh_backward", lambda gradient, y: -gradient * (1 - y * y))
     with pytest.warns(stoker.StokerWarning, match="differs from ATen: in gradient"):
         stoker.compile(function, background=False)(*args)
+
+
+@pytest.mark.parametrize("draws_as_known", [True, False])
+def test_dropout_is_drawn_in_kernels_only_if_eager_agrees(draws_as_known, monkeypatch):
+    from stand_in.gpu_only import GPU_ONLY
+    from stoker import _dropout
+
+    if not draws_as_known:
+        monkeypatch.setitem(GPU_ONLY, "native_dropout", torch.native_dropout)
+    monkeypatch.setattr(_dropout, "offset_step", functools.cache(_dropout.offset_step.__wrapped__))
+
+    def function(x):
+        return nn.functional.dropout(x, 0.25) + 1
+
+    compiled, x, saved = stoker.compile(function, **UNVERIFIED), torch.randn(40, 64, device="cuda").requires_grad_(), []
+    with torch.device("cuda"):
+        assert_same(observe(compiled, x), observe(function, x))
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.numel()), lambda _: None):
+        compiled(x)
+    assert saved == [1 if draws_as_known else x.numel()]
 
 
 def test_a_list_of_tensors_is_one_launch():

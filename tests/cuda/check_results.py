@@ -91,6 +91,48 @@ def test_fused_attention_stays_in_the_graph(backend, counted):
     assert (traces[1] - traces[0], counted().calls_compiled, counted().failures) == (0, 2, 0)
 
 
+def dropped(x):
+    return F.dropout(x, 0.3) + F.dropout(x * 2, 0.9), torch.rand(3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dropout_has_eagers_masks(dtype, counted):
+    compiled = stoker.compile(dropped, background=False, dynamic=True, options={"verify": 0})
+    # With the second, each of eager's threads draws several times. The last two are ragged, and misaligned.
+    most = 12_000 if stand_in.is_active() else 900_000
+    for rows, columns, skipped in ((5, 24, 0), (most, 8, 0), (5, 7, 0), (5, 24, 1)):
+        x = torch.ones(rows * columns + skipped, dtype=dtype)[skipped:].view(rows, columns).requires_grad_()
+        (got, after), (want, then) = seeded(compiled, x), seeded(dropped, x)
+        assert_same([got, after], [want, then], 0)
+        assert_same(*(torch.autograd.grad(y, x, torch.ones_like(y)) for y in (got, want)), 0)
+    assert (counted().calls_compiled, counted().failures) == (4, 0)
+
+
+def test_dropout_under_a_second_derivative():
+    def penalty(function):
+        x = torch.linspace(-1, 1, 96).requires_grad_()
+        (slope,) = torch.autograd.grad(seeded(function, x).sum(), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), x)
+
+    def function(x):
+        return F.dropout(x.sin(), 0.4).square()
+
+    assert_same(penalty(stoker.compile(function, background=False, fullgraph=True)), penalty(function))
+
+
+def test_dropout_inside_the_users_own_graph(counted):
+    compiled, x = stoker.compile(lambda x: F.dropout(x, 0.5) * 3, background=False), torch.ones(8, 16)
+    compiled(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = compiled(x)
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        graph.replay()
+        torch.manual_seed(seed)
+        assert_same(y, F.dropout(x, 0.5) * 3, 0)
+    assert (counted().calls_compiled, counted().failures) == (2, 0)
+
+
 def test_running_statistics_are_updated_once():
     # The second reaches cuDNN's operator from C++.
     eager = nn.Sequential(nn.BatchNorm2d(4), nn.InstanceNorm2d(4, affine=True, track_running_stats=True))

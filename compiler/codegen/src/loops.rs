@@ -37,7 +37,7 @@ pub fn weight(body: &[Stmt]) -> i64 {
     let of = |stmt: &Stmt| match stmt {
         Stmt::Let(_, Expr::Int(_) | Expr::Float(_) | Expr::Param(_)) => 0,
         Stmt::Let(_, Expr::Unary(Unary::Neg | Unary::Abs | Unary::Not, _)) => 1,
-        Stmt::Let(_, Expr::Unary(..) | Expr::Binary(Binary::Pow | Binary::Rem, ..)) => 16,
+        Stmt::Let(_, Expr::Unary(..) | Expr::Binary(Binary::Pow | Binary::Rem | Binary::Philox, ..)) => 16,
         Stmt::Loop(inner) => weight(&inner.body).saturating_mul(inner.extent.as_const().unwrap_or(i64::MAX).max(1)),
         _ => 1,
     };

@@ -166,7 +166,7 @@ impl Ops {
             Binary::And => "&",
             Binary::Or => "|",
             Binary::Xor => "^",
-            Binary::Div | Binary::Rem | Binary::Pow | Binary::Min | Binary::Max => {
+            Binary::Div | Binary::Rem | Binary::Pow | Binary::Min | Binary::Max | Binary::Philox => {
                 return self.call(op.name(), &[a, b], a.dtype);
             }
         };

@@ -75,6 +75,9 @@ pub enum Binary {
     And,
     Or,
     Xor,
+    /// `I64` only: one unsigned word of Philox4x32-10, whose key is the first operand. From the top, the second has
+    /// 40 bits for the counter's low half, 22 for its high half, and 2 that choose the word.
+    Philox,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]

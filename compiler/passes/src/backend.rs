@@ -16,6 +16,8 @@ pub struct Backend {
     pub lanes_are_threads: bool,
     /// Whether launches that do the same to each of many tensors can be one launch.
     pub takes_lists: bool,
+    /// Whether kernels work out the masks of `native_dropout`. That takes a step on the host for each.
+    pub draws_dropout: bool,
     /// Repeating this many instructions, once or twice, costs no more than keeping their result.
     pub cheap_instructions: i64,
     pub breadth: Breadth,
@@ -67,6 +69,7 @@ impl Backend {
                 has_arena: true,
                 lanes_are_threads: false,
                 takes_lists: false,
+                draws_dropout: false,
                 cheap_instructions: 3,
                 breadth: Breadth { rows: 16, blocks: 32, longest_block: 128 },
                 eager: Eager {
@@ -84,6 +87,7 @@ impl Backend {
                 has_arena: false,
                 lanes_are_threads: true,
                 takes_lists: true,
+                draws_dropout: true,
                 // A large GPU does about ten instructions in the time that it moves one byte.
                 cheap_instructions: 24,
                 breadth: Breadth { rows: 128, blocks: 512, longest_block: 32 },

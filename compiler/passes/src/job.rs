@@ -18,6 +18,8 @@ pub struct Job {
     graphs: Vec<(Graph, Vec<usize>)>,
     hints: Bindings,
     kernels: bool,
+    /// Whether its programs are to be recorded as CUDA graphs, which hold no step on the host.
+    is_replayed: bool,
     /// That of the machine which will run the plan.
     processor: Processor,
 }
@@ -26,7 +28,11 @@ impl Job {
     pub fn fused(capture: &Capture, freezing: bool, processor: Processor) -> Job {
         let frozen = |position| if freezing { weights_of(capture, position) } else { Vec::new() };
         let graphs = capture.graphs.iter().enumerate().map(|(position, graph)| (graph.clone(), frozen(position)));
-        Job { graphs: graphs.collect(), hints: capture.hints.clone(), kernels: true, processor }
+        Job { graphs: graphs.collect(), hints: capture.hints.clone(), kernels: true, is_replayed: false, processor }
+    }
+
+    pub fn replayed(self, is_replayed: bool) -> Job {
+        Job { is_replayed, ..self }
     }
 
     /// Every step will be a call to ATen.
@@ -40,7 +46,9 @@ impl Job {
 
     pub fn run(&self) -> Result<Vec<Lowered>, Error> {
         let lower = |(graph, weights): &(Graph, Vec<usize>)| {
-            let options = Options { kernels: self.kernels, backend: Backend::of(graph.device(), self.processor) };
+            let mut backend = Backend::of(graph.device(), self.processor);
+            backend.draws_dropout &= !self.is_replayed;
+            let options = Options { kernels: self.kernels, backend };
             lower_frozen(graph, weights, &self.hints, &options)
         };
         self.graphs.iter().map(lower).collect()

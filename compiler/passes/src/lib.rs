@@ -9,6 +9,7 @@ mod backend;
 mod checkpoints;
 mod chunks;
 mod decompose;
+mod dropout;
 mod emit;
 mod facts;
 mod freeze;
@@ -84,6 +85,8 @@ pub fn lower(graph: &Graph, hints: &Bindings, options: &Options) -> Result<Lower
     let mut graph = graph.clone();
     let mut retired = chunks::cut_losses(&mut graph, hints, options);
     after("cutting losses into chunks", graph.verify())?;
+    retired.extend(dropout::draw_in_kernels(&mut graph, hints, options));
+    after("drawing dropout in kernels", graph.verify())?;
     let mut graph = rewrite::for_saving(&graph, options);
     after("rewriting", graph.verify())?;
     checkpoints::repeat_for_inner_backwards(&mut graph, hints);

@@ -147,6 +147,7 @@ impl Schedule {
         let torch = self.torch;
         let (_below, _recycling) = (torch.below_autograd(), torch.recycling());
         let packed = if let Inputs::Frozen(_, packed) = inputs { packed } else { &[] };
+        self.make_room(bindings);
         let mut memory = self.steps.start(&self.host, packed, bindings, committed)?;
         for (buffer, constant) in &self.gpu_constants {
             memory.data[*buffer] = constant.address(py, torch)?;

@@ -6,9 +6,9 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use rustc_hash::FxHashMap;
 use stoker_executor::{Foreign, Kernels, Mask, Steps};
-use stoker_ir::Operator;
-use stoker_ir::graph::Arg;
-use stoker_ir::program::{Place, Program};
+use stoker_ir::graph::{Arg, Binds};
+use stoker_ir::program::{Place, Program, Step};
+use stoker_ir::{Bindings, Operator};
 use stoker_torch::Torch;
 
 use crate::aten::{Call, Overload};
@@ -19,9 +19,20 @@ pub struct Schedule {
     pub(crate) torch: &'static Torch,
     pub(crate) host: Libtorch,
     pub steps: Steps<Call>,
+    /// How many ints and reals its bindings must have room for. The passes may add to those of the trace.
+    symbols: (usize, usize),
     pub(crate) gpu_constants: Vec<(usize, cuda::Constant)>,
     /// Set if the program may be recorded as a CUDA graph.
     pub(crate) graphs: Option<cuda::Graphs>,
+}
+
+fn symbols_bound(program: &Program) -> (usize, usize) {
+    let binds =
+        program.steps.iter().flat_map(|step| if let Step::Aten { op, .. } = step { &op.binds[..] } else { &[] });
+    binds.fold((0, 0), |(ints, reals), binds| match binds {
+        Binds::Int(sym) | Binds::Dim { sym, .. } => (ints.max(sym.index() + 1), reals),
+        Binds::Real(sym) => (ints, reals.max(sym.index() + 1)),
+    })
 }
 
 impl Schedule {
@@ -36,6 +47,9 @@ impl Schedule {
                 return Ok(Foreign::Mask(mask));
             }
             if !overloads.contains_key(&op.operator) {
+                if matches!(op.operator, Operator::Other(name) if name.starts_with("stoker.")) {
+                    py.import("stoker._dropout")?;
+                }
                 overloads.insert(op.operator, Arc::new(Overload::find(py, torch, op.operator)?));
             }
             Ok(Foreign::Call(Call::link(py, (op, overloads[&op.operator].clone()), args, results, linker)?))
@@ -48,7 +62,13 @@ impl Schedule {
         };
         let gpu_constants = steps.foreign_constants.iter().filter_map(constant).collect();
         let graphs = cuda::Graphs::of(program, kernels.kernels);
-        Ok(Schedule { torch, host: Libtorch(torch), steps, gpu_constants, graphs })
+        Ok(Schedule { torch, host: Libtorch(torch), steps, symbols: symbols_bound(program), gpu_constants, graphs })
+    }
+
+    #[inline]
+    pub(crate) fn make_room(&self, bindings: &mut Bindings) {
+        bindings.ints.resize(bindings.ints.len().max(self.symbols.0), 0);
+        bindings.reals.resize(bindings.reals.len().max(self.symbols.1), 0.0);
     }
 
     /// Lets it be recorded as a CUDA graph, if it suits that. The user may get hold of so many of its first outputs.

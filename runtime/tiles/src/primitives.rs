@@ -90,7 +90,7 @@ macro_rules! float_binary {
             Binary::Pow => $tiles.zip(<$float>::powf),
             Binary::Min => $tiles.combine(|a: $float, b| if b < a || b.is_nan() { b } else { a }),
             Binary::Max => $tiles.combine(|a: $float, b| if b > a || b.is_nan() { b } else { a }),
-            Binary::And | Binary::Or | Binary::Xor => unsuited(),
+            Binary::And | Binary::Or | Binary::Xor | Binary::Philox => unsuited(),
         }
     };
 }
@@ -245,7 +245,8 @@ impl<'a> Tiles<'a> {
             (Class::Int, Binary::And) => self.zip(|a: i64, b| a & b),
             (Class::Int, Binary::Or) => self.zip(|a: i64, b| a | b),
             (Class::Int, Binary::Xor) => self.zip(|a: i64, b| a ^ b),
-            (Class::Bool, Binary::Div | Binary::Rem) | (_, Binary::Pow) => unsuited(),
+            (Class::Int, Binary::Philox) => self.zip(crate::math::philox),
+            (Class::Bool, Binary::Div | Binary::Rem | Binary::Philox) | (_, Binary::Pow) => unsuited(),
         }
     }
 

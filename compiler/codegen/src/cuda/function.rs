@@ -115,7 +115,7 @@ impl Function<'_> {
 
     fn take_arguments(&mut self, name: &str) {
         let (threads, parameters) = (self.geometry.threads, parameters(self.kernel));
-        let head = format!("\nextern \"C\" __global__ void __launch_bounds__({threads}, 1) {name}");
+        let head = format!("\nextern \"C\" __global__ void __launch_bounds__({threads}) {name}");
         if self.kernel.is_listed {
             self.open(format!("{head}(const __grid_constant__ List list)"));
             self.line(format!("const i32 entry = list.entry_of_block<{}>();", parameters.len() + 1));

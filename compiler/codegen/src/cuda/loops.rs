@@ -1,7 +1,7 @@
 //! Loops, and the reductions that run through them.
 
 use stoker_ir::Size;
-use stoker_ir::loops::{Expr, Loop, Reg, Stmt, visit_stmts};
+use stoker_ir::loops::{Expr, Loop, Memory, Reg, Stmt, visit_stmts};
 
 use super::accesses::{looked_up, place_of, vector_loops};
 use super::function::{Function, Open, c_type, element_type};
@@ -132,7 +132,8 @@ impl Function<'_> {
         let loaded = moved.packed.iter().filter(|at| is_read(&body[**at])).filter_map(|at| place_of(&body[*at]));
         let bytes: i64 = loaded.map(|(memory, _)| self.kernel.dtype_of(memory).bytes() as i64 * lanes).sum();
         let most = (MOST_BYTES_AT_ONCE / bytes.max(1)).min(MOST_WEIGHT_AT_ONCE / (weight(body) * lanes).max(1));
-        let suits = |at_once: &i64| turns.is_none_or(|all| all % at_once == 0 || (!uses_registers && all > *at_once));
+        let is_long = |all: i64| !uses_registers && all > 4 * MOST_TURNS_AT_ONCE;
+        let suits = |at_once: &i64| turns.is_none_or(|all| all % at_once == 0 || is_long(all));
         let at_once = (1..=most.clamp(1, MOST_TURNS_AT_ONCE)).rfind(suits).expect("one turn always suits");
         match turns.filter(|turns| uses_registers || *turns == at_once) {
             Some(turns) => self.open_unrolled("round", turns / at_once),
@@ -204,8 +205,10 @@ impl Function<'_> {
         }
         self.close();
         self.line(format!("{var} = start;"));
-        for position in packets.packed.iter().filter(|position| matches!(body[**position], Stmt::Store { .. })) {
-            self.line(format!("p{position}[turn].store({});", self.packet(&body[*position], lanes).1));
+        for &position in &packets.packed {
+            let Stmt::Store { memory, .. } = body[position] else { continue };
+            let store = if matches!(memory, Memory::Buffer(_)) { "store_in_buffer" } else { "store" };
+            self.line(format!("p{position}[turn].{store}({});", self.packet(&body[position], lanes).1));
         }
         self.close();
     }

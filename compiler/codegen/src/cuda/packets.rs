@@ -34,7 +34,7 @@ pub struct Packets {
     pub packed: Vec<usize>,
     /// The positions of loads that give all lanes the same.
     pub steady: Vec<usize>,
-    /// How many accesses to neighbours in buffers are not packed.
+    /// How many accesses to neighbours in buffers are not packed, or for a half type only four at a time.
     pub unpacked: usize,
 }
 
@@ -122,7 +122,9 @@ impl Packets {
         let (steady, has_edges) =
             ((0..body.len()).filter(is_steady).collect(), phase != Size::ZERO || !lanes.aligns(extent));
         let packets = Packets { lanes: count, phase, has_edges, packed, steady, ..single };
-        let moved_whole = packets.places(the_loop).filter(|memory| matches!(memory, Memory::Buffer(_))).count();
+        let is_whole = |memory: &Memory| count == MOST_LANES || kernel.dtype_of(*memory).bytes() != 2;
+        let in_buffers = packets.places(the_loop).filter(|memory| matches!(memory, Memory::Buffer(_)));
+        let moved_whole = in_buffers.filter(is_whole).count();
         Packets { unpacked: dense.len() - moved_whole, ..packets }
     }
 

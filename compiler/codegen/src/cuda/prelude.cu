@@ -106,6 +106,18 @@ UNARY(abs, fabs) UNARY(sqrt, sqrt) UNARY(rsqrt, rsqrt) UNARY(exp, exp) UNARY(exp
 UNARY(log1p, log1p) UNARY(tanh, tanh) UNARY(erf, erf) UNARY(sin, sin) UNARY(cos, cos) UNARY(floor, floor)
 UNARY(ceil, ceil) UNARY(trunc, trunc) UNARY(round, rint) BINARY(pow, pow) BINARY(rem, fmod)
 
+// Neighbouring lanes differ only in the word that they choose, so the compiler runs the rounds once for four.
+INLINE i64 op_philox(i64 key, i64 place) {
+  const u64 call = (u64)place >> 2;
+  u32 a = call >> 22, b = call >> 54, c = call & 0x3fffff, d = 0, low = key, high = key >> 32;
+#pragma unroll
+  for (i32 round = 0; round < 10; round++, low += 0x9e3779b9u, high += 0xbb67ae85u) {
+    const u64 left = (u64)a * 0xd2511f53u, right = (u64)c * 0xcd9e8d57u;
+    a = (u32)(right >> 32) ^ b ^ low, b = right, c = (u32)(left >> 32) ^ d ^ high, d = left;
+  }
+  return place & 2 ? (place & 1 ? d : c) : (place & 1 ? b : a);
+}
+
 // Indices round down, as Python does.
 INLINE i64 floor_div(i64 a, i64 b) { return op_div(a, b) - (op_rem(a, b) != 0 && (a ^ b) < 0); }
 INLINE i64 modulo(i64 a, i64 b) { const i64 rest = op_rem(a, b); return rest != 0 && (rest ^ b) < 0 ? rest + b : rest; }
@@ -115,8 +127,26 @@ INLINE i64 modulo(i64 a, i64 b) { const i64 rest = op_rem(a, b); return rest != 
 // Neighbours that move in as few accesses as can be. Their address must be aligned as the packet is.
 template <class T, i32 LANES> struct alignas(LANES * sizeof(T) < 16 ? LANES * sizeof(T) : 16) Packet {
   T lanes[LANES];
+
   __device__ __forceinline__ void load(const T *at) { *this = *(const Packet *)at; }
   __device__ __forceinline__ void store(T *at) const { *(Packet *)at = *this; }
+
+  // Left to itself, the compiler splits some of these stores.
+  __device__ __forceinline__ void store_in_buffer(T *at) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(Packet) >= 16) {
+#pragma unroll
+      for (i32 byte = 0; byte < sizeof(Packet); byte += 16) {
+        u32 words[4];
+        memcpy(words, (const u8 *)lanes + byte, 16);
+        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global((u8 *)at + byte)),
+                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+      }
+      return;
+    }
+#endif
+    store(at);
+  }
 };
 
 // The arguments of many launches. The first word counts the entries, each of which starts with its first block.

@@ -32,7 +32,7 @@ names!(Unary: Neg "neg", Abs "abs", Not "not", Sqrt "sqrt", Rsqrt "rsqrt", Exp "
     Log1p "log1p", Tanh "tanh", Erf "erf", Sin "sin", Cos "cos", Floor "floor", Ceil "ceil", Trunc "trunc",
     Round "round", IsNan "isnan");
 names!(Binary: Add "add", Sub "sub", Mul "mul", Div "div", Rem "rem", Pow "pow", Min "min", Max "max", And "and",
-    Or "or", Xor "xor");
+    Or "or", Xor "xor", Philox "philox");
 names!(Reduce: Sum "sum", Product "product", Min "min", Max "max");
 
 impl Display for Memory {

@@ -141,6 +141,7 @@ impl Verifier<'_> {
                 match op {
                     Binary::Add | Binary::Sub | Binary::Mul | Binary::Min | Binary::Max => computable(dtype),
                     Binary::Div | Binary::Rem => computable(dtype) && dtype != DType::Bool,
+                    Binary::Philox => dtype == DType::I64,
                     Binary::Pow => real(dtype),
                     Binary::And | Binary::Or | Binary::Xor => !dtype.is_float(),
                 }

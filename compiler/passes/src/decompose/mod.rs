@@ -25,10 +25,10 @@ use stoker_ir::{Operator, Size};
 
 use self::args::Args;
 pub use self::convolution::channels_last;
-use crate::Options;
 use crate::facts::Facts;
 use crate::prim::{Builder, Id, Kind, Tensor};
 use crate::translate::Operands;
+use crate::{Options, dropout};
 
 /// By the node's results. They are then cast and broadcast to their traced types.
 type Results<'b> = Vec<Option<Tensor<'b>>>;
@@ -48,6 +48,10 @@ fn by_family<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
         Lowering::Resampling => one(resampling::decompose(args)),
         Lowering::Product => one(matmul::decompose(args)),
         Lowering::Convolution => convolution::decompose_several(args),
+        Lowering::Aten if dropout::is_mask(args.operator) => {
+            let stored = args.tensor_of(args.node.args.first()?)?;
+            one(dropout::mask(args.builder, &args.node.args, stored, &args.result.sizes))
+        }
         // An attention that the passes take has become a node of its own by now.
         Lowering::Attention | Lowering::View | Lowering::Aten => None,
     }

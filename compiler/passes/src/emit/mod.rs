@@ -15,13 +15,14 @@ use crate::fuse::epilogue::elements_per_point;
 use crate::fuse::rows::{Grid, row_length};
 use crate::fuse::stage::{Op, ROW, Sink, Stage};
 use crate::index::{axis, axis_number, axis_sym};
-use crate::prim::{Id, Map, Prims, Scalar};
+use crate::prim::{Id, Kind, Map, Prims, Scalar};
 
 /// Axes of the kernel as a whole, far above those of any stage: its grid, and the row within a block of rows.
 const OUTER: usize = 1 << 20;
 const TILE: usize = OUTER + 1;
 const IN_BLOCK: usize = OUTER + 2;
 const FIRST_LOOKUP: usize = OUTER + 3;
+const LONGEST_KEPT: i64 = 8192;
 
 /// A kernel with what its launch needs.
 pub struct Fused {
@@ -54,6 +55,7 @@ pub fn emit(members: &[&Stage], grid: &Grid, stored: &FxHashSet<Id>, prims: &Pri
         stored,
         block,
         keeps_partials: facts.backend.lanes_are_threads,
+        kept: if facts.backend.lanes_are_threads { worth_keeping(members, grid, stored, prims) } else { Vec::new() },
         blocks: Blocks::new(),
         kernel: Kernel::default(),
         memories: FxHashMap::default(),
@@ -92,6 +94,15 @@ pub fn emit(members: &[&Stage], grid: &Grid, stored: &FxHashSet<Id>, prims: &Pri
     }
 }
 
+/// The stored nodes of which a later stage reads the row again, if that is short enough for a GPU's registers.
+fn worth_keeping(members: &[&Stage], grid: &Grid, stored: &FxHashSet<Id>, prims: &Prims) -> Vec<Id> {
+    let is_read = |node: &Id| members.iter().flat_map(|stage| stage.loads()).any(|(root, ..)| root == *node);
+    let is_short = |node: &Id| matches!(row_length(prims, *node, &grid.rows), Some(Size::Const(2..=LONGEST_KEPT)));
+    let is_plain = |node: &Id| matches!(prims[*node].kind, Kind::Map(..) | Kind::Copy(_)) && grid.tiles.is_none();
+    let nodes = members.iter().map(|stage| stage.node);
+    nodes.filter(|node| stored.contains(node) && is_plain(node) && is_read(node) && is_short(node)).collect()
+}
+
 /// How much of `length` the part with this number has, where each but the last has `part`.
 fn part_length(length: &Size, part: i64, number: usize) -> Size {
     let even = length.modulo(&part.into()) == Size::ZERO;
@@ -106,9 +117,12 @@ struct Emitter<'a> {
     block: Option<i64>,
     /// Whether they add up in scratch, which a GPU keeps in registers, and are stored only at the end.
     keeps_partials: bool,
+    /// Stored nodes that go to scratch too, and are read from there.
+    kept: Vec<Id>,
     blocks: Blocks,
     kernel: Kernel,
-    memories: FxHashMap<(Id, DType), Memory>,
+    /// By node, type, and whether it is a buffer.
+    memories: FxHashMap<(Id, DType, bool), Memory>,
     partials: FxHashMap<Id, Memory>,
     buffers: Vec<Id>,
     reals: Vec<Real>,
@@ -147,16 +161,19 @@ impl Emitter<'_> {
         })
     }
 
+    fn buffer(&mut self, node: Id, dtype: DType) -> Memory {
+        // An input that is updated in place is one buffer, to read and to write.
+        let node = if let Kind::Write { input, .. } = self.prims[node].kind { input } else { node };
+        *self.memories.entry((node, dtype, true)).or_insert_with(|| {
+            self.buffers.push(node);
+            self.kernel.buffers.push(dtype);
+            Memory::Buffer(self.buffers.len() as u32 - 1)
+        })
+    }
+
     fn locate(&mut self, node: Id, index: &Size, dtype: DType) -> (Memory, Size) {
-        if self.stored.contains(&node) {
-            // An input that is updated in place is one buffer, to read and to write.
-            let node = if let crate::prim::Kind::Write { input, .. } = self.prims[node].kind { input } else { node };
-            let memory = *self.memories.entry((node, dtype)).or_insert_with(|| {
-                self.buffers.push(node);
-                self.kernel.buffers.push(dtype);
-                Memory::Buffer(self.buffers.len() as u32 - 1)
-            });
-            return (memory, self.index(index));
+        if self.stored.contains(&node) && !self.kept.contains(&node) {
+            return (self.buffer(node, dtype), self.index(index));
         }
         let length = row_length(self.prims, node, &self.grid.rows).expect("a node that stays in its kernel has rows");
         let in_row = if self.grid.rows == Size::ONE { index.clone() } else { index - axis(ROW) * &length };
@@ -164,7 +181,7 @@ impl Emitter<'_> {
             Some((_, tile)) => (tile.into(), self.index(&in_row) - axis(TILE) * tile),
             None => (length, self.index(&in_row)),
         };
-        let memory = *self.memories.entry((node, dtype)).or_insert_with(|| {
+        let memory = *self.memories.entry((node, dtype, false)).or_insert_with(|| {
             self.kernel.scratch.push((dtype, length));
             Memory::Scratch(self.kernel.scratch.len() as u32 - 1)
         });
@@ -245,6 +262,10 @@ impl Emitter<'_> {
     }
 
     fn store(&mut self, stage: &Stage, value: Reg) {
+        if self.kept.contains(&stage.node) {
+            let (memory, index) = (self.buffer(stage.node, stage.dtype()), self.index(&stage.index));
+            self.blocks.push(Stmt::Store { memory, index, value, add: false });
+        }
         let (memory, index) = self.locate(stage.node, &stage.index, stage.dtype());
         if !self.prims[stage.node].kind.is_layered() {
             self.blocks.remember(Expr::Load { memory, index: index.clone(), mask: None }, value);

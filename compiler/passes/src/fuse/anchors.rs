@@ -6,7 +6,7 @@ use rustc_hash::FxBuildHasher;
 use stoker_ir::Size;
 
 use crate::facts::Facts;
-use crate::prim::{Id, Kind, Node, Prims};
+use crate::prim::{Id, Kind, Map, Node, Prims};
 
 /// Repeating this many instructions costs no more than keeping their result, however often that is asked for.
 const CHEAP: i64 = 3;
@@ -91,12 +91,15 @@ pub fn choose(prims: &Prims, uses: &[u32], facts: &Facts, repeat_avoidable: bool
                 }
                 is_anchor
             }
-            Kind::Map(_, operands) => {
+            Kind::Map(op, operands) => {
                 let asked = own.iter().fold(0, |sum: i64, demand| sum.saturating_add(demand.elements));
                 let cone = cones[id.index()];
                 let cheap = if asked / FEW_TIMES <= elements(id) { facts.backend.cheap_instructions } else { CHEAP };
                 // A single number is computed outside the loops anyway.
                 let repeated = asked > elements(id) && elements(id) > 1 && !cone.is_cheap(cheap);
+                // Where memory sets the pace, it is better to keep the narrower operand.
+                let widens = *op == Map::Cast && prims[operands[0]].dtype.bytes() < prims[id].dtype.bytes();
+                let repeated = repeated && !(widens && facts.backend.lanes_are_threads);
                 let avoidable = repeated && cone.from_broadcasts && elements(id) >= HUGE;
                 let forced = required[id.index()] || own.len() > MOST_DEMANDS || chain > LONGEST_CHAIN;
                 if avoidable && !forced {

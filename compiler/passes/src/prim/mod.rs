@@ -46,6 +46,8 @@ impl Map {
             Map::Unary(Unary::Exp | Unary::Log) => 14,
             Map::Unary(Unary::Expm1 | Unary::Log1p | Unary::Tanh | Unary::Erf | Unary::Sin | Unary::Cos) => 20,
             Map::Binary(Binary::Pow | Binary::Rem) => 40,
+            // Four neighbours share the rounds.
+            Map::Binary(Binary::Philox) => 12,
             Map::Unary(Unary::Sqrt | Unary::Rsqrt) | Map::Binary(Binary::Div) => 8,
             Map::Cast | Map::Unary(_) | Map::Binary(_) | Map::Compare(_) | Map::Select => 1,
         }

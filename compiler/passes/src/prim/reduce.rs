@@ -141,7 +141,13 @@ impl<'b> Tensor<'b> {
     fn in_blocks(self, op: Reduce, kept: &[usize], dims: &[usize]) -> Tensor<'b> {
         let rows = self.count(dims);
         let breadth = self.builder.facts.backend.breadth;
-        let block = (self.builder.facts.hint(&rows) / breadth.blocks).clamp(8, breadth.longest_block);
+        // The blocks' own results are few, so one more launch should leave no more than a thread can walk down.
+        let is_ending =
+            matches!(self.node().kind, Kind::Partial { .. }) && self.builder.facts.backend.lanes_are_threads;
+        let block = match self.builder.facts.hint(&rows) {
+            rows if is_ending => ((rows - 1) / LONG_COLUMN + 1).clamp(8, LONG_COLUMN),
+            rows => (rows / breadth.blocks).clamp(8, breadth.longest_block),
+        };
         let source = self.arranged(&[dims, kept].concat());
         let sizes = [&[rows.ceil_div(&block.into())], &source.sizes()[dims.len()..]].concat();
         let pace = self.builder.dense_pace(&sizes, &vec![0; sizes.len()]);

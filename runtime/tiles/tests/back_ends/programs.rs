@@ -189,6 +189,7 @@ impl Generator {
                 &["neg", "abs", "sqrt", "floor", "ceil", "trunc", "round"],
                 &["add", "sub", "mul", "div", "rem", "min", "max"],
             ),
+            I64 if self.rng.bool() => (&["not"], &["philox"]),
             _ => (&["neg", "abs", "not"], &["add", "sub", "mul", "div", "rem", "min", "max", "and", "or", "xor"]),
         };
         let (a, is_unary) = (self.operand(dtype), self.rng.u8(..3) == 0);

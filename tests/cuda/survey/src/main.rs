@@ -20,6 +20,7 @@ use stoker_ir::program::Step;
 
 /// NVRTC's time grows faster than its source does.
 const KERNELS_PER_BUILD: usize = 48;
+const LATE_HINT: i64 = 256;
 
 /// The log has what the assembler says of each function's registers and memory.
 fn build(source: &str, architecture: u16, cubin: &Path) -> Value {
@@ -64,7 +65,7 @@ fn main() {
     let mut steps = Vec::new();
     for plan in &plans {
         // A number that is known only while the graph runs has no hint.
-        let symbols = [plan.capture.hints.ints.clone(), vec![1; 4096]].concat();
+        let symbols = [plan.capture.hints.ints.clone(), vec![LATE_HINT; 4096]].concat();
         for lowered in &plan.lowered {
             let all = lowered.programs().flat_map(|program| &program.steps);
             steps.extend(all.filter_map(|step| describe(step, &lowered.kernels, &symbols)));

@@ -24,7 +24,8 @@ impl<'a> Counter<'a> {
             self.variables.iter().filter(|(var, _, looked_up)| !looked_up && (is_gather || index.mentions(*var)));
         let (count, mut lasts) = (moving.map(|(_, extent, _)| extent).product::<i64>(), self.firsts.to_vec());
         self.variables.iter().for_each(|(var, extent, _)| lasts[var.index()] = extent - 1);
-        if self.seen.insert((buffer, is_written, index)) {
+        let is_read_back = !is_written && self.touched.contains_key(&(buffer, true));
+        if !is_read_back && self.seen.insert((buffer, is_written, index)) {
             let (elements, highest) = self.touched.entry((buffer, is_written)).or_default();
             (*elements, *highest) = (*elements + count, index.eval(&lasts).max(index.eval(self.firsts)).max(*highest));
         }
@@ -63,7 +64,11 @@ pub fn of_kernel(kernel: &Kernel, ints: &[i64]) -> i64 {
 
 /// ATen is taken to read each argument and to write each result once.
 pub fn of_call(step: &Step, symbols: &[i64]) -> i64 {
-    let (Step::Aten { args, results, .. }, mut total) = (step, 0) else { return 0 };
+    let (Step::Aten { op, args, results }, mut total) = (step, 0) else { return 0 };
+    // Ours run on the host.
+    if !op.operator.is_aten() {
+        return 0;
+    }
     let mut count = |window: &Window| {
         let dims = window.sizes.iter().zip(&window.strides).filter(|(_, stride)| **stride != Size::ZERO);
         total += dims.map(|(size, _)| size.eval(symbols)).product::<i64>() * window.dtype.bytes() as i64;
