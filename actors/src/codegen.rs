@@ -76,7 +76,7 @@ impl Pools {
 
     fn lower(&self, capture: Capture, recipe: &Recipe, keep_going: &dyn Fn() -> bool) -> Result<Arc<Plan>, Fault> {
         let job = if recipe.kernels {
-            Job::fused(&capture, recipe.freezing, machine::processor())
+            Job::fused(&capture, recipe.freezing, machine::processor()).replayed(recipe.cuda_graphs)
         } else {
             Job::on_aten(&capture)
         };

@@ -36,6 +36,7 @@ pub struct Recipe {
     pub may_trace: bool,
     pub kernels: bool,
     pub freezing: bool,
+    pub cuda_graphs: bool,
     /// Set if products are to be timed.
     pub tune_for_threads: Option<usize>,
     /// How many calls are checked against ATen, if the user has said.

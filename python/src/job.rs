@@ -107,7 +107,16 @@ impl Job {
         let tune_for_threads = autotune.then_some(Torch::get(py)?.threads());
         Ok(Request {
             call: self.clone(),
-            recipe: Recipe { key, function, may_trace, kernels, freezing, tune_for_threads, verify },
+            recipe: Recipe {
+                key,
+                function,
+                may_trace,
+                kernels,
+                freezing,
+                cuda_graphs: self.site.cuda_graphs,
+                tune_for_threads,
+                verify,
+            },
             start,
             cancel: self.cancel.clone(),
             file: place.file.clone(),

@@ -76,7 +76,7 @@ impl Site {
         options: &Options,
     ) -> PyResult<Arc<Self>> {
         let Options { dynamic, kernels, freezing, autotune, cuda_graphs, verify, .. } = *options;
-        let lowering = (kernels, freezing, autotune);
+        let lowering = (kernels, freezing, autotune, cuda_graphs);
         let key = stoker_ir::digest(&(code.map(stoker_cpython::code_hash), classes, entry, dynamic, lowering));
         let site = Arc::new(Self {
             key,
