@@ -12,7 +12,7 @@ export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 
 .PHONY: demo test test-conformance test-scenarios test-matrix test-packages test-cuda test-pretrained fuzz soak
-.PHONY: bench bench-cuda-costs build libraries fleet clean lint lint-rust lint-python
+.PHONY: check-gpu bench bench-cuda-costs build libraries fleet clean lint lint-rust lint-python
 
 demo: build
 	$(BIN)/python examples/train_gpt2.py
@@ -57,6 +57,14 @@ else
 	cargo build --locked -p cuda-survey
 endif
 	$(BIN)/python tests/cuda/run.py $(ARGS)
+
+# For a machine with a GPU. With WHEEL=<file> it needs no Rust.
+check-gpu: $(if $(WHEEL),.venv/tools.stamp,build) libraries
+ifdef WHEEL
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps $(WHEEL)
+	rm -f .venv/build.stamp
+endif
+	$(BIN)/python tests/cuda/on_gpu.py target/gpu
 
 lint: lint-rust lint-python
 

@@ -36,17 +36,17 @@ LARGE_BYTES = 16 << 20
 OPTIMIZER = "adamw_gpt2"
 X = 16384 * 4096 * 2
 #: The bytes of the forward and of the backward, where each reads its large operands and writes its results once.
+#: The caller may change an input that eager does not save, so the forward must leave the backward a tensor of its own.
 LEAST_BYTES = {
-    "kernel_norm_swiglu": 2.5 * X + 3.5 * X,
+    "kernel_norm_swiglu": (3.5 + 2.5) * X,
     "kernel_layer_norm": (2 + 3) * 65536 * 768 * 2,
-    "kernel_bias_gelu": (2 + 3) * X,
-    "kernel_cross_entropy": (1 + 2) * 4096 * 50257 * 2,
+    "kernel_bias_gelu": (3 + 3) * X,
+    "kernel_cross_entropy": (2 + 2) * 4096 * 50257 * 2,
     "kernel_softmax": (2 + 3) * X,
     "kernel_rotary": (2 + 2) * X,
     "kernel_transposed_add": 3 * X,
     # No cache holds the tensor between its statistics and their use, so each direction reads twice.
     "kernel_batch_norm": (3 + 5) * 64 * 256 * 56 * 56 * 2,
-    # The forward writes the sum for the backward, which writes two gradients.
     "kernel_dropout_residual": (4 + 4) * X,
     "kernel_embedding": (2 * 16384 + 16384 + 32000) * 2048 * 2,
 }

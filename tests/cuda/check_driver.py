@@ -154,6 +154,29 @@ def test_a_steady_step_is_two_replays():
     assert [(call["kind"], int(call["stream"])) for call in steady] == [("replay", side.cuda_stream)] * 2
 
 
+def test_a_whole_step_with_a_scheduled_rate_is_one_replay():
+    def train(wrap):
+        torch.manual_seed(4)
+        model, logs = network(), []
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+        @wrap
+        def step(x):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for x in torch.randn(12, 6, 8, device="cuda"):
+            logs.append(calls(functools.partial(step, x)))
+            schedule.step()
+        return optimizer.state_dict(), list(model.parameters()), logs[-1]
+
+    *got, log = train(lambda step: stoker.compile(step, mode="reduce-overhead", **UNVERIFIED))
+    assert_same(got, list(train(lambda step: step)[:2]), 1e-3)
+    assert [call["kind"] for call in log] == ["upload", "replay"]
+
+
 def test_each_recording_has_a_stream_of_its_own_in_order_with_the_callers():
     model, x = network().requires_grad_(False), torch.randn(6, 8, device="cuda")
     compiled = stoker.compile(model, mode="reduce-overhead", dynamic=False, **UNVERIFIED)

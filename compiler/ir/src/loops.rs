@@ -76,7 +76,7 @@ pub enum Binary {
     Or,
     Xor,
     /// `I64` only: one unsigned word of Philox4x32-10, whose key is the first operand. From the top, the second has
-    /// 40 bits for the counter's low half, 22 for its high half, and 2 that choose the word.
+    /// 2 bits that choose the word, 40 for the counter's low half, and 22 for its high half.
     Philox,
 }
 

@@ -102,7 +102,7 @@ impl Fuser<'_> {
         let suits = options.fuses(ty)
             && matches!(ty.dtype, DType::F16 | DType::BF16 | DType::F32)
             && same_layout(&ty.sizes, &ty.strides, &contiguous_strides(&ty.sizes))
-            && self.facts.hint(&count) % width == 0
+            && ty.sizes.last().is_some_and(|row| self.facts.hint(row) % width == 0)
             && (0.0 < kept && kept < 1.0);
         let source = self.to_check(x).filter(|_| suits)?;
 
@@ -155,7 +155,11 @@ pub fn mask<'b>(
     let call = group.floor_div(threads) * width.floor_div(&four) + member.floor_div(&four);
     let calls = whole(first) * int(&(1 << 22).into()) + at(call * (1 << 22) + group.modulo(threads));
     let key = whole(high) * int(&(1 << 32).into()) + whole(low);
-    let word = key.binary(Binary::Philox, calls * int(&four) + at(axis(0).modulo(&four)));
+    // `calls` drops out of the product. Without it, all masks of one size would share that node, and it would be stored.
+    let choice = (calls * int(&four) + at(axis(0).modulo(&four))) * int(&(1 << 62).into());
+    // With the top bits seen to be clear, a compiler knows which word each lane takes.
+    let place = (calls & int(&((1 << 62) - 1).into())) | choice;
+    let word = key.binary(Binary::Philox, place);
     let by_eager = stored.view(sizes.to_vec(), vec![position.minimum(&(stored.size(0) - 1))]);
     Some(int(threads).equals(int(&Size::ONE)).choose(by_eager, word.lt(int(below))))
 }

@@ -33,6 +33,7 @@ functions! {
     cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuStreamCreate(*mut Handle, c_uint);
     cuStreamIsCapturing(Handle, *mut c_int);
+    cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Handle);
     cuModuleLoadData(*mut Handle, *const c_void);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
@@ -154,6 +155,17 @@ impl Current {
         // SAFETY: it writes one pointer, and the context is current.
         checked("cuStreamCreate", unsafe { (self.driver.0.cuStreamCreate)(&mut stream, STREAM_NON_BLOCKING) })?;
         Ok(Stream(stream as usize))
+    }
+
+    /// Queues a copy to the device.
+    ///
+    /// # Safety
+    /// `target` must have room for the values until the stream has copied them.
+    pub unsafe fn upload(&self, stream: Stream, values: &[f64], target: u64) -> Result<(), Error> {
+        // SAFETY: the driver has taken what it needs of pageable memory by the time it returns.
+        checked("cuMemcpyHtoDAsync", unsafe {
+            (self.driver.0.cuMemcpyHtoDAsync_v2)(target, values.as_ptr().cast(), size_of_val(values), stream.raw())
+        })
     }
 
     /// Whether work on this stream is being recorded into a graph, and not run.

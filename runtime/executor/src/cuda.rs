@@ -21,7 +21,8 @@ pub(crate) struct Code {
 /// Launches of one kernel, none of which depends on another.
 pub(crate) struct Launches {
     code: Arc<Code>,
-    each: Vec<Parameters>,
+    /// Each with the position of its first float among the program's.
+    each: Vec<(Parameters, usize)>,
 }
 
 impl Launches {
@@ -36,7 +37,9 @@ impl Launches {
             return Err(malformed("a kernel's tensors are not all on its device"));
         }
         let parameters = Parameters::link(launch, &kernels.kernels[launch.kernel], &mut linker.numbers);
-        Ok(Some(Launches { code: code.clone(), each: vec![parameters] }))
+        let first_real = linker.gpu_reals.len();
+        linker.gpu_reals.extend_from_slice(&launch.reals);
+        Ok(Some(Launches { code: code.clone(), each: vec![(parameters, first_real)] }))
     }
 
     pub fn join(&mut self, others: Launches) {
@@ -54,13 +57,15 @@ impl Launches {
         };
         let launch_list = |(form, threads, list): (_, _, List)| launch(form, (list.blocks, threads), &[list.words()]);
         let (mut waiting, mut arguments) = (None, Vec::new());
-        for parameters in &self.each {
+        for (parameters, first_real) in &self.each {
             let ints = &numbers[parameters.ints.clone()];
             arguments.clear();
             arguments.extend(parameters.addresses(data, numbers).map(|address| address as u64));
             let Some(grid) = forms.grid(&arguments, ints) else { continue };
             arguments.extend(ints.iter().map(|int| *int as u64));
             arguments.extend(parameters.reals.iter().map(|real| real.eval(bindings).to_bits()));
+            let in_memory = if memory.gpu_reals == 0 { 0 } else { memory.gpu_reals + 8 * *first_real as u64 };
+            arguments.extend((!parameters.reals.is_empty()).then_some(in_memory));
             if grid.takes_list {
                 let push =
                     |(form, _, list): &mut (usize, u32, List)| *form == grid.form && list.push(&grid, &arguments);

@@ -7,7 +7,7 @@ use stoker_ir::attention::Attention;
 use stoker_ir::graph::{Arg, Aten};
 use stoker_ir::loops::Kernel;
 use stoker_ir::program::{self, BufferId, Place, Program, Step};
-use stoker_ir::{Cond, DType, Device, Size};
+use stoker_ir::{Cond, DType, Device, Real, Size};
 use stoker_process::heap::Block;
 
 use crate::convolution::Convolution;
@@ -72,6 +72,8 @@ pub struct Steps<Call> {
     pub(crate) constants: Vec<(usize, Block)>,
     /// The buffers that are constants of another device, which the caller must put there.
     pub foreign_constants: Vec<usize>,
+    /// The floats that its launches on a GPU take, one after another.
+    pub gpu_reals: Vec<Real>,
     /// The bytes of each slot of the arena, and the buffers that lie there.
     pub(crate) slots: Vec<(Number, Vec<usize>)>,
     pub stretches: Vec<Stretch>,
@@ -99,6 +101,7 @@ pub enum Foreign<Call> {
 /// The state of linking one program.
 pub struct Linker<'a> {
     pub numbers: Numbers,
+    pub(crate) gpu_reals: Vec<Real>,
     program: &'a Program,
     stretches: Vec<Stretch>,
     allocated: Vec<bool>,
@@ -251,6 +254,7 @@ impl<Call> Steps<Call> {
 
         let mut linker = Linker {
             numbers: Numbers::default(),
+            gpu_reals: Vec::new(),
             program,
             stretches: Vec::new(),
             allocated: vec![false; count],
@@ -284,7 +288,7 @@ impl<Call> Steps<Call> {
             program.outputs.iter().map(|output| output.as_ref().map(|window| linker.window(window))).collect();
 
         let packed_weights = linker.packed_weights.len();
-        let Linker { mut numbers, stretches, .. } = linker;
+        let Linker { mut numbers, stretches, gpu_reals, .. } = linker;
         let mut slots: Vec<_> = program.arena.iter().map(|slot| (numbers.add(&slot.bytes), Vec::new())).collect();
         let (mut input_of, mut inputs, mut constants) = (vec![None; count], Vec::new(), Vec::new());
         let mut foreign_constants = Vec::new();
@@ -309,6 +313,7 @@ impl<Call> Steps<Call> {
             inputs,
             constants,
             foreign_constants,
+            gpu_reals,
             calls,
             slots,
             stretches,

@@ -22,6 +22,8 @@ pub struct Memory<'a> {
     pub committed: &'a mut bool,
     /// By buffer: its first byte. The caller fills in those of inputs, and of what its own steps return.
     pub data: Vec<*mut u8>,
+    /// Unless it is zero, where on the GPU its kernels will find [`Steps::gpu_reals`].
+    pub gpu_reals: u64,
     pub(crate) arguments: Arguments,
     /// Empty unless weights are frozen.
     pub(crate) packed: &'a Slots,
@@ -52,7 +54,7 @@ impl<Call> Steps<Call> {
         }
         self.constants.iter().for_each(|(buffer, block)| data[*buffer] = block.data());
         let (threads, arguments) = (host.threads(), Arguments::default());
-        Ok(Memory { host, threads, numbers, bindings, committed, data, arguments, packed, _arena: arena })
+        Ok(Memory { host, threads, numbers, bindings, committed, data, gpu_reals: 0, arguments, packed, _arena: arena })
     }
 }
 

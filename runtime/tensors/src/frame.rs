@@ -15,6 +15,8 @@ pub enum Inputs<'a, 'py> {
     Borrowed(&'a [Obj<'py>]),
     /// With the packed forms of those that are frozen.
     Frozen(&'a [Obj<'py>], &'a Slots),
+    /// For a CUDA graph, with the address from which its kernels are to read their floats.
+    Recorded(&'a [Obj<'py>], u64),
     /// Each is let go after its last use.
     Owned(Vec<Option<Tensor>>),
 }
@@ -99,7 +101,7 @@ impl<'a, 'py> Frame<'a, 'py> {
     fn place_inputs(&mut self, inputs: Inputs<'a, 'py>) -> Result<(), Failure> {
         let torch = self.schedule.torch;
         match inputs {
-            Inputs::Borrowed(objects) | Inputs::Frozen(objects, _) => {
+            Inputs::Borrowed(objects) | Inputs::Frozen(objects, _) | Inputs::Recorded(objects, _) => {
                 self.borrowed = objects;
                 for &(buffer, position) in &self.schedule.steps.inputs {
                     let tensor = objects.get(position).and_then(|object| TensorRef::with(torch, object));
@@ -127,6 +129,11 @@ impl Schedule {
         bindings: &mut Bindings,
         committed: &mut bool,
     ) -> Result<Vec<Option<Obj<'py>>>, Failure> {
+        if let (Some(halves), Inputs::Borrowed(inputs)) = (&self.halves, &inputs)
+            && halves.gpu.graphs.as_ref().is_some_and(|graphs| graphs.is_on())
+        {
+            return halves.run(py, inputs, objects, bindings, committed);
+        }
         if let Some(graphs) = &self.graphs
             && let Some(outputs) = graphs.run(py, self, &inputs, bindings, committed)?
         {
@@ -149,6 +156,9 @@ impl Schedule {
         let packed = if let Inputs::Frozen(_, packed) = inputs { packed } else { &[] };
         self.make_room(bindings);
         let mut memory = self.steps.start(&self.host, packed, bindings, committed)?;
+        if let Inputs::Recorded(_, address) = inputs {
+            memory.gpu_reals = address;
+        }
         for (buffer, constant) in &self.gpu_constants {
             memory.data[*buffer] = constant.address(py, torch)?;
         }

@@ -24,6 +24,8 @@ pub struct Schedule {
     pub(crate) gpu_constants: Vec<(usize, cuda::Constant)>,
     /// Set if the program may be recorded as a CUDA graph.
     pub(crate) graphs: Option<cuda::Graphs>,
+    /// Set if a part of it may.
+    pub(crate) halves: Option<Box<cuda::Halves>>,
 }
 
 fn symbols_bound(program: &Program) -> (usize, usize) {
@@ -37,6 +39,12 @@ fn symbols_bound(program: &Program) -> (usize, usize) {
 
 impl Schedule {
     pub fn link(py: Python<'_>, program: &Program, kernels: Kernels<'_>) -> PyResult<Schedule> {
+        let whole = Schedule::link_whole(py, program, kernels)?;
+        let halves = if whole.graphs.is_some() { None } else { cuda::Halves::link(py, program, kernels)? };
+        Ok(Schedule { halves: halves.map(Box::new), ..whole })
+    }
+
+    pub(crate) fn link_whole(py: Python<'_>, program: &Program, kernels: Kernels<'_>) -> PyResult<Schedule> {
         let (torch, mut overloads) = (Torch::get(py)?, FxHashMap::<Operator, Arc<Overload>>::default());
         let steps = Steps::link(program, kernels, |linker, op, args, results| {
             if let (Operator::BernoulliInPlaceFloat, [Arg::Tensor(window), Arg::Real(probability), Arg::None]) =
@@ -62,7 +70,15 @@ impl Schedule {
         };
         let gpu_constants = steps.foreign_constants.iter().filter_map(constant).collect();
         let graphs = cuda::Graphs::of(program, kernels.kernels);
-        Ok(Schedule { torch, host: Libtorch(torch), steps, symbols: symbols_bound(program), gpu_constants, graphs })
+        Ok(Schedule {
+            torch,
+            host: Libtorch(torch),
+            steps,
+            symbols: symbols_bound(program),
+            gpu_constants,
+            graphs,
+            halves: None,
+        })
     }
 
     #[inline]
@@ -74,6 +90,7 @@ impl Schedule {
     /// Lets it be recorded as a CUDA graph, if it suits that. The user may get hold of so many of its first outputs.
     pub fn use_cuda_graphs(&self, visible_outputs: usize) {
         self.graphs.iter().for_each(|graphs| graphs.turn_on(visible_outputs));
+        self.halves.iter().for_each(|halves| halves.gpu.use_cuda_graphs(visible_outputs));
     }
 }
 

@@ -45,14 +45,14 @@ pub fn tanh(x: f32) -> f32 {
 /// See [`stoker_ir::loops::Binary::Philox`].
 pub fn philox(key: i64, place: i64) -> i64 {
     let halves = |whole: u64| (whole as u32, (whole >> 32) as u32);
-    let ((mut low, mut high), (first, second)) = (halves(key as u64), halves(place as u64 >> 24));
-    let mut words = [first, second, (place as u32 >> 2) & 0x3f_ffff, 0];
+    let ((mut low, mut high), (first, second)) = (halves(key as u64), halves((place as u64) << 2 >> 24));
+    let mut words = [first, second, place as u32 & 0x3f_ffff, 0];
     for _ in 0..10 {
         let (left, right) = (halves(u64::from(words[0]) * 0xd251_1f53), halves(u64::from(words[2]) * 0xcd9e_8d57));
         words = [right.1 ^ words[1] ^ low, right.0, left.1 ^ words[3] ^ high, left.0];
         (low, high) = (low.wrapping_add(0x9e37_79b9), high.wrapping_add(0xbb67_ae85));
     }
-    words[place as usize & 3].into()
+    words[place as usize >> 62].into()
 }
 
 #[cfg(test)]
@@ -61,7 +61,7 @@ mod tests {
     #[test]
     fn philox_of_zeros() {
         assert_eq!(
-            [0, 1, 2, 3].map(|word| super::philox(0, word)),
+            [0, 1, 2, 3].map(|word| super::philox(0, word << 62)),
             [0x6627_e8d5, 0xe169_c58d, 0xbc57_ac4c, 0x9b00_dbd8]
         );
     }

@@ -115,6 +115,14 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
   return *status = CUstreamCaptureStatus(stream && ((Stream *)stream)->capture), CUDA_SUCCESS;
 }
 
+CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void *source, size_t bytes, CUstream handle) {
+  IN_CONTEXT;
+  const bool is_inside = device_of((char *)target + bytes - 1) == contexts().back();
+  if (!is_inside || (handle && ((Stream *)handle)->capture)) return refuse("upload", CUDA_ERROR_INVALID_VALUE);
+  note("upload stream=" + std::to_string((size_t)handle));
+  return memcpy((void *)target, source, bytes), CUDA_SUCCESS;
+}
+
 CUresult cuModuleLoadData(CUmodule *module, const void *bytes) {
   IN_CONTEXT;
   const auto *image = (const Elf64_Ehdr *)bytes;

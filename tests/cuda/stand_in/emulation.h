@@ -7,7 +7,6 @@
 #define __device__
 #define __forceinline__ inline
 #define __noinline__
-#define __grid_constant__
 #define __launch_bounds__(...)
 // Blocks run one after another.
 #define __shared__ static

@@ -97,13 +97,13 @@ INLINE $T div_$T($T a, $T b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }
 
 //> philox | scalar i64
 INLINE i64 philox_i64(i64 key, i64 place) {
-  u64 a = (u64)place >> 24 & 0xffffffff, b = (u64)place >> 56, c = place >> 2 & 0x3fffff, d = 0;
+  u64 a = place >> 22 & 0xffffffff, b = place >> 54 & 0xff, c = place & 0x3fffff, d = 0, word = (u64)place >> 62;
   for (u64 round = 0; round < 10; round++) {
     u64 left = a * 0xd2511f53, right = c * 0xcd9e8d57;
     a = (right >> 32 ^ b ^ (key + round * 0x9e3779b9)) & 0xffffffff, b = right & 0xffffffff;
     c = (left >> 32 ^ d ^ (((u64)key >> 32) + round * 0xbb67ae85)) & 0xffffffff, d = left & 0xffffffff;
   }
-  return place & 2 ? place & 1 ? d : c : place & 1 ? b : a;
+  return word & 2 ? word & 1 ? d : c : word & 1 ? b : a;
 }
 
 //> div rem philox | vector

@@ -13,6 +13,9 @@ use super::indices::{Indices, literal};
 use super::packets::PACKET_BYTES;
 use crate::index::Lanes;
 
+/// Each of so many has a multiprocessor to itself.
+const FEW_POINTS: i64 = 128;
+
 /// A reduction whose loop is open.
 #[derive(Clone, Copy)]
 pub struct Open {
@@ -78,6 +81,9 @@ pub fn write(form: &Form, name: &str) -> String {
         let kind = if form.is_narrow() { "i32" } else { "i64" };
         function.line(format!("const {kind} s{position} = (u64)given{position} / {divisor};"));
     }
+    for position in 0..kernel.reals {
+        function.line(format!("if (reals_at) r{position} = argument<const f64 *>(reals_at)[{position}];"));
+    }
     function.form_teams();
     function.walk_grid();
     function.close();
@@ -95,7 +101,8 @@ fn parameters(kernel: &Kernel) -> Vec<(String, String)> {
     let buffers = (0..).zip(&kernel.buffers).map(buffer);
     let ints = (0..kernel.ints).map(|position| ("i64 ".to_owned(), format!("given{position}")));
     let reals = (0..kernel.reals).map(|position| ("f64 ".to_owned(), format!("r{position}")));
-    buffers.chain(ints).chain(reals).collect()
+    let reals_at = (kernel.reals > 0).then(|| ("i64 ".to_owned(), "reals_at".to_owned()));
+    buffers.chain(ints).chain(reals).chain(reals_at).collect()
 }
 
 impl Function<'_> {
@@ -115,9 +122,12 @@ impl Function<'_> {
 
     fn take_arguments(&mut self, name: &str) {
         let (threads, parameters) = (self.geometry.threads, parameters(self.kernel));
-        let head = format!("\nextern \"C\" __global__ void __launch_bounds__({threads}) {name}");
+        // The assembler trades a few spills for occupancy, unless it is told that one block at a time will do.
+        let points = Size::product(self.kernel.grid.iter().map(|(_, extent)| extent)).as_const();
+        let blocks = if points.is_some_and(|points| points <= FEW_POINTS) { ", 1" } else { "" };
+        let head = format!("\nextern \"C\" __global__ void __launch_bounds__({threads}{blocks}) {name}");
         if self.kernel.is_listed {
-            self.open(format!("{head}(const __grid_constant__ List list)"));
+            self.open(format!("{head}(const IN_PLACE List list)"));
             self.line(format!("const i32 entry = list.entry_of_block<{}>();", parameters.len() + 1));
             self.line("const u32 block = blockIdx.x - (u32)list.words[entry];");
             for (position, (kind, name)) in (1..).zip(parameters) {

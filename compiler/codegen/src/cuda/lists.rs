@@ -1,6 +1,6 @@
 //! The arguments of many launches of one kernel, which so become one launch.
 //!
-//! The first word counts the entries. Each has the number of its first block, then its buffers, ints and reals.
+//! The first word counts the entries. Each has the number of its first block, then its arguments but the workspace.
 
 use super::Grid;
 use super::forms::MOST_BLOCKS;

@@ -6,7 +6,7 @@ use stoker_ir::loops::{Expr, Loop, Memory, Reg, Stmt, visit_stmts};
 use super::accesses::{looked_up, place_of, vector_loops};
 use super::function::{Function, Open, c_type, element_type};
 use super::homes::{edge_turns, turns};
-use super::packets::Packets;
+use super::packets::{FEWEST_LANES, Packets};
 use crate::index::Lanes;
 use crate::loops::weight;
 
@@ -199,6 +199,12 @@ impl Function<'_> {
                 Stmt::Let(reg, _) if packets.packed.contains(&position) => self.define(*reg, &element),
                 Stmt::Store { value, add, .. } if packets.packed.contains(&position) => {
                     self.line(self.assignment(&element, *value, *add));
+                }
+                // Worked out for the first of the four, it is plainly the same for all, and so is what follows from it.
+                _ if packets.fourfold.contains(&position) => {
+                    self.line(format!("{var} = start + lane / {FEWEST_LANES} * {FEWEST_LANES};"));
+                    self.stmt(stmt);
+                    self.line(format!("{var} = start + lane;"));
                 }
                 _ => self.stmt(stmt),
             }

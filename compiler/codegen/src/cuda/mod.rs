@@ -4,10 +4,11 @@
 //! share out the iterations of each vector loop. A kernel has several [`Forms`], each of which is the function
 //!
 //! ```c
-//! extern "C" __global__ void name(buffers..., ints..., reals..., u8 *workspace);
+//! extern "C" __global__ void name(buffers..., ints..., reals..., [i64 reals_at,] u8 *workspace);
 //! ```
 //!
-//! unless it takes a [`List`] of such arguments.
+//! unless it takes a [`List`] of such arguments. A kernel with reals has `reals_at`. If that is not zero, it is the
+//! address of the reals that count, which so can change between the replays of a CUDA graph.
 
 mod accesses;
 mod forms;

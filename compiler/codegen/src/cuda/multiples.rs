@@ -32,20 +32,23 @@ pub fn divided(kernel: &Kernel, divisors: &[i64]) -> Kernel {
     kernel
 }
 
-/// What ragged sizes cost: accesses that are not packed, and rows that cannot stay in registers.
-fn misfits(kernel: &Kernel) -> usize {
-    let of = |packets: &Packets| packets.unpacked + usize::from(!packets.is_same_throughout_a_point(kernel));
+/// What ragged sizes cost: accesses that are not packed, rows that cannot stay in registers, and work that lanes do
+/// not share.
+fn misfits(kernel: &Kernel) -> isize {
+    let of = |packets: &Packets| {
+        let lost = packets.unpacked + usize::from(!packets.is_same_throughout_a_point(kernel));
+        lost as isize - packets.fourfold.len() as isize
+    };
     Packets::of_each_loop(kernel, &Indices::of(kernel)).iter().map(of).sum()
 }
 
 /// The kernel under the weakest assumption that removes all the misfits that any does, with its divisors.
 pub fn for_packets(kernel: &Kernel) -> Option<(Kernel, Vec<i64>)> {
     let count = Some(kernel.ints as usize).filter(|count| *count > 0)?;
-    let ragged = Some(misfits(kernel)).filter(|misfits| *misfits > 0)?;
     // Twice the lanes serve a row that is cut in halves.
     let with_all = |divisor: i64| (misfits(&divided(kernel, &vec![divisor; count])), divisor);
     let (fewest, divisor) = with_all(MOST_LANES).min(with_all(2 * MOST_LANES));
-    if fewest >= ragged {
+    if fewest >= misfits(kernel) {
         return None;
     }
     // A row's length is likelier to be round than a count of rows, so it is the last to be let off.

@@ -5,7 +5,7 @@
 
 use stoker_ir::Size;
 use stoker_ir::loops::{Expr, Kernel, Loop, Memory, Stmt, visit_stmts};
-use stoker_ir::size::Term;
+use stoker_ir::size::{Atom, Term};
 
 use super::accesses::{Accesses, looked_up, place_of, vector_loops};
 use super::function::{has_atomic_add, lanes_may_share};
@@ -16,7 +16,7 @@ use crate::index::Lanes;
 pub const PACKET_BYTES: usize = 16;
 /// That many bytes of a half type. Sixteen lanes of bools would take too many registers for the floats beside them.
 pub const MOST_LANES: i64 = 8;
-const FEWEST_LANES: i64 = 4;
+pub const FEWEST_LANES: i64 = 4;
 /// A shorter loop needs all of its iterations to have threads enough.
 const SHORTEST: i64 = 32;
 
@@ -34,6 +34,8 @@ pub struct Packets {
     pub packed: Vec<usize>,
     /// The positions of loads that give all lanes the same.
     pub steady: Vec<usize>,
+    /// The positions of indices that each four lanes share.
+    pub fourfold: Vec<usize>,
     /// How many accesses to neighbours in buffers are not packed, or for a half type only four at a time.
     pub unpacked: usize,
 }
@@ -42,6 +44,22 @@ pub struct Packets {
 fn residue(index: &Size, lanes: &Lanes) -> Size {
     let left = index.terms().into_iter().filter(|term| !lanes.aligns(&Size::from_terms([term.clone()])));
     Size::from_terms(left.map(|term| Term { coefficient: term.coefficient.rem_euclid(lanes.count), ..term }))
+}
+
+/// Unlike [`Lanes::step`], this knows that parameters are positive, as they are in each form that has packets.
+fn is_same_in_all(index: &Size, lanes: &Lanes, kernel: &Kernel) -> bool {
+    let is_parameter = |atom: &Atom| matches!(atom, Atom::Sym(sym) if sym.0 < kernel.ints);
+    let is_period = |size: &Size| match &size.terms()[..] {
+        [only] => only.coefficient > 0 && only.factors.iter().all(is_parameter) && lanes.aligns(size),
+        _ => false,
+    };
+    index.terms().iter().flat_map(|term| &term.factors).all(|atom| match atom {
+        Atom::Sym(sym) => *sym != lanes.var && !lanes.gathered.contains(sym),
+        Atom::FloorDiv(a, b) if is_period(b) && lanes.aligns(a) && lanes.step(a) == Some(Size::ONE) => true,
+        Atom::FloorDiv(a, b) | Atom::Mod(a, b) | Atom::Min(a, b) | Atom::Max(a, b) => {
+            is_same_in_all(a, lanes, kernel) && is_same_in_all(b, lanes, kernel)
+        }
+    })
 }
 
 impl Packets {
@@ -55,7 +73,16 @@ impl Packets {
             }
         });
         let (packed, steady) = (Vec::new(), Vec::new());
-        Packets { lanes: 1, phase: Size::ZERO, has_edges: false, is_serial, packed, steady, unpacked: 0 }
+        Packets {
+            lanes: 1,
+            phase: Size::ZERO,
+            has_edges: false,
+            is_serial,
+            packed,
+            steady,
+            fourfold: Vec::new(),
+            unpacked: 0,
+        }
     }
 
     /// By vector loop. They have the same number of lanes, so that a thread meets the same elements in each.
@@ -121,7 +148,11 @@ impl Packets {
         let is_steady = |at: &usize| phase == Size::ZERO && early_load(*at).is_some_and(|index| has_step(index, 0));
         let (steady, has_edges) =
             ((0..body.len()).filter(is_steady).collect(), phase != Size::ZERO || !lanes.aligns(extent));
-        let packets = Packets { lanes: count, phase, has_edges, packed, steady, ..single };
+        let four = Lanes { count: FEWEST_LANES, ..lanes.clone() };
+        let is_shared =
+            |stmt| matches!(stmt, &Stmt::Let(_, Expr::Index(ref index)) if is_same_in_all(index, &four, kernel));
+        let fourfold = (0..body.len()).filter(|at| phase == Size::ZERO && is_shared(&body[*at])).collect();
+        let packets = Packets { lanes: count, phase, has_edges, packed, steady, fourfold, ..single };
         let is_whole = |memory: &Memory| count == MOST_LANES || kernel.dtype_of(*memory).bytes() != 2;
         let in_buffers = packets.places(the_loop).filter(|memory| matches!(memory, Memory::Buffer(_)));
         let moved_whole = in_buffers.filter(is_whole).count();

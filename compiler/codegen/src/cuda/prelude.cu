@@ -14,6 +14,12 @@ struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
 #define INLINE static __device__ __forceinline__
+// A parameter that is not copied for each thread, though it is indexed.
+#if __CUDA_ARCH__ >= 700
+#define IN_PLACE __grid_constant__
+#else
+#define IN_PLACE
+#endif
 
 namespace stoker {
 
@@ -41,7 +47,10 @@ INLINE f32 widen(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
 INLINE bf16 to_bf16(f32 x) {
   bf16 y;
 #if __CUDA_ARCH__ >= 800
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  // The instruction for one value goes through a slower unit than that for a pair.
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(x));
+  y.bits = pair;
 #else
   const u32 bits = __float_as_uint(x);
   y.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -108,14 +117,14 @@ UNARY(ceil, ceil) UNARY(trunc, trunc) UNARY(round, rint) BINARY(pow, pow) BINARY
 
 // Neighbouring lanes differ only in the word that they choose, so the compiler runs the rounds once for four.
 INLINE i64 op_philox(i64 key, i64 place) {
-  const u64 call = (u64)place >> 2;
+  const u64 call = (u64)place & ~0ull >> 2, word = (u64)place >> 62;
   u32 a = call >> 22, b = call >> 54, c = call & 0x3fffff, d = 0, low = key, high = key >> 32;
 #pragma unroll
   for (i32 round = 0; round < 10; round++, low += 0x9e3779b9u, high += 0xbb67ae85u) {
     const u64 left = (u64)a * 0xd2511f53u, right = (u64)c * 0xcd9e8d57u;
     a = (u32)(right >> 32) ^ b ^ low, b = right, c = (u32)(left >> 32) ^ d ^ high, d = left;
   }
-  return place & 2 ? (place & 1 ? d : c) : (place & 1 ? b : a);
+  return word & 2 ? (word & 1 ? d : c) : (word & 1 ? b : a);
 }
 
 // Indices round down, as Python does.

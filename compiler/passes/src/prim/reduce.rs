@@ -11,6 +11,8 @@ use crate::index::axis;
 
 /// Reductions over at most this many elements are written out as elementwise operations.
 const UNROLLED: i64 = 4;
+/// A GPU moves neighbours together only in a loop that has no other inside it.
+const UNROLLED_COLUMN: i64 = 8;
 /// Below this many elements a reduction is not worth sharing between threads.
 const SMALL: i64 = 16 * 1024;
 const LONG_COLUMN: i64 = 128;
@@ -58,7 +60,10 @@ impl<'b> Tensor<'b> {
     /// Reduces the last few of `dims`, which are in memory order, and says how many.
     fn reduce_some(self, op: Reduce, order: &[usize], dims: &[usize]) -> (Tensor<'b>, usize) {
         let hint = |dims: &[usize]| self.builder.facts.hint(&self.count(dims));
-        if let Some(count @ 1..=UNROLLED) = self.count(dims).as_const() {
+        let is_columns =
+            order.iter().rfind(|dim| self.size(**dim) != Size::ONE).is_some_and(|last| !dims.contains(last));
+        let most = if is_columns && self.builder.facts.backend.lanes_are_threads { UNROLLED_COLUMN } else { UNROLLED };
+        if let Some(count) = self.count(dims).as_const().filter(|count| (1..=most).contains(count)) {
             return (self.unrolled(op, dims, count), dims.len());
         }
         let order: Vec<usize> = order.iter().copied().filter(|dim| self.size(*dim) != Size::ONE).collect();

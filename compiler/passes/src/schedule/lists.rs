@@ -55,6 +55,8 @@ struct List {
     written: FxHashSet<BufferId>,
     /// Whether those steps are all kernels.
     is_unbroken: bool,
+    /// Whether one of them gives a symbol its value.
+    binds: bool,
 }
 
 /// `listed` has, by step, the kernel for any length and the launch's own length. Launches refer to `kernels`.
@@ -64,7 +66,7 @@ pub fn gather(program: &mut Program, kernels: &mut Vec<Kernel>, listed: &FxHashM
     let (mut open, mut closed) = (Vec::<(&Kernel, List)>::new(), Vec::new());
     for (position, step) in program.steps.iter().enumerate().take_while(|_| listed.len() >= FEWEST) {
         let is_barrier = match step {
-            Step::Aten { op, .. } => op.effect == Effect::Opaque || !op.binds.is_empty(),
+            Step::Aten { op, .. } => op.effect == Effect::Opaque,
             other => matches!(other, Step::Assert(_) | Step::Commit),
         };
         if is_barrier {
@@ -72,11 +74,14 @@ pub fn gather(program: &mut Program, kernels: &mut Vec<Kernel>, listed: &FxHashM
             continue;
         }
         let (used, written) = (step.buffers(), step.written(kernels));
-        if let Some((kernel, _)) = listed.get(&position) {
+        if let (Some((kernel, length)), Step::Kernel(launch)) = (listed.get(&position), step) {
+            let mut sizes = launch.buffers.iter().map(|(_, offset)| offset).chain([length]);
+            let is_fixed = launch.reals.is_empty() && sizes.all(|size| size.as_const().is_some());
             let known = open.iter().position(|(other, _)| *other == kernel);
             let joins = |list: &List| {
                 // A temporary that is made long before its use would take memory meanwhile.
                 (list.is_unbroken || written.iter().all(lasts))
+                    && (is_fixed || !list.binds)
                     && !used.iter().any(|id| list.written.contains(id))
                     && !written.iter().any(|id| list.used.contains(id))
             };
@@ -85,13 +90,17 @@ pub fn gather(program: &mut Program, kernels: &mut Vec<Kernel>, listed: &FxHashM
                 None => {
                     closed.extend(known.map(|known| open.remove(known).1.members));
                     let (used, written) = Default::default();
-                    open.push((kernel, List { members: vec![position], used, written, is_unbroken: true }));
+                    open.push((
+                        kernel,
+                        List { members: vec![position], used, written, is_unbroken: true, binds: false },
+                    ));
                 }
             }
         }
         for (_, list) in &mut open {
             list.used.extend(&used);
             list.written.extend(&written);
+            list.binds |= matches!(step, Step::Aten { op, .. } if !op.binds.is_empty());
             list.is_unbroken &= matches!(step, Step::Kernel(_));
         }
     }

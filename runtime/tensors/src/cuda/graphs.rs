@@ -37,7 +37,7 @@ struct State {
     recordings_made: usize,
 }
 
-/// The calls on one stream, with one value for each symbol.
+/// The calls on one stream, with one value for each symbol that is not read from the GPU's memory.
 struct Case {
     stream: Stream,
     bindings: Bindings,
@@ -51,10 +51,10 @@ struct Case {
 }
 
 impl Case {
-    fn is_for(&self, stream: Stream, bindings: &Bindings) -> bool {
+    fn is_for(&self, stream: Stream, bindings: &Bindings, by_reals: bool) -> bool {
         let bits = |real: &f64| real.to_bits();
         (self.stream, &self.bindings.ints) == (stream, &bindings.ints)
-            && self.bindings.reals.iter().map(bits).eq(bindings.reals.iter().map(bits))
+            && (!by_reals || self.bindings.reals.iter().map(bits).eq(bindings.reals.iter().map(bits)))
     }
 
     /// Notes a call that no recording serves. Returns whether it is time to record.
@@ -78,6 +78,10 @@ impl Graphs {
 
     pub fn turn_on(&self, visible_outputs: usize) {
         self.visible_outputs.get_or_init(|| visible_outputs);
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.visible_outputs.get().is_some()
     }
 
     /// The outputs, if a graph made them. Otherwise nothing has been done, and the steps must run one by one.
@@ -105,7 +109,8 @@ impl Graphs {
         let addresses: Vec<usize> = inputs.iter().map(address).collect();
 
         let State { cases, recordings_made } = &mut *state;
-        let Some(known) = cases.iter().position(|case| case.is_for(stream, bindings)) else {
+        let Some(known) = cases.iter().position(|case| case.is_for(stream, bindings, self.program.depends_on_reals))
+        else {
             // Numbers that change with every call must not crowd out the cases that repeat.
             if cases.len() == MOST_CASES {
                 cases.retain(|case| !case.recordings.is_empty());
@@ -155,6 +160,7 @@ impl Graphs {
                 &case.recordings[case.recordings.len() - 1]
             }
         };
+        recording.send_numbers(schedule, self.program.device, bindings)?;
         recording.launch(py, schedule.torch, &inputs, || *committed |= self.program.commits).map(Some)
     }
 }
@@ -165,7 +171,9 @@ fn used_inputs<'py>(py: Python<'py>, schedule: &Schedule, inputs: &Inputs<'_, 'p
     let mut used = vec![py.None().into_bound(py); count];
     for &(_, position) in &schedule.steps.inputs {
         let found = match inputs {
-            Inputs::Borrowed(objects) | Inputs::Frozen(objects, _) => objects.get(position).cloned(),
+            Inputs::Borrowed(objects) | Inputs::Frozen(objects, _) | Inputs::Recorded(objects, _) => {
+                objects.get(position).cloned()
+            }
             Inputs::Owned(tensors) => {
                 tensors.get(position).and_then(Option::as_ref).map(|t| t.to_python(py)).transpose()?
             }

@@ -6,10 +6,12 @@
 mod capturable;
 mod constant;
 mod graphs;
+mod halves;
 mod recording;
 
 pub(crate) use constant::Constant;
 pub(crate) use graphs::Graphs;
+pub(crate) use halves::Halves;
 use stoker_executor::cuda::enter;
 use stoker_torch::Torch;
 

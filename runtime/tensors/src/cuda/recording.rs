@@ -7,7 +7,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use stoker_executor::Halt;
-use stoker_ir::{Bindings, DType};
+use stoker_ir::{Bindings, DType, Device};
 use stoker_torch::{Obj, Tensor, TensorRef, Torch};
 
 use super::capturable::Capturable;
@@ -18,6 +18,8 @@ use crate::views::tensor;
 
 pub struct Recording {
     graph: Py<PyAny>,
+    /// Where its kernels read their floats, which so may change from one replay to the next.
+    numbers: Option<Tensor>,
     inputs: Vec<Input>,
     outputs: Vec<Option<Output>>,
 }
@@ -105,10 +107,14 @@ impl Recording {
                 found => Input::InPlace(found.map_or(0, |found| found.data_ptr() as usize)),
             });
         }
+        let (device, count) = (Device::Cuda(program.device), schedule.steps.gpu_reals.len() as i64);
+        let numbers = (count > 0).then(|| Tensor::empty(torch, DType::F64, device, &[count], &[1]));
+        let numbers = numbers.map(|made| made.ok_or(Halt::OutOfGpuMemory)).transpose()?;
+        let recorded = Inputs::Recorded(&fixed, numbers.as_ref().map_or(0, |numbers| numbers.get().data_ptr() as u64));
         let stream = super::enter(&schedule.host, program.device)?.0.new_stream()?;
         let capture = py.import("stoker._cuda")?.call_method1("Capture", (program.device, stream.0))?;
         capture.call_method0("begin")?;
-        let made = schedule.run_steps(py, Inputs::Borrowed(&fixed), &[], &mut bindings.clone(), &mut false);
+        let made = schedule.run_steps(py, recorded, &[], &mut bindings.clone(), &mut false);
         let graph = capture.call_method0("end");
         let (made, graph) = (made?, graph?.unbind());
 
@@ -132,7 +138,16 @@ impl Recording {
                 *references = own.get().storage_references();
             }
         }
-        Ok(Recording { graph, inputs, outputs })
+        Ok(Recording { graph, numbers, inputs, outputs })
+    }
+
+    /// Queues this call's floats, behind the last replay.
+    pub fn send_numbers(&self, schedule: &Schedule, device: u8, bindings: &Bindings) -> Result<(), Failure> {
+        let Some(numbers) = &self.numbers else { return Ok(()) };
+        let values: Vec<f64> = schedule.steps.gpu_reals.iter().map(|real| real.eval(bindings)).collect();
+        let (current, stream) = super::enter(&schedule.host, device)?;
+        // SAFETY: the tensor was made for as many, and only work on this stream uses it.
+        Ok(unsafe { current.upload(stream, &values, numbers.get().data_ptr() as u64) }?)
     }
 
     /// The inputs that are not where the graph reads them.

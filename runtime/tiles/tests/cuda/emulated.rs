@@ -47,7 +47,8 @@ fn launch(case: &Case, (is_backwards, is_shifted): (bool, bool)) -> Vec<u8> {
     let (name, sizes): (String, _) = grid(case, is_shifted).map(sizes).unwrap_or_default();
     let blob = |bytes: &[u8]| [&bytes.len().to_le_bytes(), bytes].concat();
     let scalars = [int_bytes(DType::I64, ints.iter().copied()), float_bytes(DType::F64, reals.iter().copied())];
-    let mut message = [blob(name.as_bytes()), blob(&scalars.concat())].concat();
+    let reals_at = int_bytes(DType::I64, (case.kernel.reals > 0).then_some(0));
+    let mut message = [blob(name.as_bytes()), blob(&[scalars.concat(), reals_at].concat())].concat();
     message.extend(int_bytes(DType::I64, sizes.into_iter().chain([is_backwards.into(), buffers.len() as i64])));
     for (shift, buffer) in shifts(case, is_shifted).into_iter().zip(buffers) {
         message.extend(shift.to_le_bytes().into_iter().chain(blob(buffer)));
