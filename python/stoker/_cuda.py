@@ -11,37 +11,40 @@ import torch
 from stoker._native import StokerWarning
 
 
-class Capture:
+class Recorder:
     """Records what this thread queues between `begin` and `end`, for later replays on the current stream.
 
-    `stream` serves this recording alone. cuBLAS keeps a workspace for each stream, which graphs that run side by side
-    must not share, and which torch may free along with a graph.
+    Its graphs share a pool of memory, and so `stream`, which serves no others. cuBLAS keeps a workspace for each
+    stream, which graphs that run side by side must not share. torch may free that along with any one graph, so all
+    are kept until the last goes.
     """
 
     def __init__(self, device: int, stream: int) -> None:
-        self.graph = torch.cuda.CUDAGraph()
+        self.graphs: list[torch.cuda.CUDAGraph] = []
+        self.pool = torch.cuda.graph_pool_handle()
         self.replaying = torch.cuda.current_stream(device)
         self.recording = torch.cuda.ExternalStream(stream, device)
-        self.on_side_stream = torch.cuda.stream(self.recording)
 
     def begin(self) -> None:
+        self.graphs.append(torch.cuda.CUDAGraph())
         # Starting a capture queues real work, on the generators' state.
         self.recording.wait_stream(self.replaying)
+        self.on_side_stream = torch.cuda.stream(self.recording)
         self.on_side_stream.__enter__()
         try:
             # In any other mode, a data loader's thread or the garbage collector could end the capture.
-            self.graph.capture_begin(capture_error_mode="relaxed")
+            self.graphs[-1].capture_begin(self.pool, capture_error_mode="relaxed")
         except BaseException:
             self.on_side_stream.__exit__(None, None, None)
             raise
 
     def end(self) -> torch.cuda.CUDAGraph:
         try:
-            self.graph.capture_end()
+            self.graphs[-1].capture_end()
         finally:
             self.on_side_stream.__exit__(None, None, None)
         self.replaying.wait_stream(self.recording)
-        return self.graph
+        return self.graphs[-1]
 
 
 def warn_of_failed_capture(error: BaseException) -> None:

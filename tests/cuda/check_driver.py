@@ -191,7 +191,7 @@ def test_a_failed_capture_is_reported(monkeypatch):
     def refuse(_):
         raise RuntimeError("no capture today")
 
-    monkeypatch.setattr("stoker._cuda.Capture.begin", refuse)
+    monkeypatch.setattr("stoker._cuda.Recorder.begin", refuse)
     model, x = network().requires_grad_(False), torch.randn(6, 8, device="cuda")
     compiled = stoker.compile(model, mode="reduce-overhead", **UNVERIFIED)
     with pytest.warns(stoker.StokerWarning, match="no capture today") as caught:

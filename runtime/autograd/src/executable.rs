@@ -9,7 +9,9 @@ use stoker_ir::graph::{Base, Graph, Output, Write};
 use stoker_ir::program::Lowered;
 use stoker_ir::{Bindings, Device};
 use stoker_tensors::views::{Layout, detach, tensor};
-use stoker_tensors::{Effects, Failure, Frozen, Inputs, Interpreter, RunError, Schedule, Snapshot, is_capturing, undo};
+use stoker_tensors::{
+    Effects, Failure, Frozen, Inputs, Interpreter, Pools, Results, RunError, Schedule, Snapshot, is_capturing, undo,
+};
 use stoker_torch::{Obj, Torch};
 
 use crate::LinkedPart;
@@ -67,10 +69,18 @@ impl Executable {
     }
 
     #[cold]
-    fn turn_on_cuda_graphs(&self) {
+    fn turn_on_cuda_graphs(&self, py: Python<'_>) -> PyResult<()> {
         self.wants_cuda_graphs.store(false, Ordering::Relaxed);
-        self.forward.use_cuda_graphs(self.graph.results.len());
-        self.schedules().skip(1).for_each(|schedule| schedule.use_cuda_graphs(usize::MAX));
+        let Device::Cuda(device) = self.lowered.device else { return Ok(()) };
+        // Gradients are often still held during the next forward, which so could not use their pool.
+        let pools: [Arc<Pools>; 2] = Default::default();
+        for (position, (schedule, program)) in self.schedules().zip(self.lowered.programs()).enumerate() {
+            let are_gradients = position > 0;
+            let count = if are_gradients { program.outputs.len() } else { self.graph.results.len() };
+            let (results, pools) = (Results { count, are_gradients }, &pools[usize::from(are_gradients)]);
+            schedule.use_cuda_graphs(py, (program, self.kernels()), device, results, pools)?;
+        }
+        Ok(())
     }
 
     /// By [`Lowered::programs`].
@@ -105,7 +115,7 @@ impl Executable {
         let random = if captured { Snapshot::default() } else { self.effects.random_state(py, objects)? };
         match verifier {
             Some(verifier) if !captured => verifier.check(py, self, inputs, objects, bindings, &random)?,
-            None if self.wants_cuda_graphs.load(Ordering::Relaxed) => self.turn_on_cuda_graphs(),
+            None if self.wants_cuda_graphs.load(Ordering::Relaxed) => self.turn_on_cuda_graphs(py)?,
             _ => {}
         }
         let mut results = match self.run_forward(py, inputs, objects, bindings, committed) {

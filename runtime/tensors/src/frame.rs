@@ -129,17 +129,13 @@ impl Schedule {
         bindings: &mut Bindings,
         committed: &mut bool,
     ) -> Result<Vec<Option<Obj<'py>>>, Failure> {
-        if let (Some(halves), Inputs::Borrowed(inputs)) = (&self.halves, &inputs)
-            && halves.gpu.graphs.as_ref().is_some_and(|graphs| graphs.is_on())
-        {
-            return halves.run(py, inputs, objects, bindings, committed);
+        match self.replays.get() {
+            Some(replays) => {
+                self.make_room(bindings);
+                replays.run((py, self), inputs, objects, bindings, committed)
+            }
+            None => self.run_steps(py, inputs, objects, bindings, committed),
         }
-        if let Some(graphs) = &self.graphs
-            && let Some(outputs) = graphs.run(py, self, &inputs, bindings, committed)?
-        {
-            return Ok(outputs);
-        }
-        self.run_steps(py, inputs, objects, bindings, committed)
     }
 
     /// As [`Schedule::run`], but never by replaying a CUDA graph.

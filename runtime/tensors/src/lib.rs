@@ -17,7 +17,7 @@ mod schedule;
 pub mod views;
 mod watch;
 
-pub use cuda::is_capturing;
+pub use cuda::{Pools, Results, is_capturing};
 pub use effects::{Effects, undo};
 pub use failure::{Failure, OutOfMemoryError, RunError, malformed};
 pub use frame::Inputs;

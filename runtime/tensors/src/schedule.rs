@@ -1,6 +1,7 @@
 //! A program linked for this process, with its operators looked up.
 
-use std::sync::Arc;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, OnceLock};
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -22,10 +23,8 @@ pub struct Schedule {
     /// How many ints and reals its bindings must have room for. The passes may add to those of the trace.
     symbols: (usize, usize),
     pub(crate) gpu_constants: Vec<(usize, cuda::Constant)>,
-    /// Set if the program may be recorded as a CUDA graph.
-    pub(crate) graphs: Option<cuda::Graphs>,
-    /// Set if a part of it may.
-    pub(crate) halves: Option<Box<cuda::Halves>>,
+    /// Set once CUDA graphs are turned on, if they suit it.
+    pub(crate) replays: OnceLock<cuda::Replays>,
 }
 
 fn symbols_bound(program: &Program) -> (usize, usize) {
@@ -39,12 +38,6 @@ fn symbols_bound(program: &Program) -> (usize, usize) {
 
 impl Schedule {
     pub fn link(py: Python<'_>, program: &Program, kernels: Kernels<'_>) -> PyResult<Schedule> {
-        let whole = Schedule::link_whole(py, program, kernels)?;
-        let halves = if whole.graphs.is_some() { None } else { cuda::Halves::link(py, program, kernels)? };
-        Ok(Schedule { halves: halves.map(Box::new), ..whole })
-    }
-
-    pub(crate) fn link_whole(py: Python<'_>, program: &Program, kernels: Kernels<'_>) -> PyResult<Schedule> {
         let (torch, mut overloads) = (Torch::get(py)?, FxHashMap::<Operator, Arc<Overload>>::default());
         let steps = Steps::link(program, kernels, |linker, op, args, results| {
             if let (Operator::BernoulliInPlaceFloat, [Arg::Tensor(window), Arg::Real(probability), Arg::None]) =
@@ -54,11 +47,11 @@ impl Schedule {
             {
                 return Ok(Foreign::Mask(mask));
             }
-            if !overloads.contains_key(&op.operator) {
+            if let Entry::Vacant(unknown) = overloads.entry(op.operator) {
                 if matches!(op.operator, Operator::Other(name) if name.starts_with("stoker.")) {
                     py.import("stoker._dropout")?;
                 }
-                overloads.insert(op.operator, Arc::new(Overload::find(py, torch, op.operator)?));
+                unknown.insert(Arc::new(Overload::find(py, torch, op.operator)?));
             }
             Ok(Foreign::Call(Call::link(py, (op, overloads[&op.operator].clone()), args, results, linker)?))
         });
@@ -69,16 +62,8 @@ impl Schedule {
             _ => None,
         };
         let gpu_constants = steps.foreign_constants.iter().filter_map(constant).collect();
-        let graphs = cuda::Graphs::of(program, kernels.kernels);
-        Ok(Schedule {
-            torch,
-            host: Libtorch(torch),
-            steps,
-            symbols: symbols_bound(program),
-            gpu_constants,
-            graphs,
-            halves: None,
-        })
+        let (symbols, replays) = (symbols_bound(program), OnceLock::new());
+        Ok(Schedule { torch, host: Libtorch(torch), steps, symbols, gpu_constants, replays })
     }
 
     #[inline]
@@ -87,10 +72,21 @@ impl Schedule {
         bindings.reals.resize(bindings.reals.len().max(self.symbols.1), 0.0);
     }
 
-    /// Lets it be recorded as a CUDA graph, if it suits that. The user may get hold of so many of its first outputs.
-    pub fn use_cuda_graphs(&self, visible_outputs: usize) {
-        self.graphs.iter().for_each(|graphs| graphs.turn_on(visible_outputs));
-        self.halves.iter().for_each(|halves| halves.gpu.use_cuda_graphs(visible_outputs));
+    /// Lets as much of it as suits that be recorded as CUDA graphs. `source` is what it was linked from.
+    pub fn use_cuda_graphs(
+        &self,
+        py: Python<'_>,
+        source: (&Program, Kernels<'_>),
+        device: u8,
+        results: cuda::Results,
+        pools: &Arc<cuda::Pools>,
+    ) -> PyResult<()> {
+        cuda::Replays::link(py, source, device, results, pools)?.into_iter().for_each(|it| self.replay_with(it));
+        Ok(())
+    }
+
+    pub(crate) fn replay_with(&self, replays: cuda::Replays) {
+        self.replays.get_or_init(|| replays);
     }
 }
 

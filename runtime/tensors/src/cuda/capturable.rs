@@ -1,7 +1,7 @@
-//! Which programs may be recorded as a CUDA graph.
+//! Which steps and programs may be recorded as a CUDA graph.
 
 use stoker_ir::graph::{Arg, Aten};
-use stoker_ir::loops::{Kernel, Memory, Stmt, visit_stmts};
+use stoker_ir::loops::Kernel;
 use stoker_ir::operators::Trait;
 use stoker_ir::program::{BufferId, Place, Program, Step};
 use stoker_ir::{Cond, Device, Real};
@@ -40,39 +40,38 @@ fn depends_on_reals(step: &Step) -> bool {
     }
 }
 
+fn is_on(device: u8, program: &Program, buffer: BufferId) -> bool {
+    program.buffers[buffer.index()].device == Device::Cuda(device)
+}
+
+/// Whether it only queues work on this GPU.
+pub fn is_recordable(step: &Step, program: &Program, device: u8) -> bool {
+    let only_queues =
+        matches!(step, Step::Kernel(_)) || matches!(step, Step::Aten { op, args, .. } if is_safe(op, args));
+    only_queues && step.buffers().into_iter().all(|buffer| is_on(device, program, buffer))
+}
+
+fn does_no_work(step: &Step) -> bool {
+    matches!(step, Step::Assert(_) | Step::Commit | Step::Release(_))
+}
+
+/// A replay, with its copies in and out, is three launches itself.
+pub fn is_worth_a_graph(steps: &[Step]) -> bool {
+    steps.iter().filter(|step| !does_no_work(step) && !step.joins_previous()).count() > 3
+}
+
 impl Capturable {
-    pub fn of(program: &Program, kernels: &[Kernel]) -> Option<Capturable> {
-        let outputs = program.outputs.iter().flatten().map(|window| window.buffer);
-        let mut devices =
-            program.steps.iter().flat_map(Step::buffers).chain(outputs).map(|id| program.buffers[id.index()].device);
-        let Device::Cuda(device) = devices.next()? else { return None };
-        if devices.any(|other| other != Device::Cuda(device)) {
-            return None;
-        }
-        let (mut written, mut launches) = (Vec::new(), 0);
-        for step in &program.steps {
-            match step {
-                Step::Kernel(launch) => visit_stmts(&kernels.get(launch.kernel)?.body, &mut |stmt| {
-                    if let Stmt::Store { memory: Memory::Buffer(position), .. } = stmt {
-                        written.push(launch.buffers[*position as usize].0);
-                    }
-                }),
-                Step::Aten { op, args, .. } if is_safe(op, args) => {
-                    op.mutated.iter().for_each(|at| args[*at].visit_tensors(&mut |window| written.push(window.buffer)));
-                }
-                Step::Assert(_) | Step::Commit | Step::Release(_) => continue,
-                _ => return None,
-            }
-            launches += usize::from(!step.joins_previous());
-        }
+    pub fn of(program: &Program, kernels: &[Kernel], device: u8) -> Option<Capturable> {
+        let suits = is_worth_a_graph(&program.steps)
+            && program.steps.iter().all(|step| does_no_work(step) || is_recordable(step, program, device))
+            && program.outputs.iter().flatten().all(|window| is_on(device, program, window.buffer));
         let input = |buffer: BufferId| match program.buffers[buffer.index()].place {
             Place::Input(position) => Some(position),
             _ => None,
         };
-        // A replay, with its copies in and out, is three launches itself.
-        (launches > 3).then(|| Capturable {
+        suits.then(|| Capturable {
             device,
-            written: written.into_iter().filter_map(input).collect(),
+            written: program.steps.iter().flat_map(|step| step.written(kernels)).filter_map(input).collect(),
             output_inputs: program.outputs.iter().map(|output| input(output.as_ref()?.buffer)).collect(),
             depends_on_reals: program.steps.iter().any(depends_on_reals),
             commits: program.steps.contains(&Step::Commit),

@@ -1,6 +1,6 @@
 //! Decides when a schedule is recorded as a CUDA graph, and which recording serves a call.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use stoker_cuda::Stream;
@@ -10,12 +10,12 @@ use stoker_ir::program::Program;
 use stoker_torch::{Obj, TensorRef};
 
 use super::capturable::Capturable;
+use super::pool::{Pool, Pools};
 use super::recording::Recording;
 use crate::failure::Failure;
-use crate::frame::Inputs;
 use crate::schedule::Schedule;
 
-/// Each recording keeps all the memory of one run, so their number is bounded.
+/// Each recording keeps the outputs of one run, so their number is bounded.
 const MOST_RECORDINGS: usize = 8;
 const MOST_CASES: usize = 64;
 /// By this call a case is recorded, even if the inputs that stay in place keep changing.
@@ -23,10 +23,18 @@ const LAST_WARM_UP: u32 = 8;
 
 type Outputs<'py> = Vec<Option<Obj<'py>>>;
 
+/// The outputs that the user may get hold of, which come first.
+#[derive(Clone, Copy)]
+pub struct Results {
+    pub count: usize,
+    /// Gradients are mostly gone by the next step, so they are lent. Other results are copied out.
+    pub are_gradients: bool,
+}
+
 pub(crate) struct Graphs {
     program: Capturable,
-    /// Set to turn graphs on. It counts the outputs that the user may get hold of, which come first.
-    visible_outputs: OnceLock<usize>,
+    results: Results,
+    pools: Arc<Pools>,
     /// Held while Python runs, so nobody waits for it.
     state: Mutex<State>,
 }
@@ -47,7 +55,7 @@ struct Case {
     addresses: Vec<usize>,
     stayed: Vec<bool>,
     wanders: Vec<bool>,
-    recordings: Vec<Recording>,
+    recordings: Vec<Arc<Recording>>,
 }
 
 impl Case {
@@ -71,17 +79,15 @@ impl Case {
 }
 
 impl Graphs {
-    pub fn of(program: &Program, kernels: &[Kernel]) -> Option<Graphs> {
-        let program = Capturable::of(program, kernels)?;
-        Some(Graphs { program, visible_outputs: OnceLock::new(), state: Mutex::default() })
-    }
-
-    pub fn turn_on(&self, visible_outputs: usize) {
-        self.visible_outputs.get_or_init(|| visible_outputs);
-    }
-
-    pub fn is_on(&self) -> bool {
-        self.visible_outputs.get().is_some()
+    pub fn of(
+        program: &Program,
+        kernels: &[Kernel],
+        device: u8,
+        results: Results,
+        pools: &Arc<Pools>,
+    ) -> Option<Graphs> {
+        let program = Capturable::of(program, kernels, device)?;
+        Some(Graphs { program, results, pools: pools.clone(), state: Mutex::default() })
     }
 
     /// The outputs, if a graph made them. Otherwise nothing has been done, and the steps must run one by one.
@@ -89,22 +95,21 @@ impl Graphs {
         &self,
         py: Python<'py>,
         schedule: &Schedule,
-        inputs: &Inputs<'_, 'py>,
+        inputs: Vec<Obj<'py>>,
         bindings: &Bindings,
         committed: &mut bool,
     ) -> Result<Option<Outputs<'py>>, Failure> {
-        let (Some(&visible), Ok(mut state)) = (self.visible_outputs.get(), self.state.try_lock()) else {
+        let (Some(mut pools), Ok(mut state)) = (self.pools.try_lock(), self.state.try_lock()) else {
             return Ok(None);
         };
         let (current, stream) = super::enter(&schedule.host, self.program.device)?;
         // A hook may read a saved tensor on another stream, after it has let go of it.
         let has_hooks = || crate::has_saved_tensor_hooks(py);
-        if current.is_capturing(stream)? || (visible < schedule.steps.outputs.len() && has_hooks()?) {
+        if current.is_capturing(stream)? || (self.results.count < schedule.steps.outputs.len() && has_hooks()?) {
             return Ok(None);
         }
         drop(current);
         let _below = schedule.torch.below_autograd();
-        let inputs = used_inputs(py, schedule, inputs)?;
         let address = |input: &Obj<'_>| TensorRef::of(input).map_or(0, |tensor| tensor.data_ptr() as usize);
         let addresses: Vec<usize> = inputs.iter().map(address).collect();
 
@@ -127,14 +132,18 @@ impl Graphs {
             });
             return Ok(None);
         };
-        let case = &mut cases[known];
-        let serves = |recording: &Recording| recording.misplaced(&addresses).next().is_none() && recording.is_free();
+        let (case, pool) = (&mut cases[known], Pool::of_stream(&mut pools, stream));
+        let fits = |recording: &&Arc<Recording>| recording.misplaced(&addresses).next().is_none();
+        let serves = |recording: &Arc<Recording>| fits(&recording) && pool.may_replay(recording);
         let recording = match case.recordings.iter().position(serves) {
             Some(position) => {
                 case.addresses = addresses;
                 &case.recordings[position]
             }
             None => {
+                // Gradients that were still held, as they are while they accumulate, would be held again.
+                let lends_all = self.results.are_gradients && !case.recordings.iter().any(|it| fits(&it));
+                let copied = if lends_all { 0 } else { self.results.count };
                 let is_due = case.observe(addresses) && *recordings_made < MOST_RECORDINGS;
                 let in_place: Vec<bool> =
                     case.stayed.iter().zip(&case.wanders).map(|(stayed, wanders)| *stayed && !wanders).collect();
@@ -143,9 +152,13 @@ impl Graphs {
                     return Ok(None);
                 }
                 *recordings_made += 1;
-                match Recording::make(py, schedule, &self.program, &inputs, &in_place, bindings, visible) {
-                    Ok(recording) => case.recordings.push(recording),
+                match Recording::make(py, (schedule, &self.program), pool, &inputs, &in_place, bindings, copied) {
+                    Ok(recording) => {
+                        case.recordings.push(Arc::new(recording));
+                        pool.recordings.extend(case.recordings.last().cloned());
+                    }
                     Err(failure) => {
+                        pool.recorder.take_if(|_| pool.recordings.is_empty());
                         // Memory may be free another time. Anything else would fail again.
                         if failure.is_out_of_memory(py) {
                             case.calls = 0;
@@ -163,22 +176,4 @@ impl Graphs {
         recording.send_numbers(schedule, self.program.device, bindings)?;
         recording.launch(py, schedule.torch, &inputs, || *committed |= self.program.commits).map(Some)
     }
-}
-
-/// By position, with `None` for those that the schedule does not touch.
-fn used_inputs<'py>(py: Python<'py>, schedule: &Schedule, inputs: &Inputs<'_, 'py>) -> PyResult<Vec<Obj<'py>>> {
-    let count = schedule.steps.inputs.iter().map(|(_, position)| position + 1).max().unwrap_or(0);
-    let mut used = vec![py.None().into_bound(py); count];
-    for &(_, position) in &schedule.steps.inputs {
-        let found = match inputs {
-            Inputs::Borrowed(objects) | Inputs::Frozen(objects, _) | Inputs::Recorded(objects, _) => {
-                objects.get(position).cloned()
-            }
-            Inputs::Owned(tensors) => {
-                tensors.get(position).and_then(Option::as_ref).map(|t| t.to_python(py)).transpose()?
-            }
-        };
-        used[position] = found.ok_or_else(|| crate::malformed("an input is missing"))?;
-    }
-    Ok(used)
 }

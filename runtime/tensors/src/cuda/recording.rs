@@ -1,8 +1,8 @@
 //! One CUDA graph of a schedule, with the memory that it reads and writes.
 //!
 //! torch does the capture, since ATen's operators inside it need a private pool of its allocator, and its generators.
-//! What the user may keep is copied out after each replay. What only the backward needs is lent, and the graph is not
-//! replayed until all of that has been given back.
+//! A forward's results are copied out after each replay. Gradients, and what only later programs need, are lent, and the
+//! graph is not replayed until all of that has been given back.
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -11,6 +11,7 @@ use stoker_ir::{Bindings, DType, Device};
 use stoker_torch::{Obj, Tensor, TensorRef, Torch};
 
 use super::capturable::Capturable;
+use super::pool::Pool;
 use crate::failure::Failure;
 use crate::frame::Inputs;
 use crate::schedule::Schedule;
@@ -40,8 +41,13 @@ enum Output {
         offset: i64,
     },
     Copied(Tensor),
-    /// With the references that its storage has while nobody has borrowed it.
-    Lent(Tensor, usize),
+    /// With its [`state`] while nobody has borrowed it.
+    Lent(Tensor, (usize, usize)),
+}
+
+/// The references to a tensor's storage, and its address, which a borrower changes by resizing that storage.
+fn state(tensor: &Tensor) -> (usize, usize) {
+    (tensor.get().storage_references(), tensor.get().data_ptr() as usize)
 }
 
 /// All from its first element to its last, as one dim. Unlike the tensor itself, that can always be written.
@@ -86,15 +92,15 @@ impl<'py> Copies<'py> {
 }
 
 impl Recording {
-    /// Runs nothing on the GPU.
+    /// Runs nothing on the GPU. So many of the first outputs will be `copied` out.
     pub fn make<'py>(
         py: Python<'py>,
-        schedule: &Schedule,
-        program: &Capturable,
+        (schedule, program): (&Schedule, &Capturable),
+        pool: &mut Pool,
         given: &[Obj<'py>],
         in_place: &[bool],
         bindings: &Bindings,
-        visible_outputs: usize,
+        copied: usize,
     ) -> Result<Recording, Failure> {
         let (torch, mut fixed, mut inputs) = (schedule.torch, given.to_vec(), Vec::new());
         for (position, object) in given.iter().enumerate() {
@@ -111,8 +117,15 @@ impl Recording {
         let numbers = (count > 0).then(|| Tensor::empty(torch, DType::F64, device, &[count], &[1]));
         let numbers = numbers.map(|made| made.ok_or(Halt::OutOfGpuMemory)).transpose()?;
         let recorded = Inputs::Recorded(&fixed, numbers.as_ref().map_or(0, |numbers| numbers.get().data_ptr() as u64));
-        let stream = super::enter(&schedule.host, program.device)?.0.new_stream()?;
-        let capture = py.import("stoker._cuda")?.call_method1("Capture", (program.device, stream.0))?;
+        let capture = match &pool.recorder {
+            Some(recorder) => recorder,
+            None => {
+                let stream = super::enter(&schedule.host, program.device)?.0.new_stream()?;
+                let made = py.import("stoker._cuda")?.call_method1("Recorder", (program.device, stream.0))?;
+                pool.recorder.insert(made.unbind())
+            }
+        };
+        let capture = capture.bind(py);
         capture.call_method0("begin")?;
         let made = schedule.run_steps(py, recorded, &[], &mut bindings.clone(), &mut false);
         let graph = capture.call_method0("end");
@@ -130,12 +143,12 @@ impl Recording {
                 return Ok(Some(Output::InInput { position, sizes, strides, offset }));
             }
             let own = found.window(torch, found.sizes(), found.strides(), 0).ok_or(Halt::OutOfGpuMemory)?;
-            Ok(Some(if number < visible_outputs { Output::Copied(own) } else { Output::Lent(own, 0) }))
+            Ok(Some(if number < copied { Output::Copied(own) } else { Output::Lent(own, (0, 0)) }))
         };
         let mut outputs = made.into_iter().enumerate().map(output).collect::<Result<Vec<_>, Failure>>()?;
         for output in outputs.iter_mut().flatten() {
-            if let Output::Lent(own, references) = output {
-                *references = own.get().storage_references();
+            if let Output::Lent(own, idle) = output {
+                *idle = state(own);
             }
         }
         Ok(Recording { graph, numbers, inputs, outputs })
@@ -155,13 +168,9 @@ impl Recording {
         (0..addresses.len()).filter(|at| matches!(self.inputs[*at], Input::InPlace(wanted) if wanted != addresses[*at]))
     }
 
-    /// Whether a replay would overwrite nothing that is still in use.
+    /// Whether all that it has lent is back.
     pub fn is_free(&self) -> bool {
-        !self
-            .outputs
-            .iter()
-            .flatten()
-            .any(|output| matches!(output, Output::Lent(own, idle) if own.get().storage_references() > *idle))
+        !self.outputs.iter().flatten().any(|output| matches!(output, Output::Lent(own, idle) if state(own) != *idle))
     }
 
     /// Calls `started` once the graph is on the stream.
