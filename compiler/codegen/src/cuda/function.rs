@@ -13,9 +13,6 @@ use super::indices::{Indices, literal};
 use super::packets::PACKET_BYTES;
 use crate::index::Lanes;
 
-/// Each of so many has a multiprocessor to itself.
-const FEW_POINTS: i64 = 128;
-
 /// A reduction whose loop is open.
 #[derive(Clone, Copy)]
 pub struct Open {
@@ -123,9 +120,7 @@ impl Function<'_> {
     fn take_arguments(&mut self, name: &str) {
         let (threads, parameters) = (self.geometry.threads, parameters(self.kernel));
         // The assembler trades a few spills for occupancy, unless it is told that one block at a time will do.
-        let points = Size::product(self.kernel.grid.iter().map(|(_, extent)| extent)).as_const();
-        let blocks = if points.is_some_and(|points| points <= FEW_POINTS) { ", 1" } else { "" };
-        let head = format!("\nextern \"C\" __global__ void __launch_bounds__({threads}{blocks}) {name}");
+        let head = format!("\nextern \"C\" __global__ void __launch_bounds__({threads}, 1) {name}");
         if self.kernel.is_listed {
             self.open(format!("{head}(const IN_PLACE List list)"));
             self.line(format!("const i32 entry = list.entry_of_block<{}>();", parameters.len() + 1));
