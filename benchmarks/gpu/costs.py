@@ -33,6 +33,8 @@ ARCHITECTURES = [80, 90]
 SHARED_BYTES = {80: 164 << 10, 90: 228 << 10}
 #: A kernel that moves less is over in a few microseconds, however it does so.
 LARGE_BYTES = 16 << 20
+#: In place of a half, for a kernel that keeps sums over columns in registers. See docs/cuda.md.
+SUMMING_OCCUPANCY = 0.25
 OPTIMIZER = "adamw_gpt2"
 X = 16384 * 4096 * 2
 #: The bytes of the forward and of the backward, where each reads its large operands and writes its results once.
@@ -177,7 +179,9 @@ def judge(row: dict[str, Any], verbose: bool) -> list[str]:
         "a large kernel has narrow accesses": not all(step["wide"] for step in large),
         "a kernel uses local memory": any(step["local"] for step in kernels),
         "a kernel uses a workspace": any(step["workspace"] for step in kernels),
-        "a large kernel's occupancy is under a half": lowest < 0.5,
+        "a large kernel's occupancy is too low": any(
+            step["occupancy"] < (SUMMING_OCCUPANCY if step["sums_columns"] else 0.5) for step in large
+        ),
         "dropout is launched alone": name == "train_gpt2" and "native_dropout" in calls,
         "it takes over four launches": name == OPTIMIZER and sum(calls.values()) > 4,
         "its memory is over 0.75 of eager's": name in ("train_gpt2", "train_llama") and memory > 0.75,

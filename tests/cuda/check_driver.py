@@ -177,7 +177,7 @@ def test_a_whole_step_with_a_scheduled_rate_is_one_replay():
     assert [call["kind"] for call in log] == ["upload", "replay"]
 
 
-def test_each_recording_has_a_stream_of_its_own_in_order_with_the_callers():
+def test_each_plan_records_on_a_stream_of_its_own_in_order_with_the_callers():
     model, x = network().requires_grad_(False), torch.randn(6, 8, device="cuda")
     compiled = stoker.compile(model, mode="reduce-overhead", dynamic=False, **UNVERIFIED)
     log = of_kind(calls(lambda: [compiled(x[:rows]) for rows in (4, 6) for _ in range(6)]), "capture", "wait")
@@ -185,6 +185,51 @@ def test_each_recording_has_a_stream_of_its_own_in_order_with_the_callers():
     assert first != second
     wanted = [event for own in (first, second) for event in (("wait", own), ("capture", own), ("wait", "0"))]
     assert [(call["kind"], call["stream"]) for call in log] == wanted
+
+
+def test_recordings_share_a_pool_and_keep_off_what_is_on_loan():
+    def pools():
+        return {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()}
+
+    model, before = network(), pools() | {(0, 0)}
+    compiled = stoker.compile(model, mode="reduce-overhead", dynamic=True, **UNVERIFIED)
+
+    def gradients(call, batches):
+        """Every forward comes before the first backward."""
+        losses = [call(x).square().sum() for x in batches]
+        for loss in losses:
+            loss.backward()
+        found = [parameter.grad.clone() for parameter in model.parameters()]
+        model.zero_grad()
+        return found
+
+    for sizes in [[9]] * 7 + [[5]] * 7 + [[5, 9], [9, 5]] * 4:
+        batches = [torch.randn(rows, 8, device="cuda") for rows in sizes]
+        assert_same(gradients(compiled, batches), gradients(model, batches))
+    assert "replay" in kinds(calls(lambda: gradients(compiled, batches)))
+    # One is for the forwards, and one for the backwards.
+    assert len(pools() - before) == 2
+
+
+def test_gradients_are_lent_and_never_overwritten():
+    model, x = network(), torch.randn(6, 8, device="cuda")
+    compiled, weight = stoker.compile(model, mode="reduce-overhead", **UNVERIFIED), model[0].weight
+
+    def step(call, scale):
+        model.zero_grad()
+        (call(x) * scale).sum().backward()
+        return weight.grad
+
+    def is_in_a_pool(tensor):
+        pooled = (segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] != (0, 0))
+        return any(0 <= tensor.data_ptr() - segment["address"] < segment["total_size"] for segment in pooled)
+
+    for _ in range(10):
+        step(compiled, 1)
+    kept = [step(compiled, scale) for scale in range(1, 9)]
+    assert is_in_a_pool(kept[0]) and not is_in_a_pool(kept[-1])
+    assert kinds(calls(lambda: step(compiled, 1))) == {"replay"}
+    assert_same(kept, [step(model, scale) for scale in range(1, 9)])
 
 
 def test_a_failed_capture_is_reported(monkeypatch):
@@ -212,10 +257,40 @@ def test_a_graph_follows_a_parameter_that_moves_and_writes_in_place():
     assert replays[5] and not replays[6] and replays[-1]
 
 
-def test_a_program_that_may_wait_is_never_captured():
-    model, x = network().requires_grad_(False), torch.randn(6, 8, device="cuda")
-    compiled = stoker.compile(lambda x: model(x)[x[:, 0] > 0] * 2, mode="reduce-overhead", **UNVERIFIED)
-    assert "capture" not in kinds(calls(lambda: [compiled(x) for _ in range(10)]))
+@pytest.mark.parametrize("middle", [lambda y: y[y[:, 0] > -2], lambda y: y.cpu().cumsum(0).cuda()])
+def test_the_stretches_around_a_step_that_waits_are_replayed(middle):
+    first, second = network(), nn.Sequential(nn.Linear(3, 8), network()).cuda()
+    parameters = [*first.parameters(), *second.parameters()]
+
+    def function(x):
+        y = first(x)
+        return y, second(middle(y)) + y.sum()
+
+    def step(call, x):
+        results = call(x)
+        results[1].square().sum().backward()
+        gradients = [parameter.grad.clone() for parameter in parameters]
+        first.zero_grad(), second.zero_grad()
+        return [result.detach() for result in results], gradients
+
+    compiled = stoker.compile(function, mode="reduce-overhead", fullgraph=True, **UNVERIFIED)
+    batches = torch.randn(12, 6, 8, device="cuda")
+    assert_same([step(compiled, x) for x in batches], [step(function, x) for x in batches])
+    log = of_kind(calls(lambda: compiled(batches[0])), "replay", "capture")
+    assert [call["kind"] for call in log] == ["replay", "replay"]
+
+
+def test_products_are_called_without_python():
+    from stand_in.operators import native_products
+
+    def function(x, weight, bias):
+        y = nn.functional.linear(x[1:], weight, bias).tanh() @ weight
+        return torch.addmm(bias, y, weight.t(), beta=2), y.view(2, 3, 8) @ y.view(2, 8, 3)
+
+    args = [torch.randn(shape, device="cuda") for shape in ((7, 8), (5, 8), (5,))]
+    native_products.clear()
+    assert_same(stoker.compile(function, **UNVERIFIED)(*args), function(*args))
+    assert native_products == {"addmm": 1, "mm": 1, "bmm": 1}
 
 
 TRAINER = """

@@ -10,8 +10,7 @@ pub struct Backend {
     /// Whether products, convolutions and attention have kernels of ours, which take epilogues. If not, ATen does them.
     pub has_prebuilt: bool,
     pub processor: Processor,
-    /// Whether temporaries share the slots of one block. If not, each comes from torch's allocator.
-    pub has_arena: bool,
+    pub arena: Arena,
     /// Whether the lanes of a vector loop are threads, all of which also run what lies outside that loop.
     pub lanes_are_threads: bool,
     /// Whether launches that do the same to each of many tensors can be one launch.
@@ -20,8 +19,19 @@ pub struct Backend {
     pub draws_dropout: bool,
     /// Repeating this many instructions, once or twice, costs no more than keeping their result.
     pub cheap_instructions: i64,
+    /// Tiny stages that have nothing to do with each other share a launch, up to so many.
+    pub most_tiny_stages: usize,
     pub breadth: Breadth,
     pub eager: Eager,
+}
+
+/// Which temporaries share the slots of one block. Each of the others comes from torch's allocator.
+#[derive(Clone, Copy, Debug)]
+pub struct Arena {
+    /// In bytes. A larger one can take the memory of an input that has been released.
+    pub largest: i64,
+    /// Whether ATen may be given them. On a GPU, a tensor over foreign memory costs more than a new one.
+    pub serves_aten: bool,
 }
 
 /// What a CPU has for types narrower than float32.
@@ -66,11 +76,12 @@ impl Backend {
                 device,
                 has_prebuilt: true,
                 processor,
-                has_arena: true,
+                arena: Arena { largest: 32 << 20, serves_aten: true },
                 lanes_are_threads: false,
                 takes_lists: false,
                 draws_dropout: false,
                 cheap_instructions: 3,
+                most_tiny_stages: usize::MAX,
                 breadth: Breadth { rows: 16, blocks: 32, longest_block: 128 },
                 eager: Eager {
                     returns_running_statistics: false,
@@ -84,12 +95,14 @@ impl Backend {
                 device,
                 has_prebuilt: false,
                 processor: Processor::default(),
-                has_arena: false,
+                arena: Arena { largest: 8 << 20, serves_aten: false },
                 lanes_are_threads: true,
                 takes_lists: true,
                 draws_dropout: true,
                 // A large GPU does about ten instructions in the time that it moves one byte.
                 cheap_instructions: 24,
+                // The assembler starts all their loads at once, and with more it runs out of registers.
+                most_tiny_stages: 16,
                 breadth: Breadth { rows: 128, blocks: 512, longest_block: 32 },
                 eager: Eager {
                     returns_running_statistics: true,

@@ -8,6 +8,7 @@
 mod blas;
 mod history;
 mod layout;
+mod products;
 mod profiler;
 mod random;
 mod recycle;
@@ -22,6 +23,7 @@ mod twister;
 
 pub use blas::{Blas, Gemm};
 pub use history::History;
+pub use products::GpuProducts;
 pub use random::Bernoulli;
 pub use recycle::{Recycling, release_memory};
 pub use state::State;

@@ -42,6 +42,17 @@ impl Loaded {
         // SAFETY: the sizes are equal, and the caller vouches for the type.
         Some(unsafe { std::mem::transmute_copy(&address) })
     }
+
+    /// As [`Loaded::function`], but a preloaded library comes first, as it does for code that is linked to torch.
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn interposable<F: Copy>(self, name: &str) -> Option<F> {
+        // SAFETY: with no name, this only gives the handle of the process's own global symbols.
+        let global = NonNull::new(unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) }).map(Loaded);
+        // SAFETY: the caller vouches for the type.
+        global.into_iter().chain([self]).find_map(|library| unsafe { library.function(name) })
+    }
 }
 
 macro_rules! symbols {

@@ -40,6 +40,8 @@ pub(crate) enum Action {
     Attention(Box<Attention<Window>>),
     Mask(Mask),
     Allocate(Window),
+    /// Takes the arena of a GPU, whose slots are as in [`Steps::slots`].
+    Arena(Device, Vec<(Number, Vec<usize>)>),
     Release(usize),
     Assert(Cond),
     Commit,
@@ -74,7 +76,7 @@ pub struct Steps<Call> {
     pub foreign_constants: Vec<usize>,
     /// The floats that its launches on a GPU take, one after another.
     pub gpu_reals: Vec<Real>,
-    /// The bytes of each slot of the arena, and the buffers that lie there.
+    /// The bytes of each slot of the CPU's arena, and the buffers that lie there.
     pub(crate) slots: Vec<(Number, Vec<usize>)>,
     pub stretches: Vec<Stretch>,
     pub calls: Vec<Call>,
@@ -152,11 +154,10 @@ impl Linker<'_> {
     }
 
     fn in_arena(&self, buffer: BufferId) -> bool {
-        let buffer = &self.program.buffers[buffer.index()];
-        matches!(buffer.place, Place::Arena(_)) && buffer.device == Device::Cpu
+        matches!(self.program.buffers[buffer.index()].place, Place::Arena(_))
     }
 
-    /// Allocates a buffer at its first use. Off the CPU, temporaries come from torch's caching allocator too.
+    /// Allocates a buffer at its first use.
     fn allocate(&mut self, id: BufferId) {
         if std::mem::replace(&mut self.allocated[id.index()], true) || self.in_arena(id) {
             return;
@@ -164,11 +165,7 @@ impl Linker<'_> {
         let buffer = &self.program.buffers[id.index()];
         let (sizes, strides) = match &buffer.place {
             Place::Fresh { sizes, strides } => (sizes.clone(), strides.clone()),
-            Place::Arena(slot) => {
-                let element = Size::from(buffer.dtype.bytes() as i64);
-                (vec![self.program.arena[*slot].bytes.ceil_div(&element)], vec![Size::ONE])
-            }
-            Place::Input(_) | Place::Returned | Place::Constant(_) => return,
+            Place::Input(_) | Place::Arena(_) | Place::Returned | Place::Constant(_) => return,
         };
         let whole =
             self.window(&program::Window { buffer: id, dtype: buffer.dtype, sizes, strides, offset: Size::ZERO });
@@ -260,6 +257,17 @@ impl<Call> Steps<Call> {
             allocated: vec![false; count],
             packed_weights: FxHashMap::default(),
         };
+        let mut slots: Vec<_> =
+            program.arena.iter().map(|slot| (linker.numbers.add(&slot.bytes), Vec::new())).collect();
+        for (index, buffer) in program.buffers.iter().enumerate().filter(|(index, _)| last_use[*index].is_some()) {
+            if let Place::Arena(slot) = buffer.place {
+                slots[slot].1.push(index);
+            }
+        }
+        slots.retain(|(_, buffers)| !buffers.is_empty());
+        if let Some(slot) = program.arena.first().filter(|slot| slot.device != Device::Cpu && !slots.is_empty()) {
+            linker.push(Action::Arena(slot.device, std::mem::take(&mut slots)), None);
+        }
         let (mut labels, mut calls) = (Vec::new(), Vec::new());
         for (position, (step, buffers)) in program.steps.iter().zip(&uses).enumerate() {
             buffers.iter().for_each(|buffer| linker.allocate(*buffer));
@@ -288,8 +296,7 @@ impl<Call> Steps<Call> {
             program.outputs.iter().map(|output| output.as_ref().map(|window| linker.window(window))).collect();
 
         let packed_weights = linker.packed_weights.len();
-        let Linker { mut numbers, stretches, gpu_reals, .. } = linker;
-        let mut slots: Vec<_> = program.arena.iter().map(|slot| (numbers.add(&slot.bytes), Vec::new())).collect();
+        let Linker { numbers, stretches, gpu_reals, .. } = linker;
         let (mut input_of, mut inputs, mut constants) = (vec![None; count], Vec::new(), Vec::new());
         let mut foreign_constants = Vec::new();
         for (index, buffer) in program.buffers.iter().enumerate().filter(|(index, _)| last_use[*index].is_some()) {
@@ -298,13 +305,11 @@ impl<Call> Steps<Call> {
                     input_of[index] = Some(*position);
                     inputs.push((index, *position));
                 }
-                (Place::Arena(slot), Device::Cpu) => slots[*slot].1.push(index),
                 (Place::Constant(bytes), Device::Cpu) => constants.push((index, aligned_copy(bytes)?)),
                 (Place::Constant(_), _) => foreign_constants.push(index),
                 (Place::Arena(_) | Place::Fresh { .. } | Place::Returned, _) => {}
             }
         }
-        slots.retain(|(_, buffers)| !buffers.is_empty());
         static LINKED: AtomicUsize = AtomicUsize::new(0);
         Ok(Steps {
             identity: LINKED.fetch_add(1, Ordering::Relaxed),

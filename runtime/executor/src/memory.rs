@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ptr::null_mut;
 
-use stoker_ir::Bindings;
+use stoker_ir::{Bindings, DType};
 use stoker_process::heap::Block;
 
 use crate::launch::Arguments;
@@ -13,6 +13,7 @@ use crate::{Halt, Host, Native, Owners, Slots, Steps, Window};
 
 /// Keeps slots of a round size from all starting in the same cache sets.
 const SLOT_GAP: usize = 192;
+const GPU_ALIGNMENT: usize = 256;
 
 pub struct Memory<'a> {
     pub(crate) host: &'a dyn Host,
@@ -79,7 +80,7 @@ impl Memory<'_> {
         work.iter().fold(0, |sum: i64, work| sum.saturating_add(self.numbers[*work]))
     }
 
-    /// `owners` must have room for one buffer past the program's, which is a kernel's workspace.
+    /// `owners` must have room for two buffers past the program's: a kernel's workspace, and a GPU's arena.
     pub fn run(&mut self, steps: &[Native], owners: &mut dyn Owners) -> Result<(), Halt> {
         let mut steps = steps.iter();
         while let Some(Native(step)) = steps.next() {
@@ -96,6 +97,16 @@ impl Memory<'_> {
                     let Window { buffer, dtype, device, .. } = *whole;
                     let data = owners.allocate(buffer, dtype, device, self.sizes(whole), self.strides(whole));
                     self.data[buffer] = data.ok_or(Halt::no_room_on(device))?;
+                }
+                Action::Arena(device, slots) => {
+                    let room = |bytes: &Number| (self.numbers[*bytes].max(1) as usize).next_multiple_of(GPU_ALIGNMENT);
+                    let total = slots.iter().map(|(bytes, _)| room(bytes) as i64).sum();
+                    let arena = owners.allocate(self.data.len() + 1, DType::U8, *device, &[total], &[1]);
+                    let mut next = arena.ok_or(Halt::no_room_on(*device))?;
+                    for (bytes, buffers) in slots {
+                        buffers.iter().for_each(|buffer| self.data[*buffer] = next);
+                        next = next.wrapping_add(room(bytes));
+                    }
                 }
                 Action::Release(buffer) => owners.release(*buffer),
                 Action::Assert(cond) if cond.eval(self.bindings) => {}

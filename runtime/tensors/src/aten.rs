@@ -11,6 +11,7 @@ use stoker_ir::graph::{Arg, Aten, Binds, Effect};
 use stoker_ir::{Bindings, Real, Size, program};
 use stoker_torch::{Obj, Tensor, TensorRef, Torch};
 
+use crate::cuda::Product;
 use crate::failure::Failure;
 use crate::frame::Frame;
 use crate::malformed;
@@ -200,6 +201,7 @@ pub struct Call {
     needs_grad_mode: bool,
     /// The expressions of the table that change with the symbols that this call binds.
     stale: Vec<usize>,
+    pub(crate) product: Option<Product>,
 }
 
 /// Whether two layouts of these sizes put each element in the same place.
@@ -224,6 +226,7 @@ impl Call {
             results: results.iter().map(|result| result.as_ref().map(|window| linker.window(window))).collect(),
             needs_grad_mode: op.operator == Operator::MkldnnRnnLayer && !op.binds.is_empty(),
             stale: Vec::new(),
+            product: None,
         })
     }
 
@@ -236,6 +239,13 @@ impl Call {
     }
 
     pub(crate) fn run(&self, frame: &mut Frame<'_, '_>) -> Result<(), Failure> {
+        // The profiler hears of an operator only from the dispatcher.
+        if let Some(product) = &self.product
+            && !frame.is_watched
+            && product.run(frame)?
+        {
+            return Ok(());
+        }
         let py = frame.py;
         let mut storages = Vec::new();
         let mut tensor = |window: &Window| {

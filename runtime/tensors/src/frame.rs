@@ -28,6 +28,7 @@ pub(crate) struct Frame<'a, 'py> {
     pub memory: Memory<'a>,
     pub objects: &'a [Obj<'py>],
     borrowed: &'a [Obj<'py>],
+    pub is_watched: bool,
 }
 
 fn missing_input() -> Failure {
@@ -35,7 +36,7 @@ fn missing_input() -> Failure {
 }
 
 impl<'a, 'py> Frame<'a, 'py> {
-    fn empty_like(&self, window: &Window) -> Result<Tensor, Failure> {
+    pub fn empty_like(&self, window: &Window) -> Result<Tensor, Failure> {
         let (sizes, strides) = (self.memory.sizes(window), self.memory.strides(window));
         Tensor::empty(self.schedule.torch, window.dtype, window.device, sizes, strides)
             .ok_or(Failure::no_room_on(window.device))
@@ -65,6 +66,13 @@ impl<'a, 'py> Frame<'a, 'py> {
             Some(tensor) => tensor.to_python(self.py),
             None => Ok(self.borrowed[self.schedule.steps.input_of[window.buffer]?].clone()),
         })
+    }
+
+    /// As [`Frame::shared`], with no Python object.
+    pub fn tensor(&self, window: &Window) -> Option<Tensor> {
+        let (memory, owner) = (&self.memory, self.owner(window.buffer)?);
+        let (sizes, strides, offset) = (memory.sizes(window), memory.strides(window), memory.numbers[window.offset]);
+        (owner.dtype() == Some(window.dtype)).then(|| owner.window(self.schedule.torch, sizes, strides, offset))?
     }
 
     /// The window as an operator's argument, which must not outlive the step.
@@ -158,11 +166,11 @@ impl Schedule {
         for (buffer, constant) in &self.gpu_constants {
             memory.data[*buffer] = constant.address(py, torch)?;
         }
-        let tensors = Tensors { torch, held: std::iter::repeat_with(|| None).take(memory.data.len() + 1).collect() };
-        let mut frame = Frame { py, schedule: self, tensors, memory, objects, borrowed: &[] };
+        let tensors = Tensors { torch, held: std::iter::repeat_with(|| None).take(memory.data.len() + 2).collect() };
+        let is_watched = crate::watch::is_wanted(py)?;
+        let mut frame = Frame { py, schedule: self, tensors, memory, objects, borrowed: &[], is_watched };
         frame.place_inputs(inputs)?;
 
-        let is_watched = crate::watch::is_wanted(py)?;
         if is_watched {
             crate::watch::run(&mut frame)?;
         }

@@ -53,7 +53,10 @@ impl Schedule {
                 }
                 unknown.insert(Arc::new(Overload::find(py, torch, op.operator)?));
             }
-            Ok(Foreign::Call(Call::link(py, (op, overloads[&op.operator].clone()), args, results, linker)?))
+            let mut call = Call::link(py, (op, overloads[&op.operator].clone()), args, results, linker)?;
+            // What `verify` compares with has no kernels, and makes eager's own calls.
+            call.product = cuda::Product::link(op, args, results, linker).filter(|_| !kernels.kernels.is_empty());
+            Ok(Foreign::Call(call))
         });
         let mut steps = steps.map_err(Failure::into_exception)?;
         steps.calls.iter_mut().for_each(|call| call.find_stale_numbers(&steps.numbers));

@@ -36,8 +36,9 @@ def build(folder: Path) -> dict[str, str]:
     (folder / "crt").mkdir()
     macros = ("__device_builtin__", "__host__", "__device__", "__builtin_align__(n)", "__align__(n)")
     (folder / "crt/host_defines.h").write_text("".join(f"#define {macro}\n" for macro in macros))
-    sources = [HERE / name for name in ("runtime.cpp", "driver.cpp", "emulation.cpp")]
-    flags = ["-std=c++17", "-w", "-fPIC", "-shared", f"-I{folder}", f"-I{toolkit}/include"]
+    sources = [HERE / name for name in ("runtime.cpp", "driver.cpp", "emulation.cpp", "products.cpp")]
+    headers = Path(find_spec("torch").origin).with_name("include")
+    flags = ["-std=c++17", "-w", "-fPIC", "-shared", f"-I{folder}", f"-I{toolkit}/include", f"-I{headers}"]
     nvrtc = ["-Wl,--no-as-needed", toolkit / "lib/libnvrtc.so.13", f"-Wl,-rpath,{toolkit}/lib"]
     subprocess.run([compiler, *flags, *sources, *nvrtc, "-o", library], check=True)
     # A toolkit's stubs have these names, and must not be taken for the libraries that torch uses.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import functools
 import warnings
@@ -23,6 +24,7 @@ ADDED = {"copy_", "convolution", "convolution_backward", "_foreach_copy_"}
 library = torch.library.Library("aten", "IMPL")
 # A graph calls these for as long as it lives.
 nodes: list[Any] = []
+native_products: collections.Counter[str] = collections.Counter()
 
 
 def on_host(value: Any) -> Any:
@@ -131,7 +133,24 @@ def kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return run(operator, *args, **kwargs)
 
 
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, *[ctypes.c_void_p] * 4, *[ctypes.c_double] * 2)
+def product(name: bytes, *arguments: Any) -> int:
+    """See products.cpp."""
+    *handles, beta, alpha = arguments
+    wrap = ctypes.PyDLL(torch._C.__file__)._Z16THPVariable_WrapRKN2at10TensorBaseE
+    wrap.argtypes, wrap.restype = [ctypes.c_void_p], ctypes.py_object
+    out, *operands = (wrap(handle) for handle in handles if handle)
+    factors = {"beta": beta, "alpha": alpha} if len(operands) == 3 else {}
+    native_products[name.decode()] += 1
+    try:
+        kernel(getattr(torch.ops.aten, name.decode()).out, *operands, **factors, out=out)
+    except RuntimeError:
+        return 1
+    return 0
+
+
 def install() -> None:
+    ctypes.CDLL(None).stand_in_set_product(product)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for full_name in torch._C._dispatch_get_all_op_names():

@@ -132,6 +132,8 @@ impl Function<'_> {
         let loaded = moved.packed.iter().filter(|at| is_read(&body[**at])).filter_map(|at| place_of(&body[*at]));
         let bytes: i64 = loaded.map(|(memory, _)| self.kernel.dtype_of(memory).bytes() as i64 * lanes).sum();
         let most = (MOST_BYTES_AT_ONCE / bytes.max(1)).min(MOST_WEIGHT_AT_ONCE / (weight(body) * lanes).max(1));
+        // Rows that start anywhere take more registers for each turn.
+        let most = if packets.has_edges { most.min(MOST_TURNS_AT_ONCE / 2) } else { most };
         let is_long = |all: i64| !uses_registers && all > 4 * MOST_TURNS_AT_ONCE;
         let suits = |at_once: &i64| turns.is_none_or(|all| all % at_once == 0 || is_long(all));
         let at_once = (1..=most.clamp(1, MOST_TURNS_AT_ONCE)).rfind(suits).expect("one turn always suits");

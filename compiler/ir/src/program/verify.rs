@@ -85,8 +85,10 @@ impl Program {
     fn follow(&self, step: &Step, kernels: &[Kernel], is_live: &mut [bool]) -> Result<(), &'static str> {
         match step {
             Step::Aten { results, .. } => {
-                if results.iter().flatten().any(|window| std::mem::replace(&mut is_live[window.buffer.index()], true)) {
-                    return Err("returns a buffer that exists already");
+                for window in results.iter().flatten() {
+                    if std::mem::replace(&mut is_live[window.buffer.index()], true) {
+                        return Err("returns a buffer that exists already");
+                    }
                 }
             }
             Step::Release(buffer) => is_live[buffer.index()] = false,

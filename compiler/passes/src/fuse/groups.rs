@@ -185,11 +185,13 @@ impl<'a> Grouper<'a> {
         let is_listed = self.lists_writes && matches!(prims[stage.node].kind, Kind::Write { .. });
         let (large_reads, is_tiny) = (self.large_reads(stage), group.work <= TINY_WORK && !is_listed);
         let fellow_readers = large_reads.iter().filter_map(|root| self.last_reader.get(root).copied());
+        let most = self.rows.facts.backend.most_tiny_stages;
+        let has_room = |last: &usize| self.groups[self.group_of[*last]].members.len() < most;
         let siblings: Vec<usize> = self
             .last_piece(stage)
             .into_iter()
             .chain(fellow_readers)
-            .chain(self.last_tiny.filter(|_| is_tiny))
+            .chain(self.last_tiny.filter(|last| is_tiny && has_room(last)))
             .collect();
         // An early place would keep what reads this result out of its kernel, unless that reads memory anyway.
         let may_go_early = (is_stored || stage.sink != Sink::Store || is_tiny)

@@ -7,8 +7,6 @@ use crate::facts::Facts;
 
 /// How many of the slots that fell free last are considered. They are the ones still in the cache.
 const RECENT_SLOTS: usize = 32;
-/// A temporary this large is a tensor of its own, and so can take the memory of an input that has been released.
-const LARGEST_IN_ARENA: i64 = 32 << 20;
 
 /// `temporaries` has, by buffer, the bytes of those that belong in the arena. Those that are `seldom_touched` share
 /// slots only with each other, which leaves the rest fewer pages to keep in cache.
@@ -19,12 +17,18 @@ pub fn plan(program: &mut Program, mut temporaries: Vec<Option<Size>>, seldom_to
         buffers.iter().for_each(|buffer| last_use[buffer.index()] = Some(position));
     }
     program.outputs.iter().flatten().for_each(|window| last_use[window.buffer.index()] = None);
+    for step in
+        program.steps.iter().filter(|step| !facts.backend.arena.serves_aten && matches!(step, Step::Aten { .. }))
+    {
+        step.buffers().iter().for_each(|buffer| temporaries[buffer.index()] = None);
+    }
 
     let mut free = [Vec::new(), Vec::new()];
     let kind = |buffer: &BufferId| usize::from(seldom_touched[buffer.index()]);
     for (position, (step, buffers)) in std::mem::take(&mut program.steps).into_iter().zip(used).enumerate() {
         for buffer in &buffers {
-            let belongs = |bytes: &Size| seldom_touched[buffer.index()] || facts.hint(bytes) <= LARGEST_IN_ARENA;
+            let belongs =
+                |bytes: &Size| seldom_touched[buffer.index()] || facts.hint(bytes) <= facts.backend.arena.largest;
             if let Some(bytes) = temporaries[buffer.index()].take().filter(belongs) {
                 program.buffers[buffer.index()].place =
                     Place::Arena(lease(&mut program.arena, &mut free[kind(buffer)], bytes, facts));

@@ -127,7 +127,6 @@ impl Scheduler<'_> {
         };
         let temporary = matches!(place, Place::Fresh { .. })
             && self.options.kernels
-            && self.options.backend.has_arena
             && node.device == self.options.backend.device
             && !self.escaping.contains_key(&owner)
             && !self.facts.is_late(&bytes)

@@ -1,4 +1,4 @@
-//! What running on a GPU adds: constants in its memory and CUDA graphs.
+//! What running on a GPU adds: constants in its memory, products and CUDA graphs.
 //!
 //! Linking, which happens in the background, calls neither the driver nor torch's allocator. Nothing here waits for
 //! the GPU, except a constant's one upload.
@@ -8,6 +8,7 @@ mod constant;
 mod graphs;
 mod pieces;
 mod pool;
+mod product;
 mod recording;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use graphs::Graphs;
 pub use graphs::Results;
 use pieces::Pieces;
 pub use pool::Pools;
+pub(crate) use product::Product;
 use pyo3::prelude::*;
 use stoker_executor::Kernels;
 use stoker_executor::cuda::enter;
