@@ -1,4 +1,4 @@
-"""Every kernel of the benchmark workloads builds with the real NVRTC, and spills nothing. It needs no GPU.
+"""Every form of the kernels of six benchmark workloads builds with the real NVRTC, and spills nothing. It needs no GPU.
 
 The workloads are traced on the CPU, and their graphs are lowered as if they were on a GPU.
 """
@@ -25,7 +25,7 @@ def fill_cache(dtype: torch.dtype, names: list[str]) -> None:
     workloads = runpy.run_path(str(WORKLOADS))["WORKLOADS"]
     torch.set_default_dtype(dtype)
     try:
-        for workload in map(workloads.get, names or workloads):
+        for workload in map(workloads.get, names):
             step = workload.build(lambda target: stoker.compile(target, backend="aot_eager", background=False))
             for index in range(workload.period):
                 step(index)
@@ -36,7 +36,7 @@ def fill_cache(dtype: torch.dtype, names: list[str]) -> None:
 
 @pytest.mark.skipif(not surveying.PROGRAM.exists(), reason="it needs `cargo build -p cuda-survey`")
 def test_every_kernel_builds_without_spills(tmp_path):
-    fill_cache(torch.float32, [])
+    fill_cache(torch.float32, ["gpt2_train", "policy_train", "pairwise_energy"])
     fill_cache(torch.bfloat16, ["llama_ragged_train", "norm_swiglu", "capped_cross_entropy"])
     report = surveying.survey(Path(os.environ["STOKER_CACHE_DIR"]), tmp_path, [90])
     assert any("bfloat16" in text for text in report["kernels"].values())

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import shutil
 import subprocess
 from importlib import import_module
 from importlib.util import find_spec
@@ -17,10 +18,13 @@ from pathlib import Path
 HERE = Path(__file__).parent
 FOLDER = "STAND_IN_FOLDER"
 
+HOST_FLAGS = (
+    "-x c++ -std=c++17 -w -ffp-contract=off -fno-strict-aliasing -fPIC -fsanitize=alignment"
+    " -fsanitize-undefined-trap-on-error"
+)
 BUILD_FOR_HOST = """#!/bin/sh
 {{ cat "$1"; grep -o 'kernel_[0-9a-f]\\{{32\\}}_[0-9]*' "$1" | sed 's/.*/EXPORT(&)/'; }} |
-LD_PRELOAD= {compiler} -x c++ -std=c++17 -w -ffp-contract=off -fno-strict-aliasing -fsanitize=alignment \\
-  -fsanitize-undefined-trap-on-error -fPIC -shared -include '{header}' - -o "$1.$$" && mv "$1.$$" "$1.so"
+LD_PRELOAD= {compiler} {flags} -shared -include '{header}' - -o "$1.$$" && mv "$1.$$" "$1.so"
 """
 
 
@@ -44,7 +48,10 @@ def build(folder: Path) -> dict[str, str]:
     # A toolkit's stubs have these names, and must not be taken for the libraries that torch uses.
     subprocess.run([compiler, "-shared", "-x", "c++", os.devnull, "-o", folder / "libcuda.so"], check=True)
     (folder / "libnvrtc.so").symlink_to(folder / "libcuda.so")
-    (folder / "build").write_text(BUILD_FOR_HOST.format(compiler=compiler, header=HERE / "emulation.h"))
+    # Most of a kernel's build would be spent on this header.
+    header = shutil.copy(HERE / "emulation.h", folder)
+    subprocess.run([compiler, *HOST_FLAGS.split(), "-x", "c++-header", header, "-o", f"{header}.gch"], check=True)
+    (folder / "build").write_text(BUILD_FOR_HOST.format(compiler=compiler, flags=HOST_FLAGS, header=header))
     (folder / "build").chmod(0o755)
     search = os.pathsep.join([str(folder), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])])
     return {FOLDER: str(folder), "LD_PRELOAD": str(library), "LD_LIBRARY_PATH": search}

@@ -24,6 +24,14 @@ def layer_norm_backward(gradient: Tensor, *rest: Any) -> Any:
     return tuple(None if each is None else each.to(gradient.dtype) for each in gradients)
 
 
+def softmax(x: Tensor, dim: int, to_float: bool) -> Tensor:
+    return aten._softmax(x.float() if to_float else x, dim, False)
+
+
+def softmax_backward(gradient: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    return aten._softmax_backward_data(gradient, y, dim, y.dtype).to(dtype)
+
+
 def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: float) -> Any:
     y, *statistics = aten.native_batch_norm(x, weight, bias, mean, variance, training, *rest)
     return y, *widened(*(statistics if training else (mean.clone(), (variance + rest[1]).rsqrt())))
@@ -103,6 +111,8 @@ def cudnn_backward(gradient, q, k, v, _y, _sums, seed, _offset, bias, *rest, sca
 
 
 GPU_ONLY = {
+    "_softmax": softmax,
+    "_softmax_backward_data": softmax_backward,
     "native_layer_norm": layer_norm,
     "native_layer_norm_backward": layer_norm_backward,
     "native_batch_norm": batch_norm,

@@ -1,7 +1,7 @@
 //! How one form of a kernel is laid over blocks and threads.
 
-use stoker_ir::Size;
 use stoker_ir::loops::{Kernel, Memory, Stmt, visit_stmts};
+use stoker_ir::{DType, Size};
 
 use super::accesses::vector_loops;
 use super::homes::{Home, share};
@@ -24,6 +24,11 @@ const SHARED_BYTES: usize = 44 << 10;
 /// The registers in which a thread keeps rows: those that leave room for many threads, and the most.
 const FEW_REGISTERS: i64 = 16;
 const MOST_REGISTERS: i64 = 72;
+/// Those of a multiprocessor, which leaves each 64 registers.
+const HALF_OF_ALL_THREADS: u32 = 1024;
+const FEW_BUFFERS: usize = 8;
+/// Each of so many has a multiprocessor to itself.
+const FEW_POINTS: i64 = 128;
 
 pub struct Geometry {
     /// The threads that share a point: a power of two.
@@ -34,6 +39,15 @@ pub struct Geometry {
     pub loops: Vec<Packets>,
     /// By scratch array.
     pub homes: Vec<Home>,
+}
+
+/// Whether it adds rows up in scratch.
+pub fn sums_columns(kernel: &Kernel) -> bool {
+    let mut found = false;
+    visit_stmts(&kernel.body, &mut |stmt| {
+        found |= matches!(stmt, Stmt::Store { memory: Memory::Scratch(_), add: true, .. });
+    });
+    found
 }
 
 fn power_of_two(least: i64) -> i64 {
@@ -86,7 +100,7 @@ impl Geometry {
 
     fn new(kernel: &Kernel, indices: &Indices, loops: Vec<Packets>, team: i64, shares: Vec<Option<i64>>) -> Geometry {
         let (threads, mut room) = (if team > WARP { team } else { SHARED_BLOCK }, SHARED_BYTES);
-        let home = |((dtype, length), share): (&(stoker_ir::DType, Size), Option<i64>)| {
+        let home = |((dtype, length), share): (&(DType, Size), Option<i64>)| {
             let shared = || {
                 let length = indices.upper_bound(length)?.max(1);
                 let bytes = (length as usize * dtype.bytes()).next_multiple_of(PACKET_BYTES);
@@ -97,6 +111,19 @@ impl Geometry {
         };
         let homes = kernel.scratch.iter().zip(shares).map(home).collect();
         Geometry { team: team as u32, threads: threads as u32, loops, homes }
+    }
+
+    /// How many blocks the assembler must fit on a multiprocessor. It spills to do that, so a heavy kernel asks for one.
+    pub fn least_blocks(&self, kernel: &Kernel) -> u32 {
+        let kept: i64 = self.homes.iter().map(|home| if let Home::Registers(count) = home { *count } else { 0 }).sum();
+        let points = Size::product(kernel.grid.iter().map(|(_, extent)| extent)).as_const();
+        let is_light = kept <= 2 * FEW_REGISTERS
+            && kernel.buffers.len() <= FEW_BUFFERS
+            && !kernel.buffers.contains(&DType::F64)
+            && self.loops.iter().any(|packets| packets.lanes > 1)
+            && !sums_columns(kernel);
+        let is_large = points.is_none_or(|points| points > FEW_POINTS);
+        if is_light && is_large { HALF_OF_ALL_THREADS / self.threads } else { 1 }
     }
 
     pub fn teams(&self) -> u32 {

@@ -25,6 +25,7 @@ mod squares;
 use std::collections::BTreeMap;
 
 pub use forms::{Forms, Grid};
+pub use geometry::sums_columns;
 pub use lists::List;
 use stoker_ir::loops::{Gpu, Kernel};
 

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use stoker_codegen::cuda::{self, Forms};
 use stoker_cuda::Nvrtc;
-use stoker_ir::loops::{Gpu, Kernel, Memory, Stmt, visit_stmts};
+use stoker_ir::loops::{Gpu, Kernel};
 use stoker_ir::program::Step;
 
 /// NVRTC's time grows faster than its source does.
@@ -43,17 +43,13 @@ fn describe(step: &Step, kernels: &[Kernel], symbols: &[i64]) -> Option<Value> {
     let offsets = launch.buffers.iter().zip(&kernel.buffers);
     let addresses: Vec<u64> = offsets.map(|((_, at), dtype)| at.eval(symbols) as u64 * dtype.bytes() as u64).collect();
     let grid = forms.grid(&addresses, &ints)?;
-    let mut sums_columns = false;
-    visit_stmts(&kernel.body, &mut |stmt| {
-        sums_columns |= matches!(stmt, Stmt::Store { memory: Memory::Scratch(_), add: true, .. });
-    });
     Some(json!({
         "title": launch.label,
         "bytes": traffic::of_kernel(kernel, &ints),
         "function": cuda::function_name(&stoker_codegen::symbol(kernel), grid.form),
         "blocks": grid.blocks,
         "threads": grid.threads,
-        "sums_columns": sums_columns,
+        "sums_columns": cuda::sums_columns(kernel),
         "workspace": grid.workspace_bytes,
         "unpacked": forms.unpacked_accesses(grid.form),
     }))
