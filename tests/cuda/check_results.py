@@ -63,6 +63,14 @@ def test_integers_and_bools():
     check(function, torch.randint(-999, 999, (37, 41)), torch.randint(-9, 9, (41,)))
 
 
+def test_gradients_of_halves():
+    def function(x, scale):
+        x = x.transpose(1, 2)
+        return x * scale + torch.cat([-x[..., 32:], x[..., :32]], -1), x[1:].sin(), x[0].cos(), x[..., 16:48] * 2
+
+    check(function, *leaves("cuda", (2, 5, 3, 64), (5, 64)))
+
+
 def test_sizes_become_symbols(counted):
     model = language_model("llama", "cuda")
     compiled = stoker.compile(model, fullgraph=True, background=False)

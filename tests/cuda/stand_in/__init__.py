@@ -50,7 +50,7 @@ def build(folder: Path) -> dict[str, str]:
     (folder / "libnvrtc.so").symlink_to(folder / "libcuda.so")
     # Most of a kernel's build would be spent on this header.
     header = shutil.copy(HERE / "emulation.h", folder)
-    subprocess.run([compiler, *HOST_FLAGS.split(), "-x", "c++-header", header, "-o", f"{header}.gch"], check=True)
+    subprocess.run([compiler, *HOST_FLAGS.split(), "-c", "-x", "c++-header", header, "-o", f"{header}.gch"], check=True)
     (folder / "build").write_text(BUILD_FOR_HOST.format(compiler=compiler, flags=HOST_FLAGS, header=header))
     (folder / "build").chmod(0o755)
     search = os.pathsep.join([str(folder), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])])

@@ -32,7 +32,9 @@ def run(operator: Any, leaves: list[Any], tree: Any, device: torch.device) -> An
     """Results of the right types, or `NotImplemented` for a call that is small enough to be computed."""
     schema = operator._schema
     if schema.is_mutable and all(result.alias_info for result in schema.returns) and schema.name.endswith("_"):
-        return NotImplemented if is_small(leaves) else leaves[0] if schema.returns else None
+        # An index that a kernel should have made could be anything.
+        has_index = any(isinstance(leaf, Tensor) and leaf.dtype == torch.int64 for leaf in leaves[1:])
+        return NotImplemented if is_small(leaves) and not has_index else leaves[0] if schema.returns else None
     given = [on_meta(leaf) for leaf in leaves]
     args, kwargs = pytree.tree_unflatten(given, tree)
     try:

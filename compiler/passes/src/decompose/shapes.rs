@@ -1,9 +1,9 @@
 //! Operators that only move elements. Each part of the result is written by a loop of its own, so nothing is masked.
 
 use stoker_ir::Operator::*;
-use stoker_ir::Size;
 use stoker_ir::graph::Arg;
 use stoker_ir::operators::parameters::*;
+use stoker_ir::{DType, Size};
 
 use super::args::{Args, wrap_dim};
 use crate::index::{axis, identity};
@@ -45,7 +45,9 @@ pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
                 start @ Size::Const(_) => start.minimum(&sizes[dim]),
                 _ => return None,
             };
-            (step == 1).then(|| pad(sizes, grad, &before, args.builder.int(&Size::ZERO, dtype)))
+            let zero = args.builder.int(&Size::ZERO, dtype);
+            let chosen = || choose_half(sizes, grad, (dim, &before[dim]), zero);
+            (step == 1).then(|| chosen().unwrap_or_else(|| pad(sizes, grad, &before, zero)))
         }
         Roll => {
             let (x, [shift], [dim]) = (args.tensor(SELF)?, &args.sizes(SHIFTS)?[..], &args.ints(DIMS)?[..]) else {
@@ -103,4 +105,25 @@ pub fn pad<'b>(whole: &[Size], inner: Tensor<'b>, before: &[Size], filler: Tenso
         (corner[dim], sizes[dim]) = (before[dim].clone(), inner.size(dim));
     }
     inner.builder.join(whole, parts)
+}
+
+/// As [`pad`], for one half of a dim, with no memory of its own. A GPU reads the half twice more cheaply than that.
+fn choose_half<'b>(
+    sizes: &[Size],
+    x: Tensor<'b>,
+    (dim, start): (usize, &Size),
+    fill: Tensor<'b>,
+) -> Option<Tensor<'b>> {
+    let (builder, half) = (x.builder, x.size(dim));
+    let suits = builder.facts.backend.lanes_are_threads
+        && matches!(half, Size::Const(1..))
+        && sizes[dim] == &half * 2
+        && (*start == Size::ZERO || *start == half);
+    suits.then(|| {
+        let mut index = identity(sizes);
+        index[dim] = index[dim].modulo(&half);
+        let which =
+            builder.index(axis(0).floor_div(&half), vec![sizes[dim].clone()]).view(sizes.to_vec(), vec![axis(dim)]);
+        which.equals(builder.int(&start.floor_div(&half), DType::I64)).choose(x.view(sizes.to_vec(), index), fill)
+    })
 }

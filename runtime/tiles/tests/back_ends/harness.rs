@@ -124,7 +124,8 @@ pub fn run_built(cases: &[Case], target: Target) -> Vec<Outcome> {
     let compiler = if emulated { CROSS_COMPILER.to_owned() } else { std::env::var("CC").unwrap_or("cc".to_owned()) };
     let kernels: Vec<&Kernel> = cases.iter().map(|case| &case.kernel).collect();
     compile(&compiler, &stoker_codegen::flags(target), &stoker_codegen::render(&kernels, target), &library);
-    compile(&compiler, &[], include_str!("driver.c"), &driver);
+    // Kernels take libm from the process that loads them.
+    compile(&compiler, &["-Wl,--no-as-needed", "-lm"], include_str!("driver.c"), &driver);
     fs::write(&input, cases.iter().map(Case::for_driver).collect::<Vec<_>>().concat()).unwrap();
 
     let mut command = Command::new(if emulated { Path::new(EMULATOR) } else { &driver });
