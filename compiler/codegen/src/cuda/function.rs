@@ -119,8 +119,8 @@ impl Function<'_> {
 
     fn take_arguments(&mut self, name: &str) {
         let (threads, parameters) = (self.geometry.threads, parameters(self.kernel));
-        let blocks = self.geometry.least_blocks(self.kernel);
-        let head = format!("\nextern \"C\" __global__ void __launch_bounds__({threads}, {blocks}) {name}");
+        let blocks = self.geometry.least_blocks(self.kernel).map(|blocks| format!(", {blocks}")).unwrap_or_default();
+        let head = format!("\nextern \"C\" __global__ void __launch_bounds__({threads}{blocks}) {name}");
         if self.kernel.is_listed {
             self.open(format!("{head}(const IN_PLACE List list)"));
             self.line(format!("const i32 entry = list.entry_of_block<{}>();", parameters.len() + 1));

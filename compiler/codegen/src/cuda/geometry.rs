@@ -113,8 +113,8 @@ impl Geometry {
         Geometry { team: team as u32, threads: threads as u32, loops, homes }
     }
 
-    /// How many blocks the assembler must fit on a multiprocessor. It spills to do that, so a heavy kernel asks for one.
-    pub fn least_blocks(&self, kernel: &Kernel) -> u32 {
+    /// How many blocks the assembler must fit on a multiprocessor. It spills to do that, so a heavy kernel lets it choose.
+    pub fn least_blocks(&self, kernel: &Kernel) -> Option<u32> {
         let kept: i64 = self.homes.iter().map(|home| if let Home::Registers(count) = home { *count } else { 0 }).sum();
         let points = Size::product(kernel.grid.iter().map(|(_, extent)| extent)).as_const();
         let is_light = kept <= 2 * FEW_REGISTERS
@@ -123,7 +123,7 @@ impl Geometry {
             && self.loops.iter().any(|packets| packets.lanes > 1)
             && !sums_columns(kernel);
         let is_large = points.is_none_or(|points| points > FEW_POINTS);
-        if is_light && is_large { HALF_OF_ALL_THREADS / self.threads } else { 1 }
+        if is_large { is_light.then_some(HALF_OF_ALL_THREADS / self.threads) } else { Some(1) }
     }
 
     pub fn teams(&self) -> u32 {
