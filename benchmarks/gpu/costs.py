@@ -6,7 +6,7 @@ of torch's allocator, are those of a real step. Bytes come from the lowered plan
 
   launches  stoker's kernels + calls of ATen's operators, in a step   eager   the calls in eager's step
   MiB       read and written by stoker's kernels                      least   all bytes moved, over the least possible
-  memory    the peak in a step, over eager's                          wide    the share of those MiB in 16-byte kernels
+  memory    the peak in a step, weights and all, over eager's         wide    the share of those MiB in 16-byte kernels
   regs      the most registers of any kernel                          warps   the lowest occupancy of a large kernel
 """
 
@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import gc
 import json
 import os
 import re
@@ -78,14 +79,16 @@ def observe(build: Any, compile: Any) -> dict[str, Any]:
     """The calls and the peak memory of a step that follows the first."""
     import torch
 
+    gc.collect()
+    others = torch.cuda.memory_allocated()
     step = build(compile)
     step()
     stand_in.take_log()
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
     step()
     calls = collections.Counter(call.get("name", call["kind"]) for call in stand_in.take_log())
-    return {"calls": calls, "memory": torch.cuda.max_memory_allocated() - held}
+    return {"calls": calls, "memory": torch.cuda.max_memory_allocated() - others}
 
 
 def serve(pattern: str, folder: Path) -> None:
