@@ -12,7 +12,7 @@ export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 
 .PHONY: demo test test-conformance test-scenarios test-matrix test-packages test-cuda test-pretrained fuzz soak
-.PHONY: test-architectures bench build libraries fleet clean lint lint-rust lint-python
+.PHONY: test-architectures check-gpu bench bench-cuda-costs build libraries fleet clean lint lint-rust lint-python
 
 demo: build
 	$(BIN)/python examples/train_gpt2.py
@@ -58,8 +58,17 @@ ifdef WHEEL
 	rm -f .venv/build.stamp
 else
 	cargo test --locked --workspace --exclude stoker-python --features stoker-cli/tls --test cuda
+	cargo build --locked -p cuda-survey
 endif
 	$(BIN)/python tests/cuda/run.py $(ARGS)
+
+# For a machine with a GPU. With WHEEL=<file> it needs no Rust.
+check-gpu: $(if $(WHEEL),.venv/tools.stamp,build) libraries
+ifdef WHEEL
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps $(WHEEL)
+	rm -f .venv/build.stamp
+endif
+	$(BIN)/python tests/cuda/on_gpu.py target/gpu
 
 lint: lint-rust lint-python
 
@@ -75,6 +84,12 @@ lint-python: .venv/tools.stamp
 bench: build libraries
 	$(BIN)/python benchmarks/run.py --json target/bench.json $(ARGS)
 	$(BIN)/python benchmarks/chart.py target/bench.json docs/speed.svg
+
+# It needs no GPU.
+bench-cuda-costs: build libraries
+	cargo build --locked -p cuda-survey
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps nvidia-cuda-nvdisasm
+	$(BIN)/python benchmarks/gpu/costs.py $(ARGS)
 
 fleet: build
 	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python ops/fleet.py

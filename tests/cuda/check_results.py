@@ -63,6 +63,14 @@ def test_integers_and_bools():
     check(function, torch.randint(-999, 999, (37, 41)), torch.randint(-9, 9, (41,)))
 
 
+def test_gradients_of_halves():
+    def function(x, scale):
+        x = x.transpose(1, 2)
+        return x * scale + torch.cat([-x[..., 32:], x[..., :32]], -1), x[1:].sin(), x[0].cos(), x[..., 16:48] * 2
+
+    check(function, *leaves("cuda", (2, 5, 3, 64), (5, 64)))
+
+
 def test_sizes_become_symbols(counted):
     model = language_model("llama", "cuda")
     compiled = stoker.compile(model, fullgraph=True, background=False)
@@ -91,12 +99,77 @@ def test_fused_attention_stays_in_the_graph(backend, counted):
     assert (traces[1] - traces[0], counted().calls_compiled, counted().failures) == (0, 2, 0)
 
 
+def dropped(x):
+    return F.dropout(x, 0.3) + F.dropout(x * 2, 0.9), torch.rand(3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dropout_has_eagers_masks(dtype, counted):
+    compiled = stoker.compile(dropped, background=False, dynamic=True, options={"verify": 0})
+    # With the second, each of eager's threads draws several times. The last two are ragged, and misaligned.
+    most = 12_000 if stand_in.is_active() else 900_000
+    for rows, columns, skipped in ((5, 24, 0), (most, 8, 0), (5, 7, 0), (5, 24, 1)):
+        x = torch.ones(rows * columns + skipped, dtype=dtype)[skipped:].view(rows, columns).requires_grad_()
+        (got, after), (want, then) = seeded(compiled, x), seeded(dropped, x)
+        assert_same([got, after], [want, then], 0)
+        assert_same(*(torch.autograd.grad(y, x, torch.ones_like(y)) for y in (got, want)), 0)
+    assert (counted().calls_compiled, counted().failures) == (4, 0)
+
+
+def test_dropout_under_a_second_derivative():
+    def penalty(function):
+        x = torch.linspace(-1, 1, 96).requires_grad_()
+        (slope,) = torch.autograd.grad(seeded(function, x).sum(), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), x)
+
+    def function(x):
+        return F.dropout(x.sin(), 0.4).square()
+
+    assert_same(penalty(stoker.compile(function, background=False, fullgraph=True)), penalty(function))
+
+
+def test_dropout_inside_the_users_own_graph(counted):
+    compiled, x = stoker.compile(lambda x: F.dropout(x, 0.5) * 3, background=False), torch.ones(8, 16)
+    compiled(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = compiled(x)
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        graph.replay()
+        torch.manual_seed(seed)
+        assert_same(y, F.dropout(x, 0.5) * 3, 0)
+    assert (counted().calls_compiled, counted().failures) == (2, 0)
+
+
 def test_running_statistics_are_updated_once():
     # The second reaches cuDNN's operator from C++.
     eager = nn.Sequential(nn.BatchNorm2d(4), nn.InstanceNorm2d(4, affine=True, track_running_stats=True))
     ours, x = copy.deepcopy(eager), torch.randn(3, 4, 6, 6) + 2
     assert_same(stoker.compile(ours, background=False, fullgraph=True)(x), eager(x), 1e-3)
     assert_same(ours.state_dict(), eager.state_dict(), 1e-3)
+
+
+def test_an_optimizer_steps_lists_of_tensors(counted):
+    def train(wrap):
+        torch.manual_seed(3)
+        # One starts in the middle of its storage.
+        weights = [torch.randn(shape) for shape in ((), (5,), (41, 100), (64,), (2048,), (30, 10)) * 5]
+        weights = [nn.Parameter(weight) for weight in (*weights, torch.randn(301)[1:])]
+        optimizer = torch.optim.AdamW(weights, lr=0.1)
+        step = wrap(lambda: optimizer.step())
+        for index in range(4):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            (step if index else optimizer.step)()
+        return weights, [(state["exp_avg"], state["exp_avg_sq"]) for state in optimizer.state.values()]
+
+    assert_same(train(lambda step: stoker.compile(step, background=False)), train(lambda step: step))
+    assert (counted().calls_compiled, counted().failures) == (3, 0)
+
+
+def test_a_gradient_that_cancels_is_no_mismatch():
+    model = nn.Sequential(nn.Linear(8, 40), nn.BatchNorm1d(40, track_running_stats=False), nn.Tanh())
+    check(model, torch.randn(200, 8) * 30, tolerance=1e-3)
 
 
 def test_tensors_on_the_cpu_and_on_other_gpus():
@@ -161,6 +234,22 @@ def test_a_call_inside_the_users_own_graph(counted):
     x.normal_()
     graph.replay()
     assert_same(y, model(x))
+    assert (counted().calls_compiled, counted().failures) == (2, 0)
+
+
+def test_attention_with_gradients_inside_the_users_own_graph(counted):
+    def function(x):
+        with_heads = x.sin().view(2, 3, 8, 16)
+        return F.scaled_dot_product_attention(with_heads, with_heads, with_heads)
+
+    compiled, graph = stoker.compile(function, background=False), torch.cuda.CUDAGraph()
+    x = torch.randn(48, 16, requires_grad=True)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        compiled(x)
+        with torch.cuda.graph(graph):
+            y = compiled(x)
+        graph.replay()
+        assert_same([y, compiled(x)], [function(x)] * 2)
     assert (counted().calls_compiled, counted().failures) == (2, 0)
 
 

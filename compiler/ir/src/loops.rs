@@ -75,6 +75,9 @@ pub enum Binary {
     And,
     Or,
     Xor,
+    /// `I64` only: one unsigned word of Philox4x32-10, whose key is the first operand. From the top, the second has
+    /// 2 bits that choose the word, 40 for the counter's low half, and 22 for its high half.
+    Philox,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
@@ -241,9 +244,16 @@ pub struct Kernel {
     pub scratch: Vec<(DType, Size)>,
     pub grid: Vec<(Sym, Size)>,
     pub body: Vec<Stmt>,
+    /// Whether a GPU takes many launches of it as one. See [`crate::program::Launch::joins_previous`].
+    pub is_listed: bool,
 }
 
 impl Kernel {
+    /// A list holds the arguments of several launches, and has no workspace.
+    pub fn fits_a_list(&self) -> bool {
+        self.scratch.is_empty() && self.buffers.len() + self.ints as usize + (self.reals as usize) < 64
+    }
+
     pub fn dtype_of(&self, memory: Memory) -> DType {
         match memory {
             Memory::Buffer(position) => self.buffers[position as usize],

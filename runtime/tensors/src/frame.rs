@@ -15,6 +15,8 @@ pub enum Inputs<'a, 'py> {
     Borrowed(&'a [Obj<'py>]),
     /// With the packed forms of those that are frozen.
     Frozen(&'a [Obj<'py>], &'a Slots),
+    /// For a CUDA graph, with the address from which its kernels are to read their floats.
+    Recorded(&'a [Obj<'py>], u64),
     /// Each is let go after its last use.
     Owned(Vec<Option<Tensor>>),
 }
@@ -26,6 +28,7 @@ pub(crate) struct Frame<'a, 'py> {
     pub memory: Memory<'a>,
     pub objects: &'a [Obj<'py>],
     borrowed: &'a [Obj<'py>],
+    pub is_watched: bool,
 }
 
 fn missing_input() -> Failure {
@@ -33,7 +36,7 @@ fn missing_input() -> Failure {
 }
 
 impl<'a, 'py> Frame<'a, 'py> {
-    fn empty_like(&self, window: &Window) -> Result<Tensor, Failure> {
+    pub fn empty_like(&self, window: &Window) -> Result<Tensor, Failure> {
         let (sizes, strides) = (self.memory.sizes(window), self.memory.strides(window));
         Tensor::empty(self.schedule.torch, window.dtype, window.device, sizes, strides)
             .ok_or(Failure::no_room_on(window.device))
@@ -63,6 +66,13 @@ impl<'a, 'py> Frame<'a, 'py> {
             Some(tensor) => tensor.to_python(self.py),
             None => Ok(self.borrowed[self.schedule.steps.input_of[window.buffer]?].clone()),
         })
+    }
+
+    /// As [`Frame::shared`], with no Python object.
+    pub fn tensor(&self, window: &Window) -> Option<Tensor> {
+        let (memory, owner) = (&self.memory, self.owner(window.buffer)?);
+        let (sizes, strides, offset) = (memory.sizes(window), memory.strides(window), memory.numbers[window.offset]);
+        (owner.dtype() == Some(window.dtype)).then(|| owner.window(self.schedule.torch, sizes, strides, offset))?
     }
 
     /// The window as an operator's argument, which must not outlive the step.
@@ -99,7 +109,7 @@ impl<'a, 'py> Frame<'a, 'py> {
     fn place_inputs(&mut self, inputs: Inputs<'a, 'py>) -> Result<(), Failure> {
         let torch = self.schedule.torch;
         match inputs {
-            Inputs::Borrowed(objects) | Inputs::Frozen(objects, _) => {
+            Inputs::Borrowed(objects) | Inputs::Frozen(objects, _) | Inputs::Recorded(objects, _) => {
                 self.borrowed = objects;
                 for &(buffer, position) in &self.schedule.steps.inputs {
                     let tensor = objects.get(position).and_then(|object| TensorRef::with(torch, object));
@@ -127,12 +137,13 @@ impl Schedule {
         bindings: &mut Bindings,
         committed: &mut bool,
     ) -> Result<Vec<Option<Obj<'py>>>, Failure> {
-        if let Some(graphs) = &self.graphs
-            && let Some(outputs) = graphs.run(py, self, &inputs, bindings, committed)?
-        {
-            return Ok(outputs);
+        match self.replays.get() {
+            Some(replays) => {
+                self.make_room(bindings);
+                replays.run((py, self), inputs, objects, bindings, committed)
+            }
+            None => self.run_steps(py, inputs, objects, bindings, committed),
         }
-        self.run_steps(py, inputs, objects, bindings, committed)
     }
 
     /// As [`Schedule::run`], but never by replaying a CUDA graph.
@@ -147,15 +158,19 @@ impl Schedule {
         let torch = self.torch;
         let (_below, _recycling) = (torch.below_autograd(), torch.recycling());
         let packed = if let Inputs::Frozen(_, packed) = inputs { packed } else { &[] };
+        self.make_room(bindings);
         let mut memory = self.steps.start(&self.host, packed, bindings, committed)?;
+        if let Inputs::Recorded(_, address) = inputs {
+            memory.gpu_reals = address;
+        }
         for (buffer, constant) in &self.gpu_constants {
             memory.data[*buffer] = constant.address(py, torch)?;
         }
-        let tensors = Tensors { torch, held: std::iter::repeat_with(|| None).take(memory.data.len() + 1).collect() };
-        let mut frame = Frame { py, schedule: self, tensors, memory, objects, borrowed: &[] };
+        let tensors = Tensors { torch, held: std::iter::repeat_with(|| None).take(memory.data.len() + 2).collect() };
+        let is_watched = crate::watch::is_wanted(py)?;
+        let mut frame = Frame { py, schedule: self, tensors, memory, objects, borrowed: &[], is_watched };
         frame.place_inputs(inputs)?;
 
-        let is_watched = crate::watch::is_wanted(py)?;
         if is_watched {
             crate::watch::run(&mut frame)?;
         }

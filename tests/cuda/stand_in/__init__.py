@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import shutil
 import subprocess
 from importlib import import_module
 from importlib.util import find_spec
@@ -17,10 +18,13 @@ from pathlib import Path
 HERE = Path(__file__).parent
 FOLDER = "STAND_IN_FOLDER"
 
+HOST_FLAGS = (
+    "-x c++ -std=c++17 -w -ffp-contract=off -fno-strict-aliasing -fPIC -fsanitize=alignment"
+    " -fsanitize-undefined-trap-on-error"
+)
 BUILD_FOR_HOST = """#!/bin/sh
-{{ cat "$1"; grep -o 'kernel_[0-9a-f]\\{{32\\}}' "$1" | sed 's/.*/EXPORT(&)/'; }} |
-LD_PRELOAD= {compiler} -x c++ -std=c++17 -w -ffp-contract=off -fno-strict-aliasing -fsanitize=alignment \\
-  -fsanitize-undefined-trap-on-error -fPIC -shared -include '{header}' - -o "$1.$$" && mv "$1.$$" "$1.so"
+{{ cat "$1"; grep -o 'kernel_[0-9a-f]\\{{32\\}}_[0-9]*' "$1" | sed 's/.*/EXPORT(&)/'; }} |
+LD_PRELOAD= {compiler} {flags} -shared -include '{header}' - -o "$1.$$" && mv "$1.$$" "$1.so"
 """
 
 
@@ -36,13 +40,18 @@ def build(folder: Path) -> dict[str, str]:
     (folder / "crt").mkdir()
     macros = ("__device_builtin__", "__host__", "__device__", "__builtin_align__(n)", "__align__(n)")
     (folder / "crt/host_defines.h").write_text("".join(f"#define {macro}\n" for macro in macros))
-    sources = [HERE / name for name in ("runtime.cpp", "driver.cpp", "emulation.cpp")]
-    flags = ["-std=c++17", "-w", "-fPIC", "-shared", f"-I{folder}", f"-I{toolkit}/include"]
+    sources = [HERE / name for name in ("runtime.cpp", "driver.cpp", "emulation.cpp", "products.cpp")]
+    headers = Path(find_spec("torch").origin).with_name("include")
+    flags = ["-std=c++17", "-w", "-fPIC", "-shared", f"-I{folder}", f"-I{toolkit}/include", f"-I{headers}"]
     nvrtc = ["-Wl,--no-as-needed", toolkit / "lib/libnvrtc.so.13", f"-Wl,-rpath,{toolkit}/lib"]
     subprocess.run([compiler, *flags, *sources, *nvrtc, "-o", library], check=True)
-    for alias in ("libcuda.so", "libnvrtc.so"):
-        (folder / alias).symlink_to(library)
-    (folder / "build").write_text(BUILD_FOR_HOST.format(compiler=compiler, header=HERE / "emulation.h"))
+    # A toolkit's stubs have these names, and must not be taken for the libraries that torch uses.
+    subprocess.run([compiler, "-shared", "-x", "c++", os.devnull, "-o", folder / "libcuda.so"], check=True)
+    (folder / "libnvrtc.so").symlink_to(folder / "libcuda.so")
+    # Most of a kernel's build would be spent on this header.
+    header = shutil.copy(HERE / "emulation.h", folder)
+    subprocess.run([compiler, *HOST_FLAGS.split(), "-c", "-x", "c++-header", header, "-o", f"{header}.gch"], check=True)
+    (folder / "build").write_text(BUILD_FOR_HOST.format(compiler=compiler, flags=HOST_FLAGS, header=header))
     (folder / "build").chmod(0o755)
     search = os.pathsep.join([str(folder), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])])
     return {FOLDER: str(folder), "LD_PRELOAD": str(library), "LD_LIBRARY_PATH": search}

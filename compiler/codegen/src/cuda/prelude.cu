@@ -14,6 +14,12 @@ struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
 #define INLINE static __device__ __forceinline__
+// A parameter that is not copied for each thread, though it is indexed.
+#if __CUDA_ARCH__ >= 700
+#define IN_PLACE __grid_constant__
+#else
+#define IN_PLACE
+#endif
 
 namespace stoker {
 
@@ -41,7 +47,10 @@ INLINE f32 widen(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
 INLINE bf16 to_bf16(f32 x) {
   bf16 y;
 #if __CUDA_ARCH__ >= 800
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  // The instruction for one value goes through a slower unit than that for a pair.
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(x));
+  y.bits = pair;
 #else
   const u32 bits = __float_as_uint(x);
   y.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -106,36 +115,68 @@ UNARY(abs, fabs) UNARY(sqrt, sqrt) UNARY(rsqrt, rsqrt) UNARY(exp, exp) UNARY(exp
 UNARY(log1p, log1p) UNARY(tanh, tanh) UNARY(erf, erf) UNARY(sin, sin) UNARY(cos, cos) UNARY(floor, floor)
 UNARY(ceil, ceil) UNARY(trunc, trunc) UNARY(round, rint) BINARY(pow, pow) BINARY(rem, fmod)
 
+// Neighbouring lanes differ only in the word that they choose, so the compiler runs the rounds once for four.
+INLINE i64 op_philox(i64 key, i64 place) {
+  const u64 call = (u64)place & ~0ull >> 2, word = (u64)place >> 62;
+  u32 a = call >> 22, b = call >> 54, c = call & 0x3fffff, d = 0, low = key, high = key >> 32;
+#pragma unroll
+  for (i32 round = 0; round < 10; round++, low += 0x9e3779b9u, high += 0xbb67ae85u) {
+    const u64 left = (u64)a * 0xd2511f53u, right = (u64)c * 0xcd9e8d57u;
+    a = (u32)(right >> 32) ^ b ^ low, b = right, c = (u32)(left >> 32) ^ d ^ high, d = left;
+  }
+  return word & 2 ? (word & 1 ? d : c) : (word & 1 ? b : a);
+}
+
 // Indices round down, as Python does.
 INLINE i64 floor_div(i64 a, i64 b) { return op_div(a, b) - (op_rem(a, b) != 0 && (a ^ b) < 0); }
 INLINE i64 modulo(i64 a, i64 b) { const i64 rest = op_rem(a, b); return rest != 0 && (rest ^ b) < 0 ? rest + b : rest; }
 
 // Memory. A bool lies in a byte, which may hold any value.
 
-template <class T> struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Packet { T lanes[4]; };
+// Neighbours that move in as few accesses as can be. Their address must be aligned as the packet is.
+template <class T, i32 LANES> struct alignas(LANES * sizeof(T) < 16 ? LANES * sizeof(T) : 16) Packet {
+  T lanes[LANES];
 
-template <class T> INLINE bool is_whole(const T *at, i32 count) {
-  return count == 4 && (u64)at % alignof(Packet<T>) == 0;
-}
+  __device__ __forceinline__ void load(const T *at) { *this = *(const Packet *)at; }
+  __device__ __forceinline__ void store(T *at) const { *(Packet *)at = *this; }
 
-// The first `count` of four neighbours. Where their address allows, they are one access.
-template <class T> INLINE Packet<T> load_packet(const T *at, i32 count) {
-  if (is_whole(at, count)) return *(const Packet<T> *)at;
-  Packet<T> packet = {};
+  // Left to itself, the compiler splits some of these stores.
+  __device__ __forceinline__ void store_in_buffer(T *at) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(Packet) >= 16) {
 #pragma unroll
-  for (i32 lane = 0; lane < 4; lane++)
-    if (lane < count) packet.lanes[lane] = at[lane];
-  return packet;
-}
-
-template <class T> INLINE void store_packet(T *at, i32 count, const Packet<T> &packet) {
-  if (is_whole(at, count)) {
-    *(Packet<T> *)at = packet;
-    return;
+      for (i32 byte = 0; byte < sizeof(Packet); byte += 16) {
+        u32 words[4];
+        memcpy(words, (const u8 *)lanes + byte, 16);
+        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global((u8 *)at + byte)),
+                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+      }
+      return;
+    }
+#endif
+    store(at);
   }
-#pragma unroll
-  for (i32 lane = 0; lane < 4; lane++)
-    if (lane < count) at[lane] = packet.lanes[lane];
+};
+
+// The arguments of many launches. The first word counts the entries, each of which starts with its first block.
+struct List {
+  u64 words[512];
+
+  template <i32 WORDS_EACH> __device__ __forceinline__ i32 entry_of_block() const {
+    i32 low = 0, high = (i32)words[0];
+    while (high - low > 1) {
+      const i32 middle = (low + high) / 2;
+      if ((u32)words[1 + middle * WORDS_EACH] <= blockIdx.x) low = middle;
+      else high = middle;
+    }
+    return 1 + low * WORDS_EACH;
+  }
+};
+
+template <class T> INLINE T argument(u64 word) {
+  if constexpr (same<T, f64>) return __longlong_as_double(word);
+  else if constexpr (same<T, i64>) return word;
+  else return (T)__cvta_global_to_generic(word);
 }
 
 template <class T> INLINE void add_atomically(T *at, T x) { atomicAdd(at, x); }

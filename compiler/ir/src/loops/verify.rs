@@ -68,6 +68,7 @@ impl Verifier<'_> {
         require(kernel.ints.max(kernel.reals) <= MOST_PARAMETERS, || {
             format!("it has over {MOST_PARAMETERS} parameters")
         })?;
+        require(!kernel.is_listed || kernel.fits_a_list(), || "it does not fit a list".to_owned())?;
         (0..kernel.ints).try_for_each(|number| self.bind(Sym(number)))?;
         kernel.scratch.iter().try_for_each(|(_, length)| self.size(length))?;
         kernel.grid.iter().try_for_each(|(_, extent)| self.size(extent))?;
@@ -140,6 +141,7 @@ impl Verifier<'_> {
                 match op {
                     Binary::Add | Binary::Sub | Binary::Mul | Binary::Min | Binary::Max => computable(dtype),
                     Binary::Div | Binary::Rem => computable(dtype) && dtype != DType::Bool,
+                    Binary::Philox => dtype == DType::I64,
                     Binary::Pow => real(dtype),
                     Binary::And | Binary::Or | Binary::Xor => !dtype.is_float(),
                 }

@@ -15,13 +15,14 @@ use crate::fuse::epilogue::elements_per_point;
 use crate::fuse::rows::{Grid, row_length};
 use crate::fuse::stage::{Op, ROW, Sink, Stage};
 use crate::index::{axis, axis_number, axis_sym};
-use crate::prim::{Id, Map, Prims, Scalar};
+use crate::prim::{Id, Kind, Map, Prims, Scalar};
 
 /// Axes of the kernel as a whole, far above those of any stage: its grid, and the row within a block of rows.
 const OUTER: usize = 1 << 20;
 const TILE: usize = OUTER + 1;
 const IN_BLOCK: usize = OUTER + 2;
 const FIRST_LOOKUP: usize = OUTER + 3;
+const LONGEST_KEPT: i64 = 8192;
 
 /// A kernel with what its launch needs.
 pub struct Fused {
@@ -36,6 +37,8 @@ pub struct Fused {
     pub ints: Vec<Size>,
     pub reals: Vec<Real>,
     pub work: Size,
+    /// That of its one loop, if it has one row and no other loop.
+    pub length: Option<Size>,
     /// The nodes of the ATen graph that it computes, in order.
     pub origins: Vec<usize>,
 }
@@ -51,9 +54,12 @@ pub fn emit(members: &[&Stage], grid: &Grid, stored: &FxHashSet<Id>, prims: &Pri
         grid,
         stored,
         block,
+        keeps_partials: facts.backend.lanes_are_threads,
+        kept: if facts.backend.lanes_are_threads { worth_keeping(members, grid, stored, prims) } else { Vec::new() },
         blocks: Blocks::new(),
         kernel: Kernel::default(),
         memories: FxHashMap::default(),
+        partials: FxHashMap::default(),
         buffers: Vec::new(),
         reals: Vec::new(),
         lookups: FxHashMap::default(),
@@ -80,8 +86,21 @@ pub fn emit(members: &[&Stage], grid: &Grid, stored: &FxHashSet<Id>, prims: &Pri
         ints,
         reals: emitter.reals,
         work: members.iter().fold(Size::ZERO, |work, stage| work + stage.work()),
+        length: match &passes[..] {
+            [Pass { loops, .. }] if grid.rows == Size::ONE && loops.len() == 1 => Some(loops[0].clone()),
+            _ => None,
+        },
         origins,
     }
+}
+
+/// The stored nodes of which a later stage reads the row again, if that is short enough for a GPU's registers.
+fn worth_keeping(members: &[&Stage], grid: &Grid, stored: &FxHashSet<Id>, prims: &Prims) -> Vec<Id> {
+    let is_read = |node: &Id| members.iter().flat_map(|stage| stage.loads()).any(|(root, ..)| root == *node);
+    let is_short = |node: &Id| matches!(row_length(prims, *node, &grid.rows), Some(Size::Const(2..=LONGEST_KEPT)));
+    let is_plain = |node: &Id| matches!(prims[*node].kind, Kind::Map(..) | Kind::Copy(_)) && grid.tiles.is_none();
+    let nodes = members.iter().map(|stage| stage.node);
+    nodes.filter(|node| stored.contains(node) && is_plain(node) && is_read(node) && is_short(node)).collect()
 }
 
 /// How much of `length` the part with this number has, where each but the last has `part`.
@@ -96,9 +115,15 @@ struct Emitter<'a> {
     stored: &'a FxHashSet<Id>,
     /// The rows that one point of the grid does, if some stage accumulates them.
     block: Option<i64>,
+    /// Whether they add up in scratch, which a GPU keeps in registers, and are stored only at the end.
+    keeps_partials: bool,
+    /// Stored nodes that go to scratch too, and are read from there.
+    kept: Vec<Id>,
     blocks: Blocks,
     kernel: Kernel,
-    memories: FxHashMap<(Id, DType), Memory>,
+    /// By node, type, and whether it is a buffer.
+    memories: FxHashMap<(Id, DType, bool), Memory>,
+    partials: FxHashMap<Id, Memory>,
     buffers: Vec<Id>,
     reals: Vec<Real>,
     /// The symbols of the current stage's lookups, by their axes.
@@ -119,7 +144,10 @@ impl Emitter<'_> {
                 body.push(Stmt::Loop(Loop { var, extent, vector: false, reductions: Vec::new(), body: row }));
             }
         }
-        body
+        if self.keeps_partials {
+            passes.iter().for_each(|pass| self.store_partials(pass));
+        }
+        [body, self.blocks.take()].concat()
     }
 
     /// A stage's index, over the kernel's own variables.
@@ -133,16 +161,19 @@ impl Emitter<'_> {
         })
     }
 
+    fn buffer(&mut self, node: Id, dtype: DType) -> Memory {
+        // An input that is updated in place is one buffer, to read and to write.
+        let node = if let Kind::Write { input, .. } = self.prims[node].kind { input } else { node };
+        *self.memories.entry((node, dtype, true)).or_insert_with(|| {
+            self.buffers.push(node);
+            self.kernel.buffers.push(dtype);
+            Memory::Buffer(self.buffers.len() as u32 - 1)
+        })
+    }
+
     fn locate(&mut self, node: Id, index: &Size, dtype: DType) -> (Memory, Size) {
-        if self.stored.contains(&node) {
-            // An input that is updated in place is one buffer, to read and to write.
-            let node = if let crate::prim::Kind::Write { input, .. } = self.prims[node].kind { input } else { node };
-            let memory = *self.memories.entry((node, dtype)).or_insert_with(|| {
-                self.buffers.push(node);
-                self.kernel.buffers.push(dtype);
-                Memory::Buffer(self.buffers.len() as u32 - 1)
-            });
-            return (memory, self.index(index));
+        if self.stored.contains(&node) && !self.kept.contains(&node) {
+            return (self.buffer(node, dtype), self.index(index));
         }
         let length = row_length(self.prims, node, &self.grid.rows).expect("a node that stays in its kernel has rows");
         let in_row = if self.grid.rows == Size::ONE { index.clone() } else { index - axis(ROW) * &length };
@@ -150,7 +181,7 @@ impl Emitter<'_> {
             Some((_, tile)) => (tile.into(), self.index(&in_row) - axis(TILE) * tile),
             None => (length, self.index(&in_row)),
         };
-        let memory = *self.memories.entry((node, dtype)).or_insert_with(|| {
+        let memory = *self.memories.entry((node, dtype, false)).or_insert_with(|| {
             self.kernel.scratch.push((dtype, length));
             Memory::Scratch(self.kernel.scratch.len() as u32 - 1)
         });
@@ -175,10 +206,35 @@ impl Emitter<'_> {
             let Sink::Partial { op, stride, .. } = &stage.sink else { continue };
             self.enter(pass);
             let value = self.blocks.value(op.identity(stage.dtype()), stage.dtype());
+            let (memory, index) = self.locate_partial(stage, stride);
+            self.blocks.push(Stmt::Store { memory, index, value, add: false });
+            pass.loops.iter().for_each(|_| self.leave(pass));
+        }
+    }
+
+    fn store_partials(&mut self, pass: &Pass) {
+        for stage in &pass.stages {
+            let Sink::Partial { stride, .. } = &stage.sink else { continue };
+            self.enter(pass);
+            let (memory, index) = self.locate_partial(stage, stride);
+            let value = self.blocks.reload(Expr::Load { memory, index, mask: None }, stage.dtype());
             let (memory, index) = self.locate(stage.node, &stage.index, stage.dtype());
             self.blocks.push(Stmt::Store { memory, index: index + axis(OUTER) * stride, value, add: false });
             pass.loops.iter().for_each(|_| self.leave(pass));
         }
+    }
+
+    /// Where a block's rows add up.
+    fn locate_partial(&mut self, stage: &Stage, stride: &Size) -> (Memory, Size) {
+        if !self.keeps_partials {
+            let (memory, index) = self.locate(stage.node, &stage.index, stage.dtype());
+            return (memory, index + axis(OUTER) * stride);
+        }
+        let memory = *self.partials.entry(stage.node).or_insert_with(|| {
+            self.kernel.scratch.push((stage.dtype(), Size::product(&self.prims[stage.node].sizes[1..])));
+            Memory::Scratch(self.kernel.scratch.len() as u32 - 1)
+        });
+        (memory, self.index(&stage.index))
     }
 
     fn pass(&mut self, pass: &Pass) {
@@ -206,6 +262,10 @@ impl Emitter<'_> {
     }
 
     fn store(&mut self, stage: &Stage, value: Reg) {
+        if self.kept.contains(&stage.node) {
+            let (memory, index) = (self.buffer(stage.node, stage.dtype()), self.index(&stage.index));
+            self.blocks.push(Stmt::Store { memory, index, value, add: false });
+        }
         let (memory, index) = self.locate(stage.node, &stage.index, stage.dtype());
         if !self.prims[stage.node].kind.is_layered() {
             self.blocks.remember(Expr::Load { memory, index: index.clone(), mask: None }, value);
@@ -214,8 +274,7 @@ impl Emitter<'_> {
     }
 
     fn accumulate(&mut self, stage: &Stage, op: Reduce, stride: &Size, mut value: Reg) {
-        let (memory, index) = self.locate(stage.node, &stage.index, stage.dtype());
-        let index = index + axis(OUTER) * stride;
+        let (memory, index) = self.locate_partial(stage, stride);
         if op != Reduce::Sum {
             let so_far = self.blocks.reload(Expr::Load { memory, index: index.clone(), mask: None }, stage.dtype());
             value = self.blocks.value(Expr::Binary(op.combine(), so_far, value), stage.dtype());

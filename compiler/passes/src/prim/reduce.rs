@@ -11,6 +11,8 @@ use crate::index::axis;
 
 /// Reductions over at most this many elements are written out as elementwise operations.
 const UNROLLED: i64 = 4;
+/// A GPU moves neighbours together only in a loop that has no other inside it.
+const UNROLLED_COLUMN: i64 = 8;
 /// Below this many elements a reduction is not worth sharing between threads.
 const SMALL: i64 = 16 * 1024;
 const LONG_COLUMN: i64 = 128;
@@ -58,7 +60,10 @@ impl<'b> Tensor<'b> {
     /// Reduces the last few of `dims`, which are in memory order, and says how many.
     fn reduce_some(self, op: Reduce, order: &[usize], dims: &[usize]) -> (Tensor<'b>, usize) {
         let hint = |dims: &[usize]| self.builder.facts.hint(&self.count(dims));
-        if let Some(count @ 1..=UNROLLED) = self.count(dims).as_const() {
+        let is_columns =
+            order.iter().rfind(|dim| self.size(**dim) != Size::ONE).is_some_and(|last| !dims.contains(last));
+        let most = if is_columns && self.builder.facts.backend.lanes_are_threads { UNROLLED_COLUMN } else { UNROLLED };
+        if let Some(count) = self.count(dims).as_const().filter(|count| (1..=most).contains(count)) {
             return (self.unrolled(op, dims, count), dims.len());
         }
         let order: Vec<usize> = order.iter().copied().filter(|dim| self.size(*dim) != Size::ONE).collect();
@@ -140,7 +145,14 @@ impl<'b> Tensor<'b> {
     /// Columns: reduces blocks of rows as they come, then the blocks' results.
     fn in_blocks(self, op: Reduce, kept: &[usize], dims: &[usize]) -> Tensor<'b> {
         let rows = self.count(dims);
-        let block = (self.builder.facts.hint(&rows) / self.builder.facts.backend.breadth.blocks).clamp(8, 128);
+        let breadth = self.builder.facts.backend.breadth;
+        // The blocks' own results are few, so one more launch should leave no more than a thread can walk down.
+        let is_ending =
+            matches!(self.node().kind, Kind::Partial { .. }) && self.builder.facts.backend.lanes_are_threads;
+        let block = match self.builder.facts.hint(&rows) {
+            rows if is_ending => ((rows - 1) / LONG_COLUMN + 1).clamp(8, LONG_COLUMN),
+            rows => (rows / breadth.blocks).clamp(8, breadth.longest_block),
+        };
         let source = self.arranged(&[dims, kept].concat());
         let sizes = [&[rows.ceil_div(&block.into())], &source.sizes()[dims.len()..]].concat();
         let pace = self.builder.dense_pace(&sizes, &vec![0; sizes.len()]);
