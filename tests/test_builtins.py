@@ -347,7 +347,7 @@ def test_a_wrapper_subclass_is_computed_through_its_dispatch(counted, requires_g
         seen = [function(x, Offset(torch.randn(rows, 3), shift)) for rows, shift in ((4, 1), (4, 2), (5, 2))]
         return [(y, type(turned), turned.shape, turned.inner, turned.shift) for y, turned in seen]
 
-    agrees(scenario, counted, whole)
+    agrees(scenario, counted, functools.partial(whole, backend="stoker") if requires_grad else whole)
 
 
 def test_a_restart_fills_namespaces_and_imports_for_the_guards(processes):

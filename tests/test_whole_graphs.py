@@ -192,6 +192,7 @@ def writes_after_a_break(_z, base):
         reads_after_a_write,
         writes_after_a_break,
         lambda z, _: z.T,
+        lambda z, _: z.conj(),
         lambda _, base: (base + 0, base.conj()),
     ],
 )

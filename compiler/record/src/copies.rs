@@ -22,7 +22,11 @@ impl Tape {
         if self.copies.are_refused && !self.in_backward {
             return unsupported("a conjugated, negated or unwrapped view that is written or kept");
         }
-        self.copies.made.push((copy, source));
+        // A copy of a copy shares memory with the first source too.
+        let family = source.map(|source| self.storage(source).family);
+        let earlier = self.copies.made.iter().filter(|(earlier, _)| Some(self.storage(*earlier).family) == family);
+        let sources: Vec<_> = earlier.map(|(_, source)| *source).chain([source]).collect();
+        self.copies.made.extend(sources.into_iter().map(|source| (copy, source)));
         Ok(())
     }
 

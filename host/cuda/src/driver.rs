@@ -6,37 +6,43 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+use cudarc::driver::sys::{
+    self, CUcontext, CUdevice_attribute, CUfunction, CUmodule, CUresult, CUstream, CUstream_flags, CUstreamCaptureMode,
+    CUstreamCaptureStatus,
+};
+
+use crate::Error;
 use crate::library::{Library, functions};
-use crate::{Error, checked};
 
 pub const OUT_OF_MEMORY: i32 = 2;
 /// A kernel's assert has failed.
 pub const ASSERT: i32 = 710;
-const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
-const COMPUTE_CAPABILITY_MINOR: c_int = 76;
-const CAPTURE_MODE_RELAXED: c_int = 2;
-const STREAM_NON_BLOCKING: c_uint = 1;
-
-/// A context, module, function or stream.
-pub(crate) type Handle = *mut c_void;
 
 functions! {
-    cuInit(c_uint);
-    cuDriverGetVersion(*mut c_int);
-    cuDeviceGetCount(*mut c_int);
-    cuDeviceGet(*mut c_int, c_int);
-    cuDeviceGetAttribute(*mut c_int, c_int, c_int);
-    cuDevicePrimaryCtxRetain(*mut Handle, c_int);
-    cuCtxGetCurrent(*mut Handle);
-    cuCtxPushCurrent_v2(Handle);
-    cuCtxPopCurrent_v2(*mut Handle);
-    cuThreadExchangeStreamCaptureMode(*mut c_int);
-    cuStreamCreate(*mut Handle, c_uint);
-    cuStreamIsCapturing(Handle, *mut c_int);
-    cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Handle);
-    cuModuleLoadData(*mut Handle, *const c_void);
-    cuModuleGetFunction(*mut Handle, Handle, *const c_char);
-    cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
+    CUresult:
+    cuInit(flags: c_uint);
+    cuDriverGetVersion(version: *mut c_int);
+    cuDeviceGetCount(count: *mut c_int);
+    cuDeviceGet(device: *mut c_int, ordinal: c_int);
+    cuDeviceGetAttribute(value: *mut c_int, which: CUdevice_attribute, device: c_int);
+    cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: c_int);
+    cuCtxGetCurrent(context: *mut CUcontext);
+    cuCtxPushCurrent_v2(context: CUcontext);
+    cuCtxPopCurrent_v2(context: *mut CUcontext);
+    cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode);
+    cuStreamCreate(stream: *mut CUstream, flags: c_uint);
+    cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus);
+    cuMemcpyHtoDAsync_v2(target: u64, source: *const c_void, bytes: usize, stream: CUstream);
+    cuModuleLoadData(module: *mut CUmodule, image: *const c_void);
+    cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char);
+    cuLaunchKernel(
+        function: CUfunction, blocks_x: c_uint, blocks_y: c_uint, blocks_z: c_uint, threads_x: c_uint, threads_y: c_uint,
+        threads_z: c_uint, shared_bytes: c_uint, stream: CUstream, arguments: *mut *mut c_void, extra: *mut *mut c_void
+    );
+}
+
+pub(crate) fn checked(call: &'static str, status: CUresult) -> Result<(), Error> {
+    crate::checked(call, status as i32)
 }
 
 #[derive(Clone, Copy)]
@@ -47,8 +53,8 @@ pub struct Driver(pub(crate) &'static Functions);
 pub struct Stream(pub usize);
 
 impl Stream {
-    pub(crate) fn raw(self) -> Handle {
-        self.0 as Handle
+    pub(crate) fn raw(self) -> CUstream {
+        self.0 as CUstream
     }
 }
 
@@ -64,14 +70,14 @@ impl Driver {
     /// In a training process torch has done this already.
     pub fn initialise(self) -> Result<(), Error> {
         // SAFETY: it takes only flags, which must be zero.
-        checked("cuInit", unsafe { (self.0.cuInit)(0) })
+        checked("cuInit", unsafe { self.0.cuInit(0) })
     }
 
     /// The newest CUDA that it supports, as major and minor.
     pub fn version(self) -> Result<(u8, u8), Error> {
         let mut version = 0;
         // SAFETY: it writes one integer.
-        checked("cuDriverGetVersion", unsafe { (self.0.cuDriverGetVersion)(&mut version) })?;
+        checked("cuDriverGetVersion", unsafe { self.0.cuDriverGetVersion(&mut version) })?;
         Ok(((version / 1000) as u8, (version % 1000 / 10) as u8))
     }
 
@@ -79,14 +85,14 @@ impl Driver {
     pub fn architectures(self) -> Result<Vec<u16>, Error> {
         let mut count = 0;
         // SAFETY: it writes one integer.
-        checked("cuDeviceGetCount", unsafe { (self.0.cuDeviceGetCount)(&mut count) })?;
+        checked("cuDeviceGetCount", unsafe { self.0.cuDeviceGetCount(&mut count) })?;
         (0..count.min(u8::MAX.into()) as u8).map(|device| self.architecture(device)).collect()
     }
 
     fn handle(self, device: u8) -> Result<c_int, Error> {
         let mut handle = 0;
         // SAFETY: it writes one integer.
-        checked("cuDeviceGet", unsafe { (self.0.cuDeviceGet)(&mut handle, device.into()) })?;
+        checked("cuDeviceGet", unsafe { self.0.cuDeviceGet(&mut handle, device.into()) })?;
         Ok(handle)
     }
 
@@ -96,22 +102,22 @@ impl Driver {
         let attribute = |which| {
             let mut value: c_int = 0;
             // SAFETY: it writes one integer.
-            checked("cuDeviceGetAttribute", unsafe { (self.0.cuDeviceGetAttribute)(&mut value, which, handle) })?;
+            checked("cuDeviceGetAttribute", unsafe { self.0.cuDeviceGetAttribute(&mut value, which, handle) })?;
             Ok(value as u16)
         };
-        let major = attribute(COMPUTE_CAPABILITY_MAJOR)?;
-        Ok(10 * major + attribute(COMPUTE_CAPABILITY_MINOR)?)
+        let major = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        Ok(10 * major + attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
     }
 
     /// The context that torch uses too. It is retained once, and never released.
-    fn primary_context(self, device: u8) -> Result<Handle, Error> {
-        static RETAINED: [AtomicPtr<c_void>; 256] = [const { AtomicPtr::new(null_mut()) }; 256];
+    fn primary_context(self, device: u8) -> Result<CUcontext, Error> {
+        static RETAINED: [AtomicPtr<sys::CUctx_st>; 256] = [const { AtomicPtr::new(null_mut()) }; 256];
         let retained = &RETAINED[usize::from(device)];
         let mut context = retained.load(Ordering::Acquire);
         if context.is_null() {
             let handle = self.handle(device)?;
             // SAFETY: it writes one pointer.
-            checked("cuDevicePrimaryCtxRetain", unsafe { (self.0.cuDevicePrimaryCtxRetain)(&mut context, handle) })?;
+            checked("cuDevicePrimaryCtxRetain", unsafe { self.0.cuDevicePrimaryCtxRetain(&mut context, handle) })?;
             retained.store(context, Ordering::Release);
         }
         Ok(context)
@@ -122,10 +128,10 @@ impl Driver {
     pub fn enter(self, device: u8) -> Result<Current, Error> {
         let (wanted, mut found) = (self.primary_context(device)?, null_mut());
         // SAFETY: it writes one pointer.
-        checked("cuCtxGetCurrent", unsafe { (self.0.cuCtxGetCurrent)(&mut found) })?;
+        checked("cuCtxGetCurrent", unsafe { self.0.cuCtxGetCurrent(&mut found) })?;
         if found != wanted {
             // SAFETY: the context is retained.
-            checked("cuCtxPushCurrent", unsafe { (self.0.cuCtxPushCurrent_v2)(wanted) })?;
+            checked("cuCtxPushCurrent", unsafe { self.0.cuCtxPushCurrent_v2(wanted) })?;
         }
         Ok(Current { driver: self, device, pushed: found != wanted, on_this_thread: PhantomData })
     }
@@ -133,10 +139,10 @@ impl Driver {
     /// Until the result is dropped, this thread's calls neither fail nor end a capture because one is under way.
     /// `None` while the driver is not initialised, when there can be no capture.
     pub fn relax(self) -> Option<Relaxed> {
-        let mut mode = CAPTURE_MODE_RELAXED;
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: it swaps one value with this thread's.
-        let status = unsafe { (self.0.cuThreadExchangeStreamCaptureMode)(&mut mode) };
-        (status == 0).then(|| Relaxed { driver: self, before: mode, on_this_thread: PhantomData })
+        let status = unsafe { self.0.cuThreadExchangeStreamCaptureMode(&mut mode) };
+        (status == CUresult::CUDA_SUCCESS).then(|| Relaxed { driver: self, before: mode, on_this_thread: PhantomData })
     }
 }
 
@@ -153,7 +159,9 @@ impl Current {
     pub fn new_stream(&self) -> Result<Stream, Error> {
         let mut stream = null_mut();
         // SAFETY: it writes one pointer, and the context is current.
-        checked("cuStreamCreate", unsafe { (self.driver.0.cuStreamCreate)(&mut stream, STREAM_NON_BLOCKING) })?;
+        checked("cuStreamCreate", unsafe {
+            self.driver.0.cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint)
+        })?;
         Ok(Stream(stream as usize))
     }
 
@@ -164,7 +172,7 @@ impl Current {
     pub unsafe fn upload(&self, stream: Stream, values: &[f64], target: u64) -> Result<(), Error> {
         // SAFETY: the driver has taken what it needs of pageable memory by the time it returns.
         checked("cuMemcpyHtoDAsync", unsafe {
-            (self.driver.0.cuMemcpyHtoDAsync_v2)(target, values.as_ptr().cast(), size_of_val(values), stream.raw())
+            self.driver.0.cuMemcpyHtoDAsync_v2(target, values.as_ptr().cast(), size_of_val(values), stream.raw())
         })
     }
 
@@ -174,10 +182,10 @@ impl Current {
         if stream.0 == 0 {
             return Ok(false);
         }
-        let mut status = 0;
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: torch never destroys its streams.
-        checked("cuStreamIsCapturing", unsafe { (self.driver.0.cuStreamIsCapturing)(stream.raw(), &mut status) })?;
-        Ok(status != 0)
+        checked("cuStreamIsCapturing", unsafe { self.driver.0.cuStreamIsCapturing(stream.raw(), &mut status) })?;
+        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 }
 
@@ -185,20 +193,20 @@ impl Drop for Current {
     fn drop(&mut self) {
         if self.pushed {
             // SAFETY: it pops what `enter` pushed on this thread.
-            unsafe { (self.driver.0.cuCtxPopCurrent_v2)(&mut null_mut()) };
+            unsafe { self.driver.0.cuCtxPopCurrent_v2(&mut null_mut()) };
         }
     }
 }
 
 pub struct Relaxed {
     driver: Driver,
-    before: c_int,
+    before: CUstreamCaptureMode,
     on_this_thread: PhantomData<*const ()>,
 }
 
 impl Drop for Relaxed {
     fn drop(&mut self) {
         // SAFETY: it swaps one value with this thread's.
-        unsafe { (self.driver.0.cuThreadExchangeStreamCaptureMode)(&mut self.before) };
+        unsafe { self.driver.0.cuThreadExchangeStreamCaptureMode(&mut self.before) };
     }
 }

@@ -1,4 +1,7 @@
-//! Finds functions in libraries that are opened at run time.
+//! Sees to it that calls reach the very libraries that torch uses.
+//!
+//! Calls go through cudarc, which looks for `libcuda.so` and `libnvrtc.so` first. Those may be a toolkit's stub, or
+//! another release than torch's. Then its bindings are called on torch's library instead.
 
 use std::ffi::{CStr, c_int, c_void};
 
@@ -32,25 +35,41 @@ impl Library {
     }
 }
 
-/// Declares `Functions`, a table of C functions that each return a status, and which is found whole or not at all.
+/// Declares `Functions`, with these of cudarc's `sys`, which must be in scope. The first identifies the library.
 macro_rules! functions {
-    ($($name:ident($($parameter:ty),*);)*) => {
+    ($status:ty: $($name:ident($($parameter:ident: $ty:ty),*);)*) => {
         #[allow(non_snake_case, reason = "the names are NVIDIA's")]
         pub(crate) struct Functions {
-            $(pub $name: unsafe extern "C" fn($($parameter),*) -> std::ffi::c_int,)*
+            /// Whether cudarc has found this library by itself.
+            is_cudarcs: bool,
+            $($name: unsafe extern "C" fn($($ty),*) -> $status,)*
         }
 
+        #[allow(non_snake_case, clippy::too_many_arguments, reason = "the signatures are NVIDIA's")]
         impl Functions {
+            /// `None` unless the library has them all.
             fn find(library: crate::library::Library) -> Option<Functions> {
-                Some(Functions {$(
-                    // SAFETY: the signature is that of NVIDIA's header, in every CUDA from 12.0 on.
+                let first = [$(concat!(stringify!($name), "\0")),*][0];
+                let wanted = library.address(first)?;
+                // SAFETY: loading NVIDIA's libraries has no effect on the program, and the symbol is only compared.
+                let is_cudarcs = unsafe {
+                    sys::is_culib_present()
+                        && sys::culib().get::<*mut std::ffi::c_void>(first.as_bytes()).is_ok_and(|its| *its == wanted)
+                };
+                Some(Functions { is_cudarcs, $(
+                    // SAFETY: the signature is that of cudarc's binding, in every CUDA from 12.0 on.
                     $name: unsafe {
-                        std::mem::transmute::<*mut std::ffi::c_void, unsafe extern "C" fn($($parameter),*) -> _>(
+                        std::mem::transmute::<*mut std::ffi::c_void, unsafe extern "C" fn($($ty),*) -> $status>(
                             library.address(concat!(stringify!($name), "\0"))?,
                         )
                     },
                 )*})
             }
+
+            $(pub unsafe fn $name(&self, $($parameter: $ty),*) -> $status {
+                // SAFETY: the caller keeps the function's own contract.
+                unsafe { if self.is_cudarcs { sys::$name($($parameter),*) } else { (self.$name)($($parameter),*) } }
+            })*
         }
     };
 }

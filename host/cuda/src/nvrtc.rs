@@ -1,31 +1,39 @@
 //! NVRTC, which needs neither a driver nor a GPU.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
+use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
+
+use crate::Error;
 use crate::library::{Library, functions};
-use crate::{Error, checked};
 
 /// Where NVIDIA's wheels put it under `site-packages`, for CUDA 13 and for CUDA 12.
 const WHEEL_FOLDERS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"];
 const NAMES: [&CStr; 2] = [c"libnvrtc.so.13", c"libnvrtc.so.12"];
 
-type Handle = *mut c_void;
-
 functions! {
-    nvrtcVersion(*mut c_int, *mut c_int);
-    nvrtcGetNumSupportedArchs(*mut c_int);
-    nvrtcGetSupportedArchs(*mut c_int);
-    nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
-    nvrtcCompileProgram(Handle, c_int, *const *const c_char);
-    nvrtcGetProgramLogSize(Handle, *mut usize);
-    nvrtcGetProgramLog(Handle, *mut u8);
-    nvrtcGetCUBINSize(Handle, *mut usize);
-    nvrtcGetCUBIN(Handle, *mut u8);
-    nvrtcDestroyProgram(*mut Handle);
+    nvrtcResult:
+    nvrtcVersion(major: *mut c_int, minor: *mut c_int);
+    nvrtcGetNumSupportedArchs(count: *mut c_int);
+    nvrtcGetSupportedArchs(architectures: *mut c_int);
+    nvrtcCreateProgram(
+        program: *mut nvrtcProgram, source: *const c_char, name: *const c_char, count: c_int,
+        headers: *const *const c_char, names: *const *const c_char
+    );
+    nvrtcCompileProgram(program: nvrtcProgram, count: c_int, options: *const *const c_char);
+    nvrtcGetProgramLogSize(program: nvrtcProgram, size: *mut usize);
+    nvrtcGetProgramLog(program: nvrtcProgram, log: *mut c_char);
+    nvrtcGetCUBINSize(program: nvrtcProgram, size: *mut usize);
+    nvrtcGetCUBIN(program: nvrtcProgram, cubin: *mut c_char);
+    nvrtcDestroyProgram(program: *mut nvrtcProgram);
+}
+
+fn checked(call: &'static str, status: nvrtcResult) -> Result<(), Error> {
+    crate::checked(call, status as i32)
 }
 
 #[derive(Clone, Copy)]
@@ -70,7 +78,7 @@ impl Nvrtc {
             let functions: &Functions = Box::leak(Box::new(found.ok_or(Error::NoNvrtc)?));
             let (mut major, mut minor) = (0, 0);
             // SAFETY: it writes two integers.
-            checked("nvrtcVersion", unsafe { (functions.nvrtcVersion)(&mut major, &mut minor) })?;
+            checked("nvrtcVersion", unsafe { functions.nvrtcVersion(&mut major, &mut minor) })?;
             Ok(Nvrtc { functions, version: (major as u8, minor as u8) })
         };
         FOUND.get_or_init(find).clone()
@@ -85,11 +93,11 @@ impl Nvrtc {
     pub fn architectures(self) -> Result<Vec<u16>, Error> {
         let mut count = 0;
         // SAFETY: it writes one integer.
-        checked("nvrtcGetNumSupportedArchs", unsafe { (self.functions.nvrtcGetNumSupportedArchs)(&mut count) })?;
+        checked("nvrtcGetNumSupportedArchs", unsafe { self.functions.nvrtcGetNumSupportedArchs(&mut count) })?;
         let mut architectures: Vec<c_int> = vec![0; count as usize];
         // SAFETY: there is room for as many as it has said.
         checked("nvrtcGetSupportedArchs", unsafe {
-            (self.functions.nvrtcGetSupportedArchs)(architectures.as_mut_ptr())
+            self.functions.nvrtcGetSupportedArchs(architectures.as_mut_ptr())
         })?;
         Ok(architectures.into_iter().map(|architecture| architecture as u16).collect())
     }
@@ -104,41 +112,42 @@ impl Nvrtc {
         let (functions, mut handle) = (self.functions, null_mut());
         // SAFETY: both texts end in a zero, and there are no headers.
         checked("nvrtcCreateProgram", unsafe {
-            (functions.nvrtcCreateProgram)(&mut handle, source.as_ptr(), c"kernels.cu".as_ptr(), 0, null(), null())
+            functions.nvrtcCreateProgram(&mut handle, source.as_ptr(), c"kernels.cu".as_ptr(), 0, null(), null())
         })?;
         let program = Program { functions, handle };
         // SAFETY: the program is alive, and so are the options.
-        let status = unsafe { (functions.nvrtcCompileProgram)(handle, options.len() as c_int, options.as_ptr()) };
-        let log = program.read("nvrtcGetProgramLog", functions.nvrtcGetProgramLogSize, functions.nvrtcGetProgramLog)?;
+        let status = unsafe { functions.nvrtcCompileProgram(handle, options.len() as c_int, options.as_ptr()) };
+        let log =
+            program.read("nvrtcGetProgramLog", Functions::nvrtcGetProgramLogSize, Functions::nvrtcGetProgramLog)?;
         let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
-        if status != 0 {
-            return Err(Error::Rejected { log: format!("{log}(error {status})") });
+        if status != nvrtcResult::NVRTC_SUCCESS {
+            return Err(Error::Rejected { log: format!("{log}({status:?})") });
         }
-        Ok(Cubin { bytes: program.read("nvrtcGetCUBIN", functions.nvrtcGetCUBINSize, functions.nvrtcGetCUBIN)?, log })
+        Ok(Cubin { bytes: program.read("nvrtcGetCUBIN", Functions::nvrtcGetCUBINSize, Functions::nvrtcGetCUBIN)?, log })
     }
 }
 
 struct Program {
     functions: &'static Functions,
-    handle: Handle,
+    handle: nvrtcProgram,
 }
 
-type Getter<T> = unsafe extern "C" fn(Handle, *mut T) -> c_int;
+type Getter<T> = unsafe fn(&Functions, nvrtcProgram, *mut T) -> nvrtcResult;
 
 impl Program {
-    fn read(&self, call: &'static str, measure: Getter<usize>, fill: Getter<u8>) -> Result<Vec<u8>, Error> {
+    fn read(&self, call: &'static str, measure: Getter<usize>, fill: Getter<c_char>) -> Result<Vec<u8>, Error> {
         let mut size = 0;
         // SAFETY: it writes one integer.
-        checked(call, unsafe { measure(self.handle, &mut size) })?;
-        let mut bytes = vec![0; size];
+        checked(call, unsafe { measure(self.functions, self.handle, &mut size) })?;
+        let mut bytes = vec![0u8; size];
         // SAFETY: there is room for as much as it has said.
-        checked(call, unsafe { fill(self.handle, bytes.as_mut_ptr()) }).map(|()| bytes)
+        checked(call, unsafe { fill(self.functions, self.handle, bytes.as_mut_ptr().cast()) }).map(|()| bytes)
     }
 }
 
 impl Drop for Program {
     fn drop(&mut self) {
         // SAFETY: the program is ours, and is not used again.
-        unsafe { (self.functions.nvrtcDestroyProgram)(&mut self.handle) };
+        unsafe { self.functions.nvrtcDestroyProgram(&mut self.handle) };
     }
 }

@@ -90,18 +90,25 @@ impl<'py> Invocation<'_, 'py> {
         dropped.map(Some)
     }
 
-    /// The loss is linear in its smoothing, so it lies that far from the loss with none towards the one with all.
+    /// The loss is linear in its smoothing, so it lies between those with two fixed ones. With none or all, an
+    /// infinite term would meet a weight of zero.
     pub(super) fn smoothed_loss(&self) -> Result<Option<Obj<'py>>, Failure> {
+        const LEAST: f64 = 1e-6;
+        const MOST: f64 = 0.99;
         let (py, (position, keyword)) = (self.this.py(), (5, "label_smoothing"));
-        let is_inside = |it: &Obj<'py>| self.symbolic_float(it).is_some_and(|real| self.lies_between_0_and_1(&real));
-        let Some(smoothing) = self.argument(position, keyword).filter(is_inside) else { return Ok(None) };
-        let rest = arithmetic(&self.this.get().symbols, "sub", &[PyFloat::new(py, 1.0).into_any(), smoothing.clone()])?;
+        let Some(smoothing) = self.argument(position, keyword).filter(|it| self.symbolic_float(it).is_some()) else {
+            return Ok(None);
+        };
+        let (symbols, float) = (&self.this.get().symbols, |number: f64| PyFloat::new(py, number).into_any());
+        let above = arithmetic(symbols, "sub", &[smoothing, float(LEAST)])?;
+        let share = arithmetic(symbols, "mul", &[above, float(1.0 / (MOST - LEAST))])?;
+        if !self.symbolic_float(&share).is_some_and(|share| self.lies_between_0_and_1(&share)) {
+            return Ok(None);
+        }
+        let rest = arithmetic(symbols, "sub", &[float(1.0), share.clone()])?;
         Session::record(self.this, || {
-            let at = |smoothing| self.call_replacing(position, keyword, &PyFloat::new(py, smoothing));
-            // An infinite loss with none meets a weight of zero in the loss with all.
-            let (none, all) = (at(0.0)?, at(1.0)?);
-            let all = all.call_method1("masked_fill", (none.call_method0("isinf")?, 0))?;
-            none.mul(rest)?.add(all.mul(smoothing)?).map(Some)
+            let at = |smoothing| self.call_replacing(position, keyword, &float(smoothing));
+            at(LEAST)?.mul(rest)?.add(at(MOST)?.mul(share)?).map(Some)
         })
     }
 }

@@ -38,6 +38,11 @@ impl<'py> Tracer<'_, 'py> {
         let pinned = ["layout", "shape", "dtype", "device", "requires_grad"]
             .map(|name| self.pin(Access::Field(path, name.to_owned())));
         let [Some(_), Some(shape), Some(dtype), Some(device), Some(requires_grad)] = pinned else { return Ok(None) };
+        // What is computed from the copy follows its order of dims.
+        let strides = ask("stride").map(|strides| strides.extract::<Vec<i64>>()).transpose()?;
+        if !strides.is_some_and(|strides| strides.is_sorted_by(|outer, inner| outer >= inner)) {
+            return Ok(None);
+        }
         let like = self.blank(&shape, &dtype, &device)?;
         let (callee, args) = (Callee::Global("stoker._replay", "resolve"), Args::of(&[tensor]));
         let real = match self.recorder.segment() == 0 && self.recorder.writes_to_inputs() == 0 {
