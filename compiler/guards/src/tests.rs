@@ -179,7 +179,7 @@ fn guards_keep_no_object_or_class_alive() {
 #[test]
 fn a_failure_names_the_place_and_both_values() {
     for (change, expected) in [
-        ("model.sizes[1] = ('x',)", "self.sizes[1][0] was 1000, and is now 'x'"),
+        ("model.sizes[1] = ('x',)", "self.sizes[1][0] was 1000, and is now text with hash"),
         ("model.rate = build", "self.rate was absent, and is now a function with code"),
         ("del model.slot", "self.slot was 1000, and is now absent"),
         (
