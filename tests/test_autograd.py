@@ -302,6 +302,26 @@ def test_a_second_derivative_that_ends_at_a_functions_result_does_not_run_its_ba
     agrees(lambda x: Tanh.apply(x), use)
 
 
+@pytest.mark.parametrize("part", [lambda y: y, lambda y: y[:, 1]])
+def test_a_second_derivative_checks_a_result_that_was_made_in_place(part):
+    def squashed(x):
+        y = x + 1
+        part(y).tanh_()
+        return y
+
+    def use(function):
+        x, seed = leaf(3, 3), leaf(3, 3)
+        y = function(x)
+        (slope,) = torch.autograd.grad(y, x, seed, create_graph=True)
+        before = torch.autograd.grad(slope.sum(), seed, retain_graph=True)
+        y.detach().zero_()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(slope.sum(), seed)
+        return before
+
+    agrees(squashed, use)
+
+
 def test_a_node_that_gets_no_gradient_still_checks_what_it_saved():
     class First(torch.autograd.Function):
         @staticmethod

@@ -50,6 +50,17 @@ def raise_modified(tensor: Tensor, saved_version: int) -> None:
     raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
 
 
+def becoming(contents: Tensor, result: Tensor) -> Tensor:
+    """`contents` on the version counter of `result`, which is set back by the one write that is to follow.
+
+    A second derivative then notices a write to `result`, though it has saved a copy.
+    """
+    target = result.detach()
+    target.data = contents
+    torch._C._autograd._unsafe_set_version_counter((target,), ((result._version - 1) % 2**32,))
+    return target
+
+
 class Detour:
     """Sends what a second derivative gives to an unfolded node's results on to the real ones, which the caller has."""
 

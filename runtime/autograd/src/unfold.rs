@@ -257,14 +257,23 @@ impl<'py> Rebuilt<'_, 'py> {
         }
     }
 
+    /// What `member` is about to write, as the tensor whose version its saved result is checked against.
+    fn target_of(&self, member: &Member, contents: Obj<'py>) -> PyResult<Obj<'py>> {
+        let (py, [Arg::Tensor(result)]) = (self.unfolding.py, &member.returns[..]) else { return Ok(contents) };
+        match self.saved(result) {
+            Some(result) => autograd(py)?.skin.bind(py).call_method1("becoming", (contents, result)),
+            None => Ok(contents),
+        }
+    }
+
     /// The base, and the view of it that is to be written.
-    fn written_view(&mut self, within: &Within, view: &Slot) -> PyResult<(Obj<'py>, Obj<'py>)> {
+    fn written_view(&mut self, member: &Member, within: &Within, view: &Slot) -> PyResult<(Obj<'py>, Obj<'py>)> {
         let (layout, offset) = (self.layout(view), within.offset.eval(&self.unfolding.bindings.ints));
         let base = self.layout(&within.base).empty(self.unfolding.py)?;
         if let Some(saved) = self.saved(view) {
             copy_into(&layout.view_of(&base, offset)?, saved)?;
         }
-        let base = self.with_history(base, &within.base)?;
+        let base = self.with_history(self.target_of(member, base)?, &within.base)?;
         Ok((base.clone(), layout.view_of(&base, offset)?))
     }
 
@@ -283,17 +292,17 @@ impl<'py> Rebuilt<'_, 'py> {
                 continue;
             }
             args.push(arg.make(py, bindings, objects, &mut |slot| {
-                let is_written = match &member.callee {
+                let contents = match &member.callee {
                     Callee::InPlace { within: Some(within), .. } if position == 0 => {
-                        let (whole, view) = self.written_view(within, slot)?;
+                        let (whole, view) = self.written_view(member, within, slot)?;
                         base = Some(whole);
                         return Ok(view);
                     }
-                    Callee::InPlace { .. } => position == 0,
-                    Callee::Operator { mutated, .. } => mutated.contains(&position),
-                    Callee::View(_) | Callee::Function(_) | Callee::OnSubclass => false,
+                    Callee::InPlace { .. } if position == 0 => self.target_of(member, self.contents(slot, true)?)?,
+                    Callee::Operator { mutated, .. } => self.contents(slot, mutated.contains(&position))?,
+                    _ => self.contents(slot, false)?,
                 };
-                Ok(self.operand(self.contents(slot, is_written)?, slot, &mut detour)?)
+                Ok(self.operand(contents, slot, &mut detour)?)
             })?);
         }
         let returns = || {
