@@ -322,6 +322,43 @@ def test_a_second_derivative_checks_a_result_that_was_made_in_place(part):
     agrees(squashed, use)
 
 
+def test_a_write_through_a_view_that_gets_no_gradient_checks_nothing():
+    class First(torch.autograd.Function):
+        @staticmethod
+        def forward(_ctx, x, y):
+            return x + y
+
+        @staticmethod
+        def backward(_ctx, gradient):
+            return gradient, None
+
+    def scaled(x, y):
+        z = y + 1
+        z[:, 1].mul_(y[0])
+        return First.apply(x, z)
+
+    def use(function):
+        x, y = leaf(3, 3), leaf(3, 3)
+        result = function(x, y)
+        y.detach().zero_()
+        return [torch.autograd.grad(result.sum(), [x, y], allow_unused=True) for _ in range(2)]
+
+    agrees(scaled, use)
+
+
+def test_a_second_derivative_checks_a_written_result_only_if_it_goes_past_it():
+    def use(function):
+        x = leaf(3, 3)
+        values = function(x)
+        (slope,) = torch.autograd.grad(values, x, torch.arange(3.0), create_graph=True)
+        values.detach().zero_()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(slope.square().sum(), x, retain_graph=True)
+        return torch.autograd.grad(slope.square().sum(), values, allow_unused=True)
+
+    agrees(lambda x: torch.linalg.eigh(x + x.T)[0], use)
+
+
 def test_a_node_that_gets_no_gradient_still_checks_what_it_saved():
     class First(torch.autograd.Function):
         @staticmethod

@@ -92,6 +92,7 @@ LAYERS: dict[str, Function] = {
     "group_norm": lambda x, w: F.group_norm(x, 2, w, w * 2),
     "batch_norm": lambda x, w: with_statistics(x, w, True) + with_statistics(x, w, False),
     "statistics": lambda x, w: [x.std(), x.var((0, 2), correction=0), x.norm(dim=1), *torch.var_mean(x, 3), *x.max(2)],
+    "pooled_volumes": lambda x, w: [F.avg_pool3d(x[None], (1, 2, 2)), F.adaptive_avg_pool3d(x[None], (1, 2, 4))],
     "pooling": lambda x, w: [F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, (2, 4))],
     "pooling_channels_last": lambda x, w: [
         F.max_pool2d(x.contiguous(memory_format=torch.channels_last), *window).tanh() * w[:, None, None]

@@ -239,6 +239,27 @@ def test_an_unused_norm_of_nothing_raises_where_eager_does(order):
     assert_agrees(body, LEAVES, outcomes=("compiled", "eager"))
 
 
+def test_a_slice_that_had_one_element_in_the_trace_keeps_eagers_strides():
+    compiled = stoker.compile(lambda x: x[..., 1::3] * 2, background=False, dynamic=True)
+    for x in torch.randn(4, 4, 2), torch.randn(4, 4, 9):
+        torch.testing.assert_close(compiled(x), x[..., 1::3] * 2, check_stride=True)
+
+
+def test_an_input_that_is_refused_leaves_no_guard_on_its_sizes(counted):
+    class Viewed(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, value: value.view_as(value))
+
+    def main(x):
+        view = Viewed.apply(x)
+        x.add_(1)
+        torch._dynamo.graph_break()
+        return x.sin(), view + 1
+
+    with pytest.raises(RuntimeError, match="is a view and its base"):
+        stoker.compile(main, background=False, dynamic=True)(torch.randn(3, 3, requires_grad=True) * 1)
+    assert counted().failures == 0
+
+
 def test_a_sliced_weight_of_single_elements_leaves_a_convolution_contiguous():
     x, weight = torch.randn(2, 1, 9, 8), torch.randn(4, 9).as_strided([4, 1, 1, 1], [9, 1, 9, 3])
     got = stoker.compile(lambda: torch.conv2d(x, weight), background=False)()

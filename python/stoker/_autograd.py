@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -86,6 +87,17 @@ class Detour:
             return left
 
         unfolded[0].grad_fn.register_prehook(take)  # type: ignore[union-attr]
+        _stop_checking_versions(unfolded[0].grad_fn)
+
+
+def _stop_checking_versions(node: Any) -> None:
+    """An unfolded node also runs when only its results' gradients are wanted. The real one checks where eager would."""
+    for name in dir(node):
+        found = getattr(node, name) if name.startswith("_raw_saved_") else ()
+        for saved in found if isinstance(found, tuple) else (found,):
+            # It refuses an absent tensor, and one that has hooks and so no checks.
+            with contextlib.suppress(RuntimeError):
+                saved.register_hooks(Tensor.detach, lambda packed: packed)
 
 
 class _Fork(torch.autograd.Function):

@@ -117,6 +117,8 @@ pub struct Formula {
     pub nodes: Range<usize>,
     /// By edge.
     pub gradients: Vec<Option<Value>>,
+    /// The members to which no gradient comes.
+    pub idle: Vec<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
@@ -158,6 +160,25 @@ impl Part {
         values.sort_unstable();
         values.dedup();
         values
+    }
+
+    /// The formula for gradients that arrive at these outlets.
+    pub fn formula_for(&self, arrived: &[bool]) -> Option<usize> {
+        let Kind::Computed { formulas, fills } = &self.kind else { return None };
+        let fits = |formula: &Formula| formula.tangents.iter().map(Option::is_some).eq(arrived.iter().copied());
+        formulas.iter().position(fits).or((*fills && arrived.contains(&true)).then_some(0))
+    }
+
+    /// By member: whether eager looks at what it saved, if it is `running`. A node does even when no gradient comes,
+    /// except that of a write through a view.
+    pub fn looking(&self, running: Option<&[bool]>, arrived: &[bool]) -> Vec<bool> {
+        let formula = self.formula_for(arrived).map(|formula| &self.formulas()[formula]);
+        let is_idle = |at: usize| formula.map_or(!arrived.contains(&true), |formula| formula.idle.contains(&at));
+        let looks = |(at, member): (usize, &Member)| {
+            running.is_none_or(|runs| runs[at])
+                && !(matches!(member.callee, Callee::InPlace { within: Some(_), .. }) && is_idle(at))
+        };
+        self.members.iter().enumerate().map(looks).collect()
     }
 
     /// By member: whether eager runs it when only the gradients of these edges are wanted.

@@ -131,6 +131,8 @@ pub fn elementwise(symbols: &Symbols, sizes: Vec<Size>, operands: &[&TensorType]
 
 /// Dims from the innermost out, as eager's loops visit them. Operands broadcast to `sizes`.
 pub fn loop_order(symbols: &Symbols, sizes: &[Size], operands: &[&TensorType]) -> Vec<usize> {
+    // A dim of one element may have any stride, so its place says nothing about calls in which it is longer.
+    sizes.iter().filter(|size| symbols.hint(size) == 1).for_each(|size| _ = symbols.holds(eq(size, 1)));
     let sizes = symbols.hints(sizes);
     let broadcast_strides = |ty: &&TensorType| -> Vec<i64> {
         let missing = sizes.len() - ty.sizes.len();

@@ -107,9 +107,8 @@ impl Keeping {
     }
 
     /// Raises as eager does if one of these members, or one of the further places, has seen a write.
-    pub fn check(&self, py: Python<'_>, kept: &[Kept], running: Option<&[bool]>, further: &[usize]) -> PyResult<()> {
-        let members =
-            self.watches.iter().enumerate().rev().filter(|(member, _)| running.is_none_or(|runs| runs[*member]));
+    pub fn check(&self, py: Python<'_>, kept: &[Kept], looking: &[bool], further: &[usize]) -> PyResult<()> {
+        let members = self.watches.iter().enumerate().rev().filter(|(member, _)| looking[*member]);
         for place in members.flat_map(|(_, places)| places).chain(further) {
             if let Some(Kept::Held(object, Some(then))) = kept.get(*place)
                 && version(object.bind(py))? != *then

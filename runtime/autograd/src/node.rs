@@ -46,8 +46,8 @@ impl Twin {
         let (py, node) = (gradients.py(), self.node.get());
         let (task, members) = (freeing_task(py)?, 0..node.of().part.members.len());
         let running: Vec<bool> = members.map(|member| member == self.member).collect();
-        let kept = node.kept_for(py, Some(&running), task)?;
-        node.of().linked.keeping.check(py, &kept, Some(&running), &[])?;
+        let kept = node.kept_for(py, &running, task)?;
+        node.of().linked.keeping.check(py, &kept, &running, &[])?;
         task.into_iter().for_each(|task| _ = node.spend(Some(&running), task));
         Ok(())
     }
@@ -109,10 +109,8 @@ impl Node {
     }
 
     /// Raises as eager does if an earlier backward has freed one of the members that are to run.
-    fn kept_for(&self, py: Python<'_>, running: Option<&[bool]>, task: Option<i64>) -> PyResult<Vec<Kept>> {
-        let is_gone = |(member, by): (usize, &Option<i64>)| {
-            by.is_some() && *by != task && running.is_none_or(|runs| runs[member])
-        };
+    fn kept_for(&self, py: Python<'_>, looking: &[bool], task: Option<i64>) -> PyResult<Vec<Kept>> {
+        let is_gone = |(member, by): (usize, &Option<i64>)| by.is_some() && *by != task && looking[member];
         let (kept, is_spent) = self.held(|held| {
             (held.kept.iter().map(|kept| kept.clone_ref(py)).collect(), held.spent.iter().enumerate().any(is_gone))
         });
@@ -156,12 +154,14 @@ impl Node {
         let wanted = self.wanted(context)?;
         let running = wanted.as_ref().map(|wanted| of.part.running(wanted));
         let task = freeing_task(py)?;
-        let kept = self.kept_for(py, running.as_deref(), task)?;
+        let arrived: Vec<bool> = tangents.iter().map(Option::is_some).collect();
+        let looking = of.part.looking(running.as_deref(), &arrived);
+        let kept = self.kept_for(py, &looking, task)?;
 
         let state = State::capture(py)?;
         let is_ordinary = tangents.iter().flatten().all(|it| tensor(it).is_ok_and(|found| !found.is_wrapper()));
         let has_function = || of.part.members.iter().any(|member| matches!(member.callee, Callee::Function(_)));
-        let is_idle = tangents.iter().all(Option::is_none) && !has_function()
+        let is_idle = !arrived.contains(&true) && !has_function()
             || wanted.as_ref().is_some_and(|wanted| !wanted.contains(&true));
         // With everything freed, only members that saved nothing are left to run.
         let is_bare = kept.len() < of.lowered.saved.len();
@@ -170,13 +170,13 @@ impl Node {
             && !is_bare
             && !state.grad_enabled()
             && (state.allows_plans() || !of.part.can_unfold());
-        let program = if suits_programs { of.program(py, tangents, wanted.as_deref())? } else { None };
+        let program = if suits_programs { of.program(py, &arrived, wanted.as_deref())? } else { None };
         // If no member that runs has saved anything, a program reads only for gradients that are then dropped.
-        let runs = |member: usize| running.as_ref().is_none_or(|runs| runs[member]);
-        let needs_values = !is_idle && of.part.members.iter().enumerate().any(|(at, member)| member.holds && runs(at));
+        let needs_values =
+            !is_idle && of.part.members.iter().zip(&looking).any(|(member, looks)| member.holds && *looks);
         let is_read = |place: &usize| needs_values && program.as_ref().is_none_or(|program| program.reads(*place));
         let lent: Vec<usize> = of.lowered.lent.iter().copied().filter(is_read).collect();
-        of.linked.keeping.check(py, &kept, running.as_deref(), &lent)?;
+        of.linked.keeping.check(py, &kept, &looking, &lent)?;
         let saved = if is_bare { Vec::new() } else { of.linked.keeping.unpack(context, &kept)? };
         match task {
             Some(task) => self.release(context, self.spend(running.as_deref(), task), kept, &saved)?,

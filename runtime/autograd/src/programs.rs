@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use stoker_ir::history::{Formula, Kind, Part};
+use stoker_ir::history::{Formula, Part};
 use stoker_ir::program::{LoweredPart, Place, Program};
 use stoker_ir::{Bindings, TensorType};
 use stoker_torch::{Obj, Tensor};
@@ -91,18 +91,9 @@ impl Programs {
 }
 
 impl PartOf<'_> {
-    /// `None` if no formula was recorded for the tangents that are there. `wanted` goes by edge.
-    pub fn program(
-        &self,
-        py: Python<'_>,
-        tangents: &[Option<Obj<'_>>],
-        wanted: Option<&[bool]>,
-    ) -> PyResult<Option<Arc<Linked>>> {
-        let Kind::Computed { formulas, fills } = &self.part.kind else { return Ok(None) };
-        let fits =
-            |formula: &Formula| formula.tangents.iter().map(Option::is_some).eq(tangents.iter().map(Option::is_some));
-        let filled = (*fills && tangents.iter().any(Option::is_some)).then_some(0);
-        let Some(formula) = formulas.iter().position(fits).or(filled) else { return Ok(None) };
+    /// `None` if no formula was recorded for the outlets at which gradients have `arrived`. `wanted` goes by edge.
+    pub fn program(&self, py: Python<'_>, arrived: &[bool], wanted: Option<&[bool]>) -> PyResult<Option<Arc<Linked>>> {
+        let (formulas, Some(formula)) = (self.part.formulas(), self.part.formula_for(arrived)) else { return Ok(None) };
         let Programs { whole, pruned } = &self.linked.programs;
         let Some(wanted) = wanted else { return Ok(Some(whole[formula].clone())) };
         let pruned = || pruned.lock().unwrap_or_else(PoisonError::into_inner);

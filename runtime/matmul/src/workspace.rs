@@ -15,10 +15,12 @@ pub enum Purpose {
     Staging,
     /// The weights of a layer that feeds another.
     Feeder,
+    /// The partial sums of a convolution's weight gradient.
+    Slices,
 }
 
 thread_local! {
-    static SPARE: [Cell<Vec<Line>>; 5] = const { [const { Cell::new(Vec::new()) }; 5] };
+    static SPARE: [Cell<Vec<Line>>; 6] = const { [const { Cell::new(Vec::new()) }; 6] };
 }
 
 /// Goes back to its thread when dropped.

@@ -240,10 +240,15 @@ declare_operators! {
     Pooling {
         AdaptiveAvgPool2d "_adaptive_avg_pool2d" (SELF OUTPUT_SIZE) Resample;
         AdaptiveAvgPool2dBackward "_adaptive_avg_pool2d_backward" (GRAD_OUTPUT SELF) PoolBackward;
+        AdaptiveAvgPool3d "_adaptive_avg_pool3d" (SELF OUTPUT_SIZE) Resample;
+        AdaptiveAvgPool3dBackward "_adaptive_avg_pool3d_backward" (GRAD_OUTPUT SELF) PoolBackward;
         AvgPool2d "avg_pool2d" (SELF KERNEL_SIZE STRIDE PADDING CEIL_MODE COUNT_INCLUDE_PAD DIVISOR_OVERRIDE) Pool
             [Capturable];
         AvgPool2dBackward "avg_pool2d_backward" (GRAD_OUTPUT SELF KERNEL_SIZE STRIDE PADDING CEIL_MODE COUNT_INCLUDE_PAD
             DIVISOR_OVERRIDE) PoolBackward [Capturable];
+        AvgPool3d "avg_pool3d" (SELF KERNEL_SIZE STRIDE PADDING CEIL_MODE COUNT_INCLUDE_PAD DIVISOR_OVERRIDE) Pool;
+        AvgPool3dBackward "avg_pool3d_backward" (GRAD_OUTPUT SELF KERNEL_SIZE STRIDE PADDING CEIL_MODE COUNT_INCLUDE_PAD
+            DIVISOR_OVERRIDE) PoolBackward;
         MaxPool2d "max_pool2d_with_indices" (SELF KERNEL_SIZE STRIDE PADDING DILATION CEIL_MODE) Pool [Capturable];
         MaxPool2dBackward "max_pool2d_with_indices_backward" (GRAD_OUTPUT SELF KERNEL_SIZE STRIDE PADDING DILATION
             CEIL_MODE INDICES) PoolBackward [Capturable];
@@ -327,8 +332,6 @@ declare_operators! {
         ViewDtype "view.dtype" (SELF DTYPE) ViewDtype;
     }
     Aten {
-        AdaptiveAvgPool3d "_adaptive_avg_pool3d" (SELF OUTPUT_SIZE) Resample;
-        AdaptiveAvgPool3dBackward "_adaptive_avg_pool3d_backward" (GRAD_OUTPUT SELF) PoolBackward;
         AdaptiveMaxPool2d "adaptive_max_pool2d" (SELF OUTPUT_SIZE) Resample;
         AdaptiveMaxPool2dBackward "adaptive_max_pool2d_backward" (GRAD_OUTPUT SELF INDICES) PoolBackward;
         AdaptiveMaxPool3d "adaptive_max_pool3d" (SELF OUTPUT_SIZE) Resample;
@@ -341,9 +344,6 @@ declare_operators! {
         Aminmax "aminmax" (SELF DIM KEEPDIM) Extreme;
         AsStridedScatter "as_strided_scatter" (SELF SRC SIZE STRIDE STORAGE_OFFSET) Tried;
         AssertScalar "_assert_scalar" (SELF ASSERT_MSG) Tried;
-        AvgPool3d "avg_pool3d" (SELF KERNEL_SIZE STRIDE PADDING CEIL_MODE COUNT_INCLUDE_PAD DIVISOR_OVERRIDE) Pool;
-        AvgPool3dBackward "avg_pool3d_backward" (GRAD_OUTPUT SELF KERNEL_SIZE STRIDE PADDING CEIL_MODE COUNT_INCLUDE_PAD
-            DIVISOR_OVERRIDE) PoolBackward;
         BaddbmmDtype "baddbmm.dtype" (SELF BATCH1 BATCH2 OUT_DTYPE BETA ALPHA) Tried [Capturable];
         Bernoulli "bernoulli" (SELF GENERATOR) ContiguousFirst;
         BernoulliInPlaceFloat "bernoulli_.float" (SELF P GENERATOR) RandomFill;

@@ -14,45 +14,59 @@ use crate::prim::Tensor;
 /// Larger windows are left to ATen.
 const MOST_TAPS: i64 = 9;
 
-/// Windows over the last two dims.
+/// Windows over the last dims.
 struct Windows {
-    size: [i64; 2],
-    stride: [i64; 2],
-    padding: [i64; 2],
+    size: Vec<i64>,
+    stride: Vec<i64>,
+    padding: Vec<i64>,
+}
+
+fn pooled_dims(args: &Args<'_, '_>) -> usize {
+    match args.operator {
+        AvgPool3d | AvgPool3dBackward | AdaptiveAvgPool3d | AdaptiveAvgPool3dBackward => 3,
+        _ => 2,
+    }
 }
 
 impl Windows {
     fn of(args: &Args<'_, '_>) -> Option<Windows> {
-        let pair = |parameter| match args.ints(parameter)?[..] {
-            [both] => Some([both, both]),
-            [rows, columns] => Some([rows, columns]),
-            _ => None,
+        let dims = pooled_dims(args);
+        let per_dim = |parameter| match &args.ints(parameter)?[..] {
+            [all] => Some(vec![*all; dims]),
+            each => (each.len() == dims).then(|| each.to_vec()),
         };
         // With a plane of unknown size, every tap's index makes a kernel that is slow to build.
         args.ty(SELF)?.sizes.iter().skip(1).try_for_each(|size| size.as_const().map(drop))?;
-        let size = pair(KERNEL_SIZE).filter(|size| size.iter().all(|length| (1..=MOST_TAPS).contains(length)))?;
-        let stride = if args.ints(STRIDE)?.is_empty() { size } else { pair(STRIDE)? };
-        (size[0] * size[1] <= MOST_TAPS).then_some(Windows { size, stride, padding: pair(PADDING)? })
+        let size = per_dim(KERNEL_SIZE).filter(|size| size.iter().all(|length| (1..=MOST_TAPS).contains(length)))?;
+        let stride = if args.ints(STRIDE)?.is_empty() { size.clone() } else { per_dim(STRIDE)? };
+        (size.iter().product::<i64>() <= MOST_TAPS).then_some(Windows { size, stride, padding: per_dim(PADDING)? })
+    }
+
+    fn is_padded(&self) -> bool {
+        self.padding.iter().any(|padding| *padding != 0)
     }
 
     /// For each tap, its values and their positions in the plane. `filler` stands in for the padding.
     fn taps<'b>(&self, x: Tensor<'b>, filler: f64, sizes: &[Size]) -> Vec<(Tensor<'b>, Tensor<'b>)> {
-        let (rows, padded) = (sizes.len() - 2, self.padded(x, filler));
-        let tap = |offset: [i64; 2]| {
-            let mut index = identity(sizes);
-            (0..2).for_each(|dim| index[rows + dim] = &index[rows + dim] * self.stride[dim] + offset[dim]);
-            let position = (&index[rows] - self.padding[0]) * x.size(rows + 1) + &index[rows + 1] - self.padding[1];
+        let (first, padded) = (sizes.len() - self.size.len(), self.padded(x, filler));
+        let tap = |number: i64| {
+            let (mut index, mut position) = (identity(sizes), Size::ZERO);
+            for (dim, length) in self.size.iter().enumerate() {
+                let offset = number / self.size[dim + 1..].iter().product::<i64>() % length;
+                index[first + dim] = &index[first + dim] * self.stride[dim] + offset;
+                position = position * x.size(first + dim) + &index[first + dim] - self.padding[dim];
+            }
             (padded.view(sizes.to_vec(), index), x.builder.index(position, sizes.to_vec()))
         };
-        (0..self.size[0]).flat_map(|row| (0..self.size[1]).map(move |column| [row, column])).map(tap).collect()
+        (0..self.size.iter().product()).map(tap).collect()
     }
 
     fn padded<'b>(&self, x: Tensor<'b>, filler: f64) -> Tensor<'b> {
-        if self.padding == [0, 0] {
+        if !self.is_padded() {
             return x;
         }
         let (mut sizes, mut corner) = (x.sizes(), vec![Size::ZERO; x.rank()]);
-        for (dim, padding) in (x.rank() - 2..).zip(self.padding) {
+        for (dim, &padding) in (x.rank() - self.size.len()..).zip(&self.padding) {
             (sizes[dim], corner[dim]) = (&sizes[dim] + 2 * padding, padding.into());
         }
         pad(&sizes, x, &corner, x.builder.real(filler.into(), x.dtype()))
@@ -61,27 +75,28 @@ impl Windows {
 
 pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     let sizes = &args.result.sizes;
+    let first = sizes.len().checked_sub(pooled_dims(args))?;
     match args.operator {
-        AvgPool2d if !args.flag(CEIL_MODE)? && args.is_none(DIVISOR_OVERRIDE) => {
+        AvgPool2d | AvgPool3d if !args.flag(CEIL_MODE)? && args.is_none(DIVISOR_OVERRIDE) => {
             let windows = Windows::of(args)
-                .filter(|windows| windows.padding == [0, 0] || args.flag(COUNT_INCLUDE_PAD) == Some(true))?;
+                .filter(|windows| !windows.is_padded() || args.flag(COUNT_INCLUDE_PAD) == Some(true))?;
             let taps = windows.taps(args.float(SELF)?, 0.0, sizes);
             Some(taps.iter().map(|tap| tap.0).reduce(|sum, tap| sum + tap)? / taps.len() as f64)
         }
-        AdaptiveAvgPool2d => {
-            let (x, rows) = (args.float(SELF)?, sizes.len().checked_sub(2)?);
-            let window = |dim: usize| exact_quotient(&x.size(dim), &sizes[dim]);
-            let split = [sizes[rows].clone(), window(rows)?, sizes[rows + 1].clone(), window(rows + 1)?];
-            let tiled = x.reshape(&[&sizes[..rows], &split].concat());
-            Some((tiled.reduce(Reduce::Sum, &[rows + 1, rows + 3]) / &(&split[1] * &split[3])).reshape(sizes))
+        AdaptiveAvgPool2d | AdaptiveAvgPool3d => {
+            let x = args.float(SELF)?;
+            let window = tiling(&x.sizes(), sizes, first)?;
+            let split = sizes[first..].iter().zip(&window).flat_map(|(count, length)| [count, length]);
+            let tiled = x.reshape(&sizes[..first].iter().chain(split).cloned().collect::<Vec<_>>());
+            let within: Vec<usize> = (first + 1..tiled.rank()).step_by(2).collect();
+            Some((tiled.reduce(Reduce::Sum, &within) / &Size::product(&window)).reshape(sizes))
         }
-        AvgPool2dBackward if args.is_none(DIVISOR_OVERRIDE) => {
-            let windows = Windows::of(args).filter(|it| it.padding == [0, 0] && it.stride == it.size)?;
-            spread(args.float(GRAD_OUTPUT)?, sizes)
-                .filter(|(_, window)| *window == windows.size.map(Size::Const))
-                .map(|it| it.0)
+        AvgPool2dBackward | AvgPool3dBackward if args.is_none(DIVISOR_OVERRIDE) => {
+            let windows = Windows::of(args).filter(|it| !it.is_padded() && it.stride == it.size)?;
+            let (grad, window) = (args.float(GRAD_OUTPUT)?, windows.size.into_iter().map(Size::Const).collect());
+            (tiling(sizes, &grad.sizes(), first) == Some(window)).then(|| spread(grad, sizes, first))?
         }
-        AdaptiveAvgPool2dBackward => Some(spread(args.float(GRAD_OUTPUT)?, sizes)?.0),
+        AdaptiveAvgPool2dBackward | AdaptiveAvgPool3dBackward => spread(args.float(GRAD_OUTPUT)?, sizes, first),
         MaxPool2dBackward if args.ints(DILATION)?.iter().all(|dilation| *dilation == 1) => {
             max_backward(&Windows::of(args)?, args.float(GRAD_OUTPUT)?, args.tensor(INDICES)?, sizes)
         }
@@ -89,14 +104,18 @@ pub fn decompose<'b>(args: &Args<'_, 'b>) -> Option<Tensor<'b>> {
     }
 }
 
-/// Shares each gradient out over its window, if the windows tile the plane. Also gives their size.
-fn spread<'b>(grad: Tensor<'b>, sizes: &[Size]) -> Option<(Tensor<'b>, [Size; 2])> {
-    let rows = sizes.len().checked_sub(2)?;
-    let window =
-        [exact_quotient(&sizes[rows], &grad.size(rows))?, exact_quotient(&sizes[rows + 1], &grad.size(rows + 1))?];
-    let mut index = identity(sizes);
-    (0..2).for_each(|dim| index[rows + dim] = grad.builder.ranges(sizes).div(&index[rows + dim], &window[dim]));
-    Some(((grad / &Size::product(&window)).view(sizes.to_vec(), index), window))
+/// The size of windows that tile the dims from `first` on, if any do.
+fn tiling(whole: &[Size], pooled: &[Size], first: usize) -> Option<Vec<Size>> {
+    (first..whole.len()).map(|dim| exact_quotient(&whole[dim], &pooled[dim])).collect()
+}
+
+/// Shares each gradient out over its window, if the windows are a [`tiling`].
+fn spread<'b>(grad: Tensor<'b>, sizes: &[Size], first: usize) -> Option<Tensor<'b>> {
+    let (window, mut index) = (tiling(sizes, &grad.sizes(), first)?, identity(sizes));
+    for (index, length) in index[first..].iter_mut().zip(&window) {
+        *index = grad.builder.ranges(sizes).div(index, length);
+    }
+    Some((grad / &Size::product(&window)).view(sizes.to_vec(), index))
 }
 
 /// Each element asks the few windows that could cover it whether it won them. That is quick only with channels

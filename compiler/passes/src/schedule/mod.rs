@@ -41,11 +41,13 @@ impl Kernels {
 pub fn schedule(mut prims: Prims, graph: &Graph, facts: &Facts, options: &Options, kernels: &mut Kernels) -> Program {
     reuse::reuse_memory(&mut prims);
     let tasks = fuse::plan(&mut prims, facts, options);
+    let uses = prims.uses();
     let mut scheduler = Scheduler {
         prims: &prims,
         facts,
         options,
-        uses: prims.uses(),
+        running_sums: reuse::running_sums(&prims, &uses),
+        uses,
         escaping: escaping(&prims),
         program: Program::default(),
         buffers: FxHashMap::default(),
@@ -97,6 +99,7 @@ struct Scheduler<'a> {
     facts: &'a Facts,
     options: &'a Options,
     uses: Vec<u32>,
+    running_sums: FxHashMap<Id, Id>,
     escaping: FxHashMap<Id, Option<Id>>,
     program: Program,
     buffers: FxHashMap<Id, BufferId>,
@@ -110,6 +113,7 @@ struct Scheduler<'a> {
 impl Scheduler<'_> {
     fn buffer(&mut self, id: Id) -> BufferId {
         let owner = self.prims.owner(id);
+        let owner = self.running_sums.get(&owner).copied().unwrap_or(owner);
         if let Some(buffer) = self.buffers.get(&owner) {
             return *buffer;
         }

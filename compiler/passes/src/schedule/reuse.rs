@@ -1,5 +1,6 @@
 //! Removes copies of memory that nothing else reads.
 
+use rustc_hash::FxHashMap;
 use stoker_ir::Size;
 use stoker_ir::graph::Effect;
 
@@ -33,6 +34,20 @@ pub fn reuse_memory(prims: &mut Prims) {
             _ => {}
         }
     }
+}
+
+/// For each product that only a later one adds to, the last of that running sum. They all share its memory.
+pub fn running_sums(prims: &Prims, uses: &[u32]) -> FxHashMap<Id, Id> {
+    let mut lasts = FxHashMap::default();
+    for id in prims.ids().rev().filter(|id| uses[id.index()] > 0) {
+        if let Kind::MatMul { addend: Some(addend), .. } = prims[id].kind
+            && let Some(earlier) = sole_memory(prims, uses, addend, id)
+            && matches!(prims[earlier].kind, Kind::MatMul { .. })
+        {
+            lasts.insert(earlier, lasts.get(&id).copied().unwrap_or(id));
+        }
+    }
+    lasts
 }
 
 /// The memory that `window` shows all of, if only `user` reads it and could take it as it is.

@@ -156,7 +156,8 @@ impl Reader {
             }
             ("tangents", rest) => {
                 let (first_node, tangents) = (self.graph.nodes.len(), self.declare(rest));
-                let formula = Formula { tangents, nodes: first_node..first_node, gradients: Vec::new() };
+                let formula =
+                    Formula { tangents, nodes: first_node..first_node, gradients: Vec::new(), idle: Vec::new() };
                 self.formula = Some(formula);
             }
             ("gradients", rest) => self.add_history(&self.named(rest)),

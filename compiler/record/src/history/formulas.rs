@@ -45,12 +45,17 @@ impl<'py> Writer<'_, 'py> {
             pending.insert(target, seed);
             tangents[outlet] = Some(value);
         }
-        members.iter().rev().try_for_each(|member| self.run(*member, &mut pending))?;
+        let mut idle = Vec::new();
+        for (position, &node) in members.iter().enumerate().rev() {
+            let arrives = |&(_, result): &(usize, usize)| pending.contains_key(&Target::Node { node, result });
+            idle.extend((!self.nodes[node].results.iter().any(arrives)).then_some(position));
+            self.run(node, &mut pending)?;
+        }
         let gradients = edges.iter().map(|edge| pending.get(edge).map(|it| self.hand_over(*edge, it)).transpose());
         let gradients = gradients.collect::<Result<_, _>>()?;
         let mut tape = session.tape();
         tape.flush_assertions();
-        Ok(Formula { tangents, nodes: first_node..tape.draft().graph.nodes.len(), gradients })
+        Ok(Formula { tangents, nodes: first_node..tape.draft().graph.nodes.len(), gradients, idle })
     }
 
     /// Does what autograd's engine does for one node.

@@ -79,8 +79,7 @@ impl Recorder {
         let (Some(tensor), Some(ty)) = (TensorRef::of(real), type_of(real)) else {
             return unsupported("a tensor that is sparse, nested, quantised, conjugated or wrapped, or has no memory");
         };
-        let (sizes, strides) = layout::symbolic(self.symbols(), tensor.sizes(), tensor.strides(), changing);
-        let (ty, span) = (TensorType { sizes, strides, ..ty }, tensor.byte_span());
+        let span = tensor.byte_span();
         let tracking = {
             let _no_overrides = session.torch.below_autograd();
             // torch refuses to say for a view that a Function returned, once its base has been written.
@@ -89,6 +88,9 @@ impl Recorder {
         let _prepared = session.prepare_thread(real.py())?;
         let mut handles = self.handles.borrow_mut();
         let family = handles.family_at(&mut session.tape(), &span)?;
+        // After all that can refuse the tensor, since only its own guard binds these symbols.
+        let (sizes, strides) = layout::symbolic(self.symbols(), tensor.sizes(), tensor.strides(), changing);
+        let ty = TensorType { sizes, strides, ..ty };
         let spec = TensorSpec { ty: ty.clone(), requires_grad: tracking != Tracking::Untracked, offset: None };
         let (object, id) = add_input(self.session.bind(real.py()), ty, tracking, None, family)?;
         handles.callers.push((id, span));

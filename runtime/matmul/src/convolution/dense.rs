@@ -45,10 +45,19 @@ pub unsafe fn convolve(kernels: &Kernels, convolution: &Convolution, wanted: Wan
             match wanted {
                 Wanted::Output => part.output(rows, columns),
                 Wanted::Input => part.input_gradient(rows, columns),
-                Wanted::Weight => part.weight_gradient(rows, columns),
+                Wanted::Weight => part.weight_gradient(rows, columns, 0..images * pixels),
             }
         }
     });
+}
+
+/// All of the weights' gradient from these pixels, which are counted through all images.
+pub unsafe fn weight_gradient_of(kernels: &Kernels, convolution: &Convolution, pixels: Range<usize>) {
+    let Convolution { groups, inputs, outputs, .. } = *convolution;
+    for group in 0..groups {
+        // SAFETY: the caller's pixels lie within the convolution.
+        unsafe { Part::new(kernels, convolution, group).weight_gradient(0..outputs, 0..inputs, pixels.clone()) };
+    }
 }
 
 /// Packs the rows `depth` of the first group's weights, which are those of one block of channels.
@@ -251,12 +260,11 @@ impl<'a> Part<'a> {
         }
     }
 
-    unsafe fn weight_gradient(&self, outputs: Range<usize>, inputs: Range<usize>) {
+    unsafe fn weight_gradient(&self, outputs: Range<usize>, inputs: Range<usize>, pixels: Range<usize>) {
         /// Output channels whose sums are held at once.
         const MOST_OUTPUTS: usize = 4 * BAND;
         let Part { kernels, convolution, group, channels, pitch } = *self;
-        let pixels = convolution.images * convolution.pixels();
-        let depth = even_length(pixels, (kernels.block_floats / 2 / pitch).max(BAND), 1);
+        let depth = even_length(pixels.len(), (kernels.block_floats / 2 / pitch).max(BAND), 1);
         let rows = even_length(outputs.len(), MOST_OUTPUTS, ROWS);
         let (mut staging, mut out) =
             (Workspace::new(Purpose::Staging, depth * pitch), Workspace::new(Purpose::Out, rows * pitch));
@@ -266,12 +274,17 @@ impl<'a> Part<'a> {
                 let (rows, columns) = (outputs.len(), convolution.taps() * inputs.len());
                 // SAFETY: the block and each band lie within the part, and the workspaces have room for them.
                 unsafe {
-                    for band in pieces(pixels, depth).chain((pixels == 0).then_some(0..0)) {
+                    for band in pieces_of(&pixels, depth).chain(pixels.is_empty().then_some(0..0)) {
                         let left = convolution.output_of(group).from(band.start, outputs.start).transposed();
-                        let (depth, addend) = (band.len(), (band.start > 0).then_some(out));
+                        let (depth, addend) = (band.len(), (band.start > pixels.start).then_some(out));
                         (kernels.gather_patches)(&self.patches(band, &inputs, right));
                         let product = Product { batches: 1, rows, columns, depth, left, right, addend, out };
-                        blocked::multiply(kernels, &product, false, &|_, _| {});
+                        if convolution.outputs <= BAND {
+                            // So few rows do not pay for packing the patches.
+                            multiply_tiles(kernels, &product, kernels.panel_width(), &mut [Ahead::NOTHING; 2]);
+                        } else {
+                            blocked::multiply(kernels, &product, false, &|_, _| {});
+                        }
                     }
                     self.reorder(&(outputs, inputs.clone()), out, true);
                 }

@@ -4,6 +4,7 @@ pub mod dense;
 pub mod depthwise;
 mod filter;
 mod patches;
+mod slices;
 
 use std::ops::Range;
 
@@ -44,6 +45,12 @@ impl Axis {
     #[inline]
     fn positions_of(&self, tap: usize) -> Range<usize> {
         inside(self.source(0, tap), self.stride, self.output, self.input)
+    }
+
+    /// The axis along which the taps, last first, lead from the output back to the input.
+    fn reversed(&self) -> Option<Axis> {
+        let padding = ((self.taps - 1) * self.dilation).checked_sub(self.padding).filter(|_| self.stride == 1)?;
+        Some(Axis { input: self.output, output: self.input, padding, ..*self })
     }
 
     fn is_pointwise(&self) -> bool {
@@ -143,6 +150,27 @@ impl Convolution {
         self.as_product(wanted).map_or(Form::Dense, Form::Product)
     }
 
+    /// The convolution whose output is this one's input gradient. It is shared out by pixels and not by whole images,
+    /// and needs no scattering, but its weights are slow to pack.
+    fn reversed(&self, kernels: &Kernels) -> Option<Convolution> {
+        const FEWEST_PIXELS: usize = 2048;
+        let [output, input, down, across] = self.weight_strides;
+        let pays = self.groups == 1 && self.inputs >= kernels.lanes && self.images * self.pixels() >= FEWEST_PIXELS;
+        pays.then_some(Convolution {
+            inputs: self.outputs,
+            outputs: self.inputs,
+            axes: [self.axes[0].reversed()?, self.axes[1].reversed()?],
+            deep: self.deep.reversed()?,
+            deep_stride: -self.deep_stride,
+            input: self.output,
+            output: self.input,
+            weight: self.weight_of(0, self.taps() - 1).data.cast_mut(),
+            weight_strides: [input, output, -down, -across],
+            bias: None,
+            ..*self
+        })
+    }
+
     /// The product that a convolution of one tap is, with a batch item for each group.
     fn as_product(&self, wanted: Wanted) -> Option<Product> {
         let (input, output, weight) = (self.input_of(0), self.output_of(0), self.weight_of(0, 0));
@@ -167,7 +195,11 @@ impl Kernels {
             match convolution.form(wanted) {
                 Form::Depthwise => depthwise::convolve(self, convolution, wanted, pool),
                 Form::Product(product) => self.multiply(&product, pool, None),
-                Form::Dense => dense::convolve(self, convolution, wanted, pool),
+                Form::Dense => match (wanted, convolution.reversed(self), slices::count(convolution)) {
+                    (Wanted::Input, Some(reversed), _) => dense::convolve(self, &reversed, Wanted::Output, pool),
+                    (Wanted::Weight, _, count @ 2..) => slices::weight_gradient(self, convolution, count, pool),
+                    _ => dense::convolve(self, convolution, wanted, pool),
+                },
             }
         }
     }

@@ -8,7 +8,8 @@ use crate::layers::check_layer;
 
 fn random_axis(rng: &mut Rng, longest: usize, pointwise: bool) -> Axis {
     let taps = rng.choice([1, 2, 3, 3, 5, 7]).unwrap();
-    let (taps, stride, padding) = if pointwise { (1, 1, 0) } else { (taps, rng.usize(1..4), rng.usize(..4)) };
+    let stride = rng.choice([1, 1, 1, 2, 3]).unwrap();
+    let (taps, stride, padding) = if pointwise { (1, 1, 0) } else { (taps, stride, rng.usize(..4)) };
     let dilation = rng.choice([1, 1, 2]).unwrap();
     let reach: usize = (taps - 1) * dilation + 1;
     let input = rng.usize(1..=longest).max(reach.saturating_sub(2 * padding));
@@ -148,6 +149,15 @@ fn convolutions_of_many_blocks() {
         ([4, 72, 1, 1], 40),
     ] {
         (0..6).for_each(|_| check(&mut rng, sizes, longest));
+    }
+}
+
+#[test]
+fn gradients_of_few_weights_over_many_pixels() {
+    let mut rng = Rng::with_seed(6);
+    for _ in 0..24 {
+        let sizes = [150, rng.choice([1, 1, 1, 2]).unwrap(), rng.usize(16..19), rng.usize(1..4)];
+        check(&mut rng, sizes, 6);
     }
 }
 
