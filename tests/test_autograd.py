@@ -306,11 +306,14 @@ def test_a_second_derivative_that_ends_at_a_functions_result_does_not_run_its_ba
 def test_a_second_derivative_checks_a_result_that_was_made_in_place(part):
     def squashed(x):
         y = x + 1
-        part(y).tanh_()
+        part(y).mul_(x[0]).tanh_()
         return y
 
     def use(function):
-        x, seed = leaf(3, 3), leaf(3, 3)
+        return [derivatives(function, size) for size in (3, 4)]
+
+    def derivatives(function, size):
+        x, seed = leaf(size, size), leaf(size, size)
         y = function(x)
         (slope,) = torch.autograd.grad(y, x, seed, create_graph=True)
         before = torch.autograd.grad(slope.sum(), seed, retain_graph=True)
@@ -357,6 +360,19 @@ def test_a_second_derivative_checks_a_written_result_only_if_it_goes_past_it():
         return torch.autograd.grad(slope.square().sum(), values, allow_unused=True)
 
     agrees(lambda x: torch.linalg.eigh(x + x.T)[0], use)
+
+
+def test_a_written_input_of_a_checkpoint_stops_only_the_derivatives_that_enter_it():
+    def use(function):
+        x, y = leaf(4, 4), leaf(4, 4)
+        result = function(x, y)
+        x.detach().zero_()
+        (slope,) = torch.autograd.grad(result.sum(), y, create_graph=True)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(slope.sum(), x)
+        return slope.detach()
+
+    agrees(lambda x, y: y @ checkpoint(lambda x: (x + 1).sin() * 2, x, use_reentrant=False), use)
 
 
 def test_a_node_that_gets_no_gradient_still_checks_what_it_saved():

@@ -289,3 +289,29 @@ def test_only_an_empty_dict_pops_a_key_that_has_no_hash(target):
 
 def test_setting_an_item_of_a_deque_leaves_its_iterators_usable():
     assert_agrees("out = [(u for u in queue)]\nqueue[1] = 9\nreturn out")
+
+
+@pytest.mark.parametrize(
+    ("given", "use"),
+    [
+        ("odd()", "operator.length_hint([1], given)"),
+        ("odd()", "given.__reduce_ex__([])"),
+        ("odd(bool=False)", "slice(1).__format__(given)"),
+        ("odd(iter=lambda: iter([1]))", "itertools.cycle(given, 1)"),
+        ("odd(index=KeyError)", "itertools.islice([1], given)"),
+        ("odd(len=1, iter=lambda: iter([1]))", "list(given)"),
+        ("odd(len=-1, iter=lambda: iter([1]))", "list(given)"),
+        ("Cells()", "{1}.issuperset(given)"),
+        ("odd(set, {1}, iter=lambda: iter([2]))", "{1}.isdisjoint(given)"),
+        ("{1}", "{frozenset({1})}.remove(given)"),
+        ("odd(eq=KeyError, hash=1)", "{'k': 1}.setdefault(given)"),
+        ("odd(iter=StopIteration)", "collections.OrderedDict().update(given)"),
+        ("1", "own.__init__(given)"),
+        ("hash(noted)", "hash(noted) == given"),
+    ],
+)
+def test_a_builtin_asks_an_odd_object_only_what_cpython_asks(given, use):
+    body = f"own = [1]\n try: return [{use}, own]\n except Exception as error: return [type(error), own]"
+    options = {"background": False, "backend": "eager"}
+    verdict = judge(Case(f"given = {given}\ndef main():\n {body}", ["call()"], options, prelude="sweeps"))
+    assert verdict.outcome in ("compiled", "eager"), verdict.detail

@@ -51,13 +51,16 @@ def raise_modified(tensor: Tensor, saved_version: int) -> None:
     raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
 
 
-def becoming(contents: Tensor, result: Tensor) -> Tensor:
-    """`contents` on the version counter of `result`, which is set back by the one write that is to follow.
+def standing_for(contents: Tensor, original: Tensor) -> Tensor:
+    """`contents` on the version counter of `original`, so that a node which saves it notices a write to that."""
+    alias = original.detach()
+    alias.data = contents
+    return alias
 
-    A second derivative then notices a write to `result`, though it has saved a copy.
-    """
-    target = result.detach()
-    target.data = contents
+
+def becoming(contents: Tensor, result: Tensor) -> Tensor:
+    """The same for what is about to be written in place. The counter is set back by that one write."""
+    target = standing_for(contents, result)
     torch._C._autograd._unsafe_set_version_counter((target,), ((result._version - 1) % 2**32,))
     return target
 

@@ -108,6 +108,8 @@ ordered, default = collections.OrderedDict(a=1, b=2), collections.defaultdict(li
 queue, group, bag, lookup, row = collections.deque([1, 2, 3], 4), {1, 2, 5}, Bag([2, 1]), Lookup(k=2), Row(1, 2)
 space, add, bound, feed = types.SimpleNamespace(value=1), adder(1), functools.partial(max, 2), iter([5, 6, 7] * 3)
 slots.value, address = 3, id(obj)
+# CPython merges nested partials only until one's attributes are looked at, as describing it would do midway.
+vars(bound)
 
 def state(result, args):
     names = "GAIN point other slots ordered default queue group bag lookup space".split()

@@ -42,6 +42,8 @@ pub struct Slot {
     pub source: Option<Source>,
     /// Its contents, if eager's node saved it.
     pub saved: Option<Value>,
+    /// The caller's tensor in whose memory that lay, by position in [`Member::watches`].
+    pub watch: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]

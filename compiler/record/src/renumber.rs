@@ -143,7 +143,7 @@ impl Copy<'_> {
     }
 
     fn slot(&mut self, old: &Slot) -> Slot {
-        Slot { ty: old.ty.replaced(&self.state.known), source: old.source, saved: old.saved.map(|it| self.operand(it)) }
+        Slot { ty: old.ty.replaced(&self.state.known), saved: old.saved.map(|it| self.operand(it)), ..*old }
     }
 
     /// A value from before an assertion is reshaped to the sizes that the assertion gave it.

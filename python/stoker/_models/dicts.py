@@ -25,7 +25,7 @@ def pairs_in(args: tuple[Any, ...], keywords: dict[str, Any]) -> Iterator[Any]:
     if len(args) > 1:
         raise TypeError("at most one argument is taken")
     [source] = args or [()]
-    return chain(mapping_items(source) if hasattr(source, "keys") else source, keywords.items())
+    return chain(mapping_items(source) if hasattr(source, "keys") else iter(source), keywords.items())
 
 
 @model("builtins.dict.update", "builtins.dict.__init__")

@@ -45,8 +45,10 @@ def default_state(value: Any) -> Any:
 
 
 @model("builtins.object.__reduce_ex__")
-def reduce_for_copy(value: Any, _protocol: int) -> Any:
+def reduce_for_copy(value: Any, protocol: int) -> Any:
     kind: Any = type(value)
+    if type(protocol) is not int or protocol < 2:
+        refuse(f"a {kind.__name__} is reduced by another protocol than a copy's")
     if kind.__reduce__ is not object.__reduce__:
         return value.__reduce__()
     if kind.__module__ == "builtins" or hasattr(kind, "__getnewargs_ex__"):

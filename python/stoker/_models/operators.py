@@ -86,6 +86,18 @@ def concat(left: Any, right: Any) -> Any:
     return left + right
 
 
+def length_hint(sized: Any, default: int = 0, /) -> int:
+    return len(sized) if type(default) is int and special(sized, "__len__") else refuse("a length is guessed")
+
+
+def set_item(target: Any, key: Any, value: Any, /) -> None:
+    target[key] = value
+
+
+def delete_item(target: Any, key: Any, /) -> None:
+    del target[key]
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
     "lt": lambda a, b: a < b,
     "le": lambda a, b: a <= b,
@@ -107,11 +119,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "iconcat": lambda a, b: a.__iadd__(b) if isinstance(a, list) else concat(a, b),
     "countOf": lambda a, b: list(a).count(b),
     "indexOf": lambda a, b: list(a).index(b) if special(a, "__len__") else refuse("indexOf is given an iterator"),
-    "length_hint": lambda a, b=0: len(a) if special(a, "__len__") else refuse("a length is guessed"),
+    "length_hint": length_hint,
     "contains": lambda a, b: b in a,
     "getitem": lambda a, b: a[b],
-    "setitem": lambda a, b, c: special(a, "__setitem__")(b, c),
-    "delitem": lambda a, b: special(a, "__delitem__")(b),
+    "setitem": set_item,
+    "delitem": delete_item,
     "call": lambda function, /, *args, **keywords: function(*args, **keywords),
 }
 MODELS.update({f"_operator.{name}": function for name, function in OPERATORS.items()})

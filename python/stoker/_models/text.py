@@ -34,13 +34,15 @@ def default_str(value: Any) -> str:
 
 @model("builtins.object.__format__")
 def default_format(value: Any, spec: str) -> str:
-    if spec:
+    if str.__len__(spec):
         raise TypeError(f"unsupported format string passed to {type(value).__name__}.__format__")
     return str(value)
 
 
 @model("builtins.format")
 def format_(value: Any, spec: str = "") -> Any:
+    if not issubclass(type(spec), str):
+        raise TypeError("format() takes its specification as a string")
     return returned(special(value, "__format__")(spec), str)
 
 

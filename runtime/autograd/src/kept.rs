@@ -133,6 +133,15 @@ impl Keeping {
         Ok(kept[..self.saved].iter().filter_map(object).collect())
     }
 
+    /// By member, the tensors that it watches. `saved` is from [`Self::unpack`].
+    pub fn watched<'py>(&self, py: Python<'py>, kept: &[Kept], saved: &[Obj<'py>]) -> Vec<Vec<Option<Obj<'py>>>> {
+        let object = |place: &usize| match kept.get(*place)? {
+            Kept::Held(object, _) => Some(object.bind(py).clone()),
+            Kept::InContext | Kept::Unwatched => saved.get(*place).cloned(),
+        };
+        self.watches.iter().map(|places| places.iter().map(object).collect()).collect()
+    }
+
     /// For when autograd is about to free the context, though members remain that have not run.
     pub fn take_over(&self, kept: &mut [Kept], saved: &[Obj<'_>]) -> PyResult<()> {
         for ((kept, object), place) in kept.iter_mut().zip(saved).zip(&self.places) {
@@ -147,6 +156,17 @@ impl Keeping {
     pub fn own_result(&self, result: usize) -> Option<usize> {
         self.places[..self.saved].iter().position(|place| place.saved == Saved::Output(result))
     }
+}
+
+/// Those of `places` that have seen a write since they were kept.
+pub fn written_among(py: Python<'_>, kept: &[Kept], places: &[usize]) -> PyResult<Vec<usize>> {
+    let mut written = Vec::new();
+    for &place in places {
+        if let Some(Kept::Held(object, Some(then))) = kept.get(place) {
+            written.extend((version(object.bind(py))? != *then).then_some(place));
+        }
+    }
+    Ok(written)
 }
 
 impl Place {

@@ -9,7 +9,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyTuple};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::Bindings;
 use stoker_ir::graph::{Arg, Value};
 use stoker_ir::history::{Callee, Member, Slot, Source, Within};
@@ -65,6 +65,24 @@ pub fn take_view<'py>(of: PartOf<'_>, base: &Obj<'py>, bindings: &Bindings) -> P
     Ok(of.part.outlets.iter().map(|outlet| views[outlet.returned].clone()).collect())
 }
 
+/// Those of `places` among the saved tensors from which what the chosen members saved is computed again.
+pub fn restored_from(of: PartOf<'_>, places: &[usize], is_chosen: impl Fn(usize) -> bool) -> Vec<usize> {
+    if places.is_empty() {
+        return Vec::new();
+    }
+    let (graph, members) = (&of.lowered.restore, of.part.members.iter().enumerate());
+    let slots = members.filter(|(position, _)| is_chosen(*position)).flat_map(|(_, member)| member.slots());
+    let wanted: FxHashSet<Value> = slots.filter_map(|slot| slot.saved).collect();
+    let results = of.part.saved_by_eager().into_iter().zip(&graph.results);
+    let mut read: FxHashSet<Value> = results.filter(|(saved, _)| wanted.contains(saved)).map(|it| *it.1).collect();
+    for node in graph.nodes.iter().rev() {
+        if node.results.iter().flatten().any(|result| read.contains(result)) {
+            read.extend(node.operands());
+        }
+    }
+    places.iter().copied().filter(|place| read.contains(&graph.inputs[*place])).collect()
+}
+
 /// The dispatch mode that answers for one operator, below autograd.
 #[pyclass(frozen, module = "stoker")]
 struct Answer {
@@ -105,6 +123,10 @@ pub struct Unfolding<'a, 'py> {
     pub objects: &'a [Obj<'py>],
     pub bindings: &'a Bindings,
     pub ends: &'a [End],
+    /// The places among the saved tensors that the caller has written.
+    pub written: &'a [usize],
+    /// By member, the tensors that it watches. Empty unless a second derivative may follow.
+    pub watched: &'a [Vec<Option<Obj<'py>>>],
 }
 
 /// The nodes that have been made so far.
@@ -150,7 +172,8 @@ impl<'py> Unfolding<'_, 'py> {
             }
             if let Some(node) = graph_for.filter(|_| member.holds && detour.is_none()) {
                 let made = results.iter().find(|result| tensor(result).is_ok_and(|found| found.requires_grad()));
-                let twin = Twin { node: node.clone().unbind(), member: position };
+                let spoiled = restored_from(self.of, self.written, |member| member == position);
+                let twin = Twin { node: node.clone().unbind(), member: position, spoiled };
                 twins.extend(made.map(|made| made.getattr(intern!(py, "grad_fn"))).transpose()?.zip(Some(twin)));
             }
             rebuilt.histories.push(results.iter().map(|result| torch.history_of(result)).collect::<PyResult<_>>()?);
@@ -182,7 +205,15 @@ impl<'py> Unfolding<'_, 'py> {
         let (_untracked, mut bindings) = (torch.with_grad(false), self.bindings.clone());
         let inputs = saved.iter().map(detach).collect::<PyResult<Vec<_>>>()?;
         let results = Interpreter::new(self.py, torch, graph, self.objects, &mut bindings).run(&inputs)?;
-        Ok(self.of.part.saved_by_eager().into_iter().zip(results).collect())
+        let mut contents: FxHashMap<_, _> = self.of.part.saved_by_eager().into_iter().zip(results).collect();
+        let skin = autograd(self.py)?.skin.bind(self.py);
+        for (member, watched) in self.of.part.members.iter().zip(self.watched) {
+            let original = |slot: &Slot| Some((slot.saved?, watched[slot.watch?].as_ref()?));
+            for (value, original) in member.slots().into_iter().filter_map(original) {
+                contents.insert(value, skin.call_method1("standing_for", (&contents[&value], original))?);
+            }
+        }
+        Ok(contents)
     }
 
     /// Set if the root saved results that the caller has. A second derivative must reach them, and their hooks.

@@ -116,8 +116,9 @@ impl Reader {
             |wanted: Value| read.iter().any(|value| std::iter::successors(Some(*value), viewed).any(|it| it == wanted));
         let inputs = (0..graph.inputs.len()).filter(|at| is_read(graph.inputs[*at])).map(Base::Input);
         let results = (0..graph.results.len()).filter(|at| is_read(graph.results[*at])).map(Base::Result);
-        let slot =
-            |value: &Value| Arg::Tensor(Slot { ty: graph.ty(*value).clone(), source: None, saved: Some(*value) });
+        let slot = |value: &Value| {
+            Arg::Tensor(Slot { ty: graph.ty(*value).clone(), source: None, saved: Some(*value), watch: None })
+        };
         let member = Member {
             callee: Callee::Function(0),
             args: read.iter().map(slot).collect(),

@@ -8,7 +8,7 @@ use stoker_ir::history::{Callee, Member, Slot, Source, Within};
 use super::nodes::{Node, Target};
 use super::origins::{Maker, Use, uses};
 use crate::session::Session;
-use crate::tape::StorageId;
+use crate::tape::{StorageId, Window};
 use crate::{Failure, unsupported};
 
 /// `shown` has the memory that the caller can write to.
@@ -19,13 +19,21 @@ pub fn describe(
     shown: &FxHashMap<StorageId, Base>,
 ) -> Result<Member, Failure> {
     let (origin, mut tape) = (&node.origin, this.get().tape());
-    let saved: Vec<_> = node.saved.iter().map(|id| tape.window_of(*id)).collect();
+    let own = [uses(&origin.args), uses(&origin.returns)].concat();
+    // An alias gets a window of its own if symbols have been found equal since the original was made.
+    let place = |window| {
+        let (Window { storage, ty, offset, .. }, symbols) = (tape.window(window), &this.get().symbols);
+        (*storage, symbols.simplify(ty), symbols.simplify(offset))
+    };
+    let windows = || own.iter().map(|tensor| tensor.window);
+    let original =
+        |window| windows().find(|it| *it == window).or_else(|| windows().find(|it| place(*it) == place(window)));
+    let saved: Vec<_> = node.saved.iter().map(|id| tape.window_of(*id)).map(|it| original(it).unwrap_or(it)).collect();
     let mut watches: Vec<Base> = saved.iter().filter_map(|it| shown.get(&tape.window(*it).storage).copied()).collect();
     watches.sort_unstable();
     watches.dedup();
 
     let is_in_place = matches!(origin.maker, Maker::Operator(operator) if operator.is_in_place());
-    let own = [uses(&origin.args), uses(&origin.returns)].concat();
     // An operator that works in place saves a copy of what its target held.
     let copy = saved.iter().find(|window| own.iter().all(|tensor| tensor.window != **window));
     if copy.is_some() && !is_in_place && !node.is_on_subclass() {
@@ -44,6 +52,7 @@ pub fn describe(
         Slot {
             ty: tensor.operand.ty.clone(),
             source: sources.remove(&(position - 1)),
+            watch: window.and_then(|it| watches.binary_search(shown.get(&tape.window(it).storage)?).ok()),
             saved: window.map(|it| tape.read(it)),
         }
     };

@@ -39,26 +39,27 @@ impl<'py> Tracer<'_, 'py> {
     pub(super) fn run_with_signature(&self, call: &NativeCall<'_, 'py>, signature: &Signature) -> PyResult<Obj<'py>> {
         let (mut prepared, mut has_drained) = (Args::default(), false);
         let fails_half_way = || self.unsupported(breaks::SIDE_EFFECT, format!("{} fails half way", call.method));
+        // C code checks its arguments in an order of its own, and may never have asked for what preparing them did.
+        let at_first = self.activity();
+        let has_acted = || self.activity() != at_first;
         for (position, value) in call.args.positional.iter().enumerate() {
-            let usage = signature.positional(position);
-            if matches!(call.owner, "math" | "cmath" | "builtins.reversed") {
-                self.refuse_overridden_contents(value)?;
-            }
+            let (usage, follows_action) = (signature.positional(position), has_acted());
+            self.refuse_what_differs(call, usage, value)?;
             // A container that is extended by itself must see that it is the same one, or it never ends.
             let is_receiver = position > 0 && usage == Use::Iterable && value.is(&call.args.positional[0]);
             has_drained |= usage == Use::Keys && self.special(value, "__next__")?.is_some();
             let ready = if is_receiver { self.contents(value) } else { self.prepare(usage, value) };
             // C code takes such items one by one, and all before the bad one would have left their mark.
             let leaves_marks = signature.positional(0) == Use::Changed || has_drained;
-            if ready.is_err() && usage == Use::Keys && leaves_marks {
+            let has_more = position + 1 < call.args.positional.len() || !call.args.keywords.is_empty();
+            if ready.is_err() && (follows_action || has_more && has_acted() || usage == Use::Keys && leaves_marks) {
                 return Err(fails_half_way());
             }
             // Which of two bad arguments raises is for the C code to say.
-            let has_more = position + 1 < call.args.positional.len() || !call.args.keywords.is_empty();
-            if usage == Use::Iterable
-                && has_more
-                && ready.as_ref().is_err_and(|error| error.is_instance_of::<PyTypeError>(self.py))
-            {
+            let is_wrong_type = ready.as_ref().is_err_and(|error| error.is_instance_of::<PyTypeError>(self.py));
+            // These two do something of their own about a bad argument.
+            let reacts = call.owner == "itertools.islice" || call.method == "__init__";
+            if usage == Use::Iterable && has_more && is_wrong_type || reacts && ready.is_err() {
                 return Err(self.opaque(value));
             }
             prepared.positional.push(ready?);
@@ -66,7 +67,14 @@ impl<'py> Tracer<'_, 'py> {
         for (name, value) in &call.args.keywords {
             prepared.keywords.push((name.clone(), self.prepare(signature.keyword(name), value)?));
         }
-        let result = prepared.apply(call.callee).map_err(|error| if has_drained { fails_half_way() } else { error })?;
+        let shows_preparing = has_drained || has_acted();
+        if shows_preparing
+            && matches!(call.method, "issuperset" | "issubset" | "isdisjoint" | "intersection" | "intersection_update")
+        {
+            return Err(self.unsupported(breaks::SIDE_EFFECT, format!("{} may stop half way", call.method)));
+        }
+        let result =
+            prepared.apply(call.callee).map_err(|error| if shows_preparing { fails_half_way() } else { error })?;
         if signature.positional(0) == Use::Changed
             && prepared.positional.first().is_some_and(|shadow| shadow.is(&result))
         {
@@ -85,6 +93,44 @@ impl<'py> Tracer<'_, 'py> {
             self.note_birth(&result);
         }
         Ok(result)
+    }
+
+    /// Differs after anything that the program could notice.
+    fn activity(&self) -> (u64, u64, usize) {
+        (self.progress.tensor_calls.get(), self.write_count(), self.effects.journal.borrow().effects.len())
+    }
+
+    /// Refuses an argument that this function would treat otherwise than its prepared form.
+    fn refuse_what_differs(&self, call: &NativeCall<'_, 'py>, usage: Use, value: &Obj<'py>) -> PyResult<()> {
+        let is_set = value.is_instance_of::<PySet>() || value.is_instance_of::<PyFrozenSet>();
+        let makes_list = matches!(call.owner, "builtins.list" | "builtins.tuple")
+            || ["product", "permutations", "combinations"].iter().any(|name| call.owner.contains(name));
+        match usage {
+            _ if matches!(call.owner, "math" | "cmath" | "builtins.reversed") => self.refuse_overridden_contents(value),
+            Use::Keys if is_set => self.refuse_overridden_contents(value),
+            Use::Keys if call.method == "join" => self.vet_length(value),
+            Use::Iterable if makes_list => self.vet_length(value),
+            // These look a set up as a frozenset.
+            Use::Key
+                if is_set && matches!(call.method, "remove" | "discard") && !value.is_instance_of::<PyFrozenSet>() =>
+            {
+                Err(self.opaque(value))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// CPython asks an iterable for its length before it makes a list of it. The trace does not, so that must not show.
+    fn vet_length(&self, value: &Obj<'py>) -> PyResult<()> {
+        if !self.class_attr(&value.get_type(), "__len__")?.is_some_and(|it| has_type(&it, &self.known.function))
+            || self.is_tensor(value)
+        {
+            return Ok(());
+        }
+        let before = self.activity();
+        let length = self.call(&self.known.builtin("len")?, Args::of(&[value]));
+        let is_ignored = length.as_ref().err().is_none_or(|error| error.is_instance_of::<PyTypeError>(self.py));
+        if is_ignored && before == self.activity() { Ok(()) } else { Err(self.opaque(value)) }
     }
 
     fn prepare(&self, usage: Use, value: &Obj<'py>) -> PyResult<Obj<'py>> {
@@ -319,11 +365,9 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Interprets a method of `key` that is then to run for real, and so may change nothing.
     fn vet<T>(&self, key: &Obj<'py>, interpret: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        let activity =
-            || (self.progress.tensor_calls.get(), self.write_count(), self.effects.journal.borrow().effects.len());
-        let before = activity();
+        let before = self.activity();
         let answer = interpret()?;
-        if before != activity() {
+        if before != self.activity() {
             return Err(self
                 .unsupported(breaks::SIDE_EFFECT, format!("hashing a {} does more than read", self.class_name(key))));
         }
@@ -337,14 +381,17 @@ impl<'py> Tracer<'_, 'py> {
                 self.unsupported(breaks::SIDE_EFFECT, format!("a {} is hashed after a write", self.class_name(key)))
             );
         }
-        self.vet(key, || self.call(equality, Args::of(&[key, key])))?;
+        // A container may make none of these comparisons, so an error in one is not the program's.
+        self.vet(key, || self.call(equality, Args::of(&[key, key]))).map_err(|_| self.opaque(key))?;
         let hash = key.hash()?;
         let colliding = self.effects.journal.borrow().keys.get(&hash).cloned().unwrap_or_default();
         if colliding.iter().any(|earlier| earlier.is(key)) {
             return Ok(());
         }
         for earlier in &colliding {
-            let is_equal = self.vet(key, || self.truth(&self.compare(CompareOp::Eq, earlier, key)?))?;
+            let is_equal = self
+                .vet(key, || self.truth(&self.compare(CompareOp::Eq, earlier, key)?))
+                .map_err(|_| self.opaque(key))?;
             if earlier.eq(key).ok() != Some(is_equal) {
                 return Err(self.opaque(key));
             }

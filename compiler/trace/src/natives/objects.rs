@@ -56,7 +56,7 @@ impl<'py> Tracer<'_, 'py> {
                 self.py.NotImplemented().into_bound(self.py)
             }
             (_, "with_traceback", [traceback]) if self.restores_traceback(receiver, traceback)? => receiver.clone(),
-            ("builtins.object", "__hash__", []) => self.id_of(receiver)?,
+            ("builtins.object", "__hash__", []) => self.hash_of_address(receiver)?,
             ("builtins.type", "__instancecheck__", [value]) => self.boolean(self.is_plain_instance(value, receiver)?),
             ("builtins.type", "__subclasscheck__", [class]) | ("_abc", "_abc_subclasscheck", [class])
                 if !class.is_instance_of::<PyType>() =>

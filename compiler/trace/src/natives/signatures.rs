@@ -142,7 +142,7 @@ fn scalar(owner: &str, method: &str) -> &'static [Use] {
         "join" => &[Scalar, Keys],
         "format" | "format_map" => &[Scalar, Text],
         "__mod__" if matches!(owner, "builtins.str" | "builtins.bytes") => &[Scalar, TextParts],
-        "translate" | "maketrans" => &[Plain],
+        "translate" | "maketrans" | "hex" => &[Plain],
         "__getitem__" => &[Scalar, Index],
         "__mul__" | "__rmul__" if matches!(owner, "builtins.str" | "builtins.bytes") => &[Scalar, Index],
         _ if matches!(method, "__round__" | "__contains__") || !method.starts_with("__") => &[ScalarOrCount],

@@ -31,6 +31,17 @@ impl<'py> Tracer<'_, 'py> {
         Ok(id)
     }
 
+    /// `object.__hash__`. Any number of the object's own serves a container, and the id needs no guard.
+    pub fn hash_of_address(&self, value: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let id = self.id_of(value)?;
+        if self.effects.journal.borrow().int_keys.hashing > 0 {
+            return Ok(id);
+        }
+        let real = self.locate(value)?.and_then(|path| self.found(path)).ok_or_else(|| self.opaque(value))?;
+        self.pin_if_id(&id)?;
+        self.py.get_type::<PyAny>().call_method1("__hash__", (real,))
+    }
+
     /// Guards an address that has been taken for a number like any other.
     pub fn pin_if_id(&self, value: &Obj<'py>) -> PyResult<()> {
         if let Some(note) = self.note(value)
