@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, groupby
 from typing import Any
 
-from stoker._models.base import ABSENT, is_plain, model, native, same, special
+from stoker._models.base import ABSENT, is_plain, model, native, refuse, same, special
 
 
 def iterate_by_index(sequence: Any) -> Iterator[Any]:
@@ -170,6 +170,8 @@ def groupby_(iterable: Any, key: Any = None) -> Any:
 
 @model("itertools.tee")
 def tee(iterable: Any, n: int = 2) -> tuple[Iterator[Any], ...]:
+    if type(n) is not int or n < 1:
+        refuse("tee is given an unusual count")
     source = iter(iterable)
     seen: list[Any] = []
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from collections import deque
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
-from stoker._models.base import MODELS, is_plain, model, native, same
+from stoker._models.base import MODELS, is_plain, model, native, refuse, same, special
 from stoker._models.operators import OPERATORS, index
 
 SEQUENCES = {"builtins.list": list, "builtins.tuple": tuple, "collections.deque": deque}
@@ -67,6 +67,8 @@ def finding(quotes: bool) -> Callable[..., int]:
                 return position
         if quotes and type(type(wanted).__repr__) is FunctionType:
             repr(wanted)
+        elif quotes and type(special(wanted, "__iter__")) is MethodType:
+            refuse("a failed search quotes a container")
         raise ValueError("the value is not in the sequence")
 
     return index_of

@@ -82,8 +82,11 @@ pub fn choose(prims: &Prims, uses: &[u32], facts: &Facts, repeat_avoidable: bool
         };
         let is_anchor = match &prims[id].kind {
             Kind::View { source, index, lookups } => {
+                // A gather goes lane by lane, while its stored result is read in vectors.
+                let is_broadcast =
+                    own.iter().any(|demand| demand.elements / FEW_TIMES > elements(id)) && elements(id) > 1;
                 // Other views cost nothing, and views of them are one view.
-                let is_anchor = !lookups.is_empty() && (required[id.index()] || chain > LONGEST_CHAIN);
+                let is_anchor = !lookups.is_empty() && (required[id.index()] || chain > LONGEST_CHAIN || is_broadcast);
                 for demand in own.iter().filter(|_| !is_anchor) {
                     let path = FxBuildHasher.hash_one((demand.path, index, lookups));
                     pass_on(*source, Demand { path, ..*demand }, chain + 1);

@@ -35,6 +35,12 @@ pub fn is_scalar(value: &Obj<'_>) -> bool {
         || value.is_instance_of::<PyBytes>()
 }
 
+/// A set has no hash, but another set looks it up as the equal frozenset.
+fn usage_of(call: &NativeCall<'_, '_>, usual: Use, value: &Obj<'_>) -> Use {
+    let looks_up = call.owner.ends_with("set") && matches!(call.method, "__contains__" | "remove" | "discard");
+    if usual == Use::Key && looks_up && value.is_exact_instance_of::<PySet>() { Use::Contents } else { usual }
+}
+
 impl<'py> Tracer<'_, 'py> {
     pub(super) fn run_with_signature(&self, call: &NativeCall<'_, 'py>, signature: &Signature) -> PyResult<Obj<'py>> {
         let (mut prepared, mut has_drained) = (Args::default(), false);
@@ -43,7 +49,8 @@ impl<'py> Tracer<'_, 'py> {
         let at_first = self.activity();
         let has_acted = || self.activity() != at_first;
         for (position, value) in call.args.positional.iter().enumerate() {
-            let (usage, follows_action) = (signature.positional(position), has_acted());
+            let (usage, before) = (usage_of(call, signature.positional(position), value), self.activity());
+            let follows_action = before != at_first;
             self.refuse_what_differs(call, usage, value)?;
             // A container that is extended by itself must see that it is the same one, or it never ends.
             let is_receiver = position > 0 && usage == Use::Iterable && value.is(&call.args.positional[0]);
@@ -54,6 +61,9 @@ impl<'py> Tracer<'_, 'py> {
             let has_more = position + 1 < call.args.positional.len() || !call.args.keywords.is_empty();
             if ready.is_err() && (follows_action || has_more && has_acted() || usage == Use::Keys && leaves_marks) {
                 return Err(fails_half_way());
+            }
+            if usage == Use::Index && follows_action && before != self.activity() {
+                return Err(self.opaque(value));
             }
             // Which of two bad arguments raises is for the C code to say.
             let is_wrong_type = ready.as_ref().is_err_and(|error| error.is_instance_of::<PyTypeError>(self.py));
@@ -110,10 +120,7 @@ impl<'py> Tracer<'_, 'py> {
             Use::Keys if is_set => self.refuse_overridden_contents(value),
             Use::Keys if call.method == "join" => self.vet_length(value),
             Use::Iterable if makes_list => self.vet_length(value),
-            // These look a set up as a frozenset.
-            Use::Key
-                if is_set && matches!(call.method, "remove" | "discard") && !value.is_instance_of::<PyFrozenSet>() =>
-            {
+            Use::Key if is_set && call.owner.ends_with("set") && self.native_name(&value.get_type()).is_none() => {
                 Err(self.opaque(value))
             }
             _ => Ok(()),

@@ -2,7 +2,7 @@
 
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PySlice};
+use pyo3::types::{PyDict, PyList, PySet, PySlice};
 
 use super::NativeCall;
 use crate::Obj;
@@ -34,7 +34,9 @@ impl<'py> Tracer<'_, 'py> {
                 call.callee.call1((self.contents_to_change(receiver)?, slice, items))?
             }
             ("__contains__", [key]) if is_dict => self.boolean(self.dict_contains(receiver, key)?),
-            ("__contains__", [item]) if call.owner.ends_with("set") => return self.set_contains(receiver, item),
+            ("__contains__", [item]) if call.owner.ends_with("set") && !item.is_instance_of::<PySet>() => {
+                return self.set_contains(receiver, item);
+            }
             _ if !is_dict => return Ok(None),
             ("get", [key]) => self.dict_get(receiver, key)?.unwrap_or_else(|| self.none()),
             ("get", [key, default]) => self.dict_get(receiver, key)?.unwrap_or_else(|| default.clone()),

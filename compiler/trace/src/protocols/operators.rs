@@ -280,6 +280,13 @@ impl<'py> Tracer<'_, 'py> {
             || PyTypeError::new_err(format!("'{}' object does not support item {action}", self.class_name(container)));
         let mut args = Args::of(&[key]);
         args.positional.extend(value.cloned());
-        self.call(&self.special(container, name)?.ok_or_else(refused)?, args).map(drop)
+        match self.special(container, name)? {
+            Some(method) => self.call(&method, args).map(drop),
+            // CPython may ask for an index before it finds that there are no items.
+            None if !key.is_instance_of::<PyInt>() && self.special(key, "__index__")?.is_some() => {
+                Err(self.opaque(key))
+            }
+            None => Err(refused()),
+        }
     }
 }
