@@ -482,3 +482,20 @@ def test_a_traced_backward_computes_its_checkpoints_again():
     agrees(train, lambda function: function(torch.ones(4, 8)))
     products = [stoker.explain(train)(torch.ones(4, 8), flag).schedules[0].count(" @ ") for flag in (False, True)]
     assert products[1] == products[0] + len(layers)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_written_result_that_only_a_skipped_node_saved_is_not_read(create_graph):
+    def scale(x, y):
+        widened = y.float().double()
+        return x * nn.functional.layer_norm(widened, (4,)), widened
+
+    def use(function):
+        torch.manual_seed(0)
+        x, y = (torch.randn(4, 4, dtype=torch.float64, requires_grad=True) for _ in range(2))
+        scaled, widened = function(x, y)
+        with torch.no_grad():
+            widened.mul_(0.5).add_(x)
+        return torch.autograd.grad(scaled.sum(), x, create_graph=create_graph)
+
+    assert_same(use(compiled(scale)), use(scale))

@@ -91,11 +91,12 @@ impl<'g> Splitter<'g> {
         let usage = self.usage;
         let own: Vec<Vec<usize>> = part.formulas().iter().map(|formula| usage.nodes_of(formula)).collect();
         let holding = Holding::of(part, usage);
-        let Choice { mut saved, recomputed } = saving::choose(usage, part, &own, &holding, &self.outputs);
+        let mut choice = saving::choose(usage, part, &own, &holding, &self.outputs);
+        let wanted = part.saved_by_eager();
+        let restoring = self.restorer.nodes_for(&wanted, &mut choice, &holding, &self.outputs);
+        let Choice { saved, recomputed } = choice;
         let with_recomputed = |(formula, own): (&Formula, &Vec<usize>)| interleave(usage, formula, own, &recomputed);
         let formulas: Vec<Vec<&Node>> = part.formulas().iter().zip(&own).map(with_recomputed).collect();
-        let wanted = part.saved_by_eager();
-        let restoring = self.restorer.nodes_for(&wanted, &mut saved, &holding, &self.outputs);
 
         let forward_nodes = recomputed.iter().map(|node| &usage.graph.nodes[*node]).chain(restoring.iter().copied());
         let computed_from: FxHashSet<Value> = forward_nodes

@@ -6,7 +6,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::graph::{Node, Op, Value};
 
-use super::saving::{Holding, SavedValues};
+use super::saving::{Choice, Holding};
 use super::usage::{Usage, can_repeat};
 
 pub struct Restorer<'g> {
@@ -55,12 +55,14 @@ impl<'g> Restorer<'g> {
     pub fn nodes_for(
         &self,
         wanted: &[Value],
-        saved: &mut SavedValues,
+        Choice { saved, recomputed }: &mut Choice,
         holding: &Holding,
         outputs: &FxHashMap<Value, usize>,
     ) -> Vec<&'g Node> {
-        let is_free =
-            |value| saved.contains_key(&value) || holding.place(value).is_some() || outputs.contains_key(&value);
+        // Were a recomputed value also held, the formulas would read the caller's tensor, which may have changed.
+        let is_recomputed = |value: Value| self.usage[value].maker.is_some_and(|maker| recomputed.contains(&maker));
+        let is_held = |value| holding.place(value).is_some() && !is_recomputed(value);
+        let is_free = |value| saved.contains_key(&value) || is_held(value) || outputs.contains_key(&value);
         let ways = self.ways(wanted, is_free);
         let (mut nodes, mut made, mut waiting) = (Vec::new(), FxHashSet::default(), wanted.to_vec());
         while let Some(&value) = waiting.last() {
