@@ -499,3 +499,19 @@ def test_a_written_result_that_only_a_skipped_node_saved_is_not_read(create_grap
         return torch.autograd.grad(scaled.sum(), x, create_graph=create_graph)
 
     assert_same(use(compiled(scale)), use(scale))
+
+
+def test_the_input_of_a_checkpoint_that_never_runs_again_may_be_written():
+    def square(x):
+        product = x * checkpoint(torch.matmul, x, x, use_reentrant=False).detach()
+        return product * product
+
+    def use(function):
+        torch.manual_seed(0)
+        x = leaf(3, 3)
+        result = function(x)
+        with torch.no_grad():
+            x.mul_(0.5)
+        return torch.autograd.grad(result.sum(), x)
+
+    assert_same(use(compiled(square)), use(square))

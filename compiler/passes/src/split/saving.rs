@@ -67,12 +67,14 @@ impl Holding {
                 held.entry(value).or_insert(Held { place, lends }).lends |= lends;
             }
         }
-        // Eager runs a checkpoint again, so it reads all that the checkpoint did.
-        let is_under_checkpoint = |value: &Value| usage[usage.base(*value)].checkpoint.is_some();
-        if part.saved_by_eager().iter().any(is_under_checkpoint) {
+        // Eager runs a checkpoint again, so it reads all that the checkpoint did. What leaves one may be saved outside it.
+        let saved = part.saved_by_eager().into_iter().map(|value| &usage[usage.base(value)]);
+        let rerun: FxHashSet<usize> = saved.filter(|it| !it.leaves_checkpoint).filter_map(|it| it.checkpoint).collect();
+        if !rerun.is_empty() {
             let all = (0..graph.inputs.len()).map(Base::Input).chain((0..graph.results.len()).map(Base::Result));
             for (value, place) in all.map(|base| contents(graph, base)) {
-                if usage[usage.base(value)].is_read_under_checkpoint && !is_rewritten(value, place) {
+                let is_read = usage[usage.base(value)].read_under.iter().any(|number| rerun.contains(number));
+                if is_read && !is_rewritten(value, place) {
                     held.entry(value).or_insert(Held { place, lends: true }).lends = true;
                 }
             }

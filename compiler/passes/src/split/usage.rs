@@ -26,7 +26,8 @@ pub struct Use {
     /// The user's `checkpoint` under which it was made, by number, and whether anything outside that uses it.
     pub checkpoint: Option<usize>,
     pub leaves_checkpoint: bool,
-    pub is_read_under_checkpoint: bool,
+    /// The checkpoints under which it is read.
+    pub read_under: Vec<usize>,
     /// How many library calls lie on the longest path to it. Values of unequal depth are rarely in one kernel.
     depth: u32,
     user_depth: Option<u32>,
@@ -80,7 +81,7 @@ impl<'g> Usage<'g> {
         let viewed = operands.first().copied().filter(|_| matches!(node.op, Op::View(_)));
         for base in bases.into_iter().filter(|_| in_forward && viewed.is_none()) {
             let base = &mut self.uses[base.index()];
-            base.is_read_under_checkpoint |= checkpoint.is_some();
+            base.read_under.extend(checkpoint.filter(|number| base.read_under.last() != Some(number)));
             base.leaves_checkpoint |= base.checkpoint != checkpoint;
             base.is_stored |= is_library || *base.user_depth.get_or_insert(depth) != depth;
         }
