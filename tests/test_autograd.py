@@ -491,14 +491,13 @@ def test_a_written_result_that_only_a_skipped_node_saved_is_not_read(create_grap
         return x * nn.functional.layer_norm(widened, (4,)), widened
 
     def use(function):
-        torch.manual_seed(0)
         x, y = (torch.randn(4, 4, dtype=torch.float64, requires_grad=True) for _ in range(2))
         scaled, widened = function(x, y)
         with torch.no_grad():
             widened.mul_(0.5).add_(x)
         return torch.autograd.grad(scaled.sum(), x, create_graph=create_graph)
 
-    assert_same(use(compiled(scale)), use(scale))
+    agrees(scale, use)
 
 
 def test_the_input_of_a_checkpoint_that_never_runs_again_may_be_written():
@@ -507,11 +506,40 @@ def test_the_input_of_a_checkpoint_that_never_runs_again_may_be_written():
         return product * product
 
     def use(function):
-        torch.manual_seed(0)
         x = leaf(3, 3)
         result = function(x)
         with torch.no_grad():
             x.mul_(0.5)
         return torch.autograd.grad(result.sum(), x)
 
-    assert_same(use(compiled(square)), use(square))
+    agrees(square, use)
+
+
+class Weighted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+def scaled_through_a_view(x, y):
+    x = x + 1
+    x[:, 1].mul_(y[0]).tanh_()
+    return x
+
+
+@pytest.mark.parametrize("weight_of", [scaled_through_a_view, lambda x, y: torch._foreach_sin([x * 2, y * 3])[1]])
+def test_a_second_derivative_reaches_nodes_that_the_first_gives_no_gradient(weight_of):
+    def weighted(x, y):
+        return Weighted.apply(y, weight_of(x, y))
+
+    def use(function):
+        x, y = leaf(3, 3), leaf(3, 3)
+        (first,) = torch.autograd.grad(function(x, y).sum(), y, create_graph=True)
+        return torch.autograd.grad(first.sum(), [x, y], materialize_grads=True)
+
+    agrees(weighted, use)

@@ -118,3 +118,14 @@ def test_a_joined_backward_runs_in_a_traced_backward():
 def test_an_output_that_is_also_the_input_keeps_its_backward():
     custom = function_with(lambda ctx, g: -g, lambda ctx, x: x)
     check(lambda x: [custom.apply(x), custom.apply(x.sin())], torch.randn(3, requires_grad=True))
+
+
+def test_apply_is_traced_under_another_name_and_guarded_by_its_class():
+    names = {"apply": function_with(FIXED["context"]).apply}
+
+    def activate(x):
+        return names["apply"](x.sin())
+
+    check(activate, torch.randn(3, 4, requires_grad=True))
+    names["apply"] = function_with(FIXED["constants"], lambda ctx, x: x.exp()).apply
+    check(activate, torch.randn(3, 4, requires_grad=True))

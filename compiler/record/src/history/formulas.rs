@@ -49,6 +49,12 @@ impl<'py> Writer<'_, 'py> {
         for (position, &node) in members.iter().enumerate().rev() {
             let arrives = |&(_, result): &(usize, usize)| pending.contains_key(&Target::Node { node, result });
             idle.extend((!self.nodes[node].results.iter().any(arrives)).then_some(position));
+            if self.nodes[node].hides_saved()
+                && !arrived.contains(&false)
+                && !self.nodes[node].results.iter().all(arrives)
+            {
+                self.find_saved(node)?;
+            }
             self.run(node, &mut pending)?;
         }
         let gradients = edges.iter().map(|edge| pending.get(edge).map(|it| self.hand_over(*edge, it)).transpose());
@@ -56,6 +62,20 @@ impl<'py> Writer<'_, 'py> {
         let mut tape = session.tape();
         tape.flush_assertions();
         Ok(Formula { tangents, nodes: first_node..tape.draft().graph.nodes.len(), gradients, idle })
+    }
+
+    /// Runs a node on zeros, only to see what it reads. A second derivative may bring it the gradients that the first
+    /// does not.
+    fn find_saved(&mut self, member: usize) -> Result<(), Failure> {
+        let (py, node, mut zeros) = (self.this.py(), &self.nodes[member], FxHashMap::default());
+        for &(_, result) in &node.results {
+            let ty = &node.result(result).operand.ty;
+            let (sizes, options) = (self.sizes_of(ty)?, self.options_of(ty)?);
+            let made =
+                Session::record(self.this, || py.import("torch")?.call_method("zeros", (sizes,), Some(&options)))?;
+            zeros.insert(Target::Node { node: member, result }, made);
+        }
+        self.run(member, &mut zeros)
     }
 
     /// Does what autograd's engine does for one node.
@@ -124,19 +144,30 @@ impl<'py> Writer<'_, 'py> {
         )
     }
 
+    fn sizes_of(&self, ty: &TensorType) -> PyResult<Bound<'py, PyTuple>> {
+        let (py, symbols) = (self.this.py(), &self.this.get().symbols);
+        let sizes = ty.sizes.iter().map(|size| to_python(py, symbols, &Number::Int(size.clone())));
+        PyTuple::new(py, sizes.collect::<PyResult<Vec<_>>>()?)
+    }
+
+    fn options_of(&self, ty: &TensorType) -> Result<Bound<'py, PyDict>, Failure> {
+        let (py, torch) = (self.this.py(), self.this.get().torch);
+        let options = PyDict::new(py);
+        options.set_item(intern!(py, "dtype"), torch.dtype_to_python(py, ty.dtype))?;
+        options.set_item(intern!(py, "device"), torch.device(py, ty.device)?)?;
+        Ok(options)
+    }
+
     /// A formula may leave it to the engine to sum over broadcast dims, and to convert.
     fn fitted(&self, mut gradient: Obj<'py>, wanted: &TensorType) -> Result<Obj<'py>, Failure> {
         let (py, session) = (self.this.py(), self.this.get());
         let (found, wanted) = (self.operand(&gradient)?.ty, session.symbols.simplify(wanted));
         if found.sizes != wanted.sizes {
-            let sizes = wanted.sizes.iter().map(|size| to_python(py, &session.symbols, &Number::Int(size.clone())));
-            let sizes = PyTuple::new(py, sizes.collect::<PyResult<Vec<_>>>()?)?;
+            let sizes = self.sizes_of(&wanted)?;
             gradient = Session::record(self.this, || gradient.call_method1(intern!(py, "sum_to_size"), (sizes,)))?;
         }
         if (found.dtype, found.device) != (wanted.dtype, wanted.device) {
-            let options = PyDict::new(py);
-            options.set_item(intern!(py, "dtype"), session.torch.dtype_to_python(py, wanted.dtype))?;
-            options.set_item(intern!(py, "device"), session.torch.device(py, wanted.device)?)?;
+            let options = self.options_of(&wanted)?;
             gradient = Session::record(self.this, || gradient.call_method(intern!(py, "to"), (), Some(&options)))?;
         }
         Ok(gradient)

@@ -222,10 +222,15 @@ impl<'py> Tracer<'_, 'py> {
         let Some(name) = self.pin(Access::Field(path, "__name__".to_owned())) else { return Ok(None) };
         let owner = self.field(method, "__self__")?;
         let receiver = method.getattr("__self__")?;
-        for class in receiver.get_type().mro() {
+        // A class method, as in `swish = Swish.apply`, is found among the receiver's own bases.
+        let (instance, own_class) = match receiver.cast::<PyType>() {
+            Ok(class) if raw_class_attr(&class.get_type(), &name.to_string()).is_none() => (self.none(), class.clone()),
+            _ => (receiver.clone(), receiver.get_type()),
+        };
+        for class in own_class.mro() {
             let descriptor = raw_class_attr(&class, &name.to_string());
             if let Some(descriptor) = descriptor.filter(|descriptor| self.native_name(descriptor).is_some()) {
-                let rebound = descriptor.call_method1("__get__", (&receiver, receiver.get_type()));
+                let rebound = descriptor.call_method1("__get__", (&instance, &own_class));
                 if rebound.and_then(|rebound| rebound.eq(method)).unwrap_or(false) && !owner.is_none() {
                     self.pin(Access::Field(path, "__qualname__".to_owned()));
                     return self.known.method.call1((descriptor, owner)).map(Some);
