@@ -543,3 +543,20 @@ def test_a_second_derivative_reaches_nodes_that_the_first_gives_no_gradient(weig
         return torch.autograd.grad(first.sum(), [x, y], materialize_grads=True)
 
     agrees(weighted, use)
+
+
+def test_a_written_input_matters_only_to_the_gradients_that_depend_on_it():
+    def scale(x, y):
+        return scaled_through_a_view(checkpoint(lambda x: x @ x * x, x, use_reentrant=False), y)
+
+    def use(function):
+        x, y = leaf(3, 3) * 1, leaf(3, 3)
+        result = function(x, y).sum()
+        with torch.no_grad():
+            x.mul_(0.5)
+        gradient = torch.autograd.grad(result, y, retain_graph=True)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(result, x)
+        return gradient
+
+    agrees(scale, use)

@@ -99,9 +99,10 @@ pub fn lower(graph: &Graph, hints: &Bindings, options: &Options) -> Result<Lower
     let forward = halves.as_ref().map_or(&graph, |halves| &halves.forward);
     let (forward, mut parts) = (forward_program(forward, &facts, options, &mut kernels)?, Vec::new());
     for PartHalf { saved, formulas, restore, lent } in halves.into_iter().flat_map(|halves| halves.parts) {
+        let lent_to = formulas.iter().map(|formula| formula.dependence_on(&lent)).collect();
         let programs =
             formulas.iter().map(|formula| backward_program(formula, saved.len(), &facts, options, &mut kernels));
-        parts.push(LoweredPart { programs: programs.collect::<Result<_, _>>()?, saved, restore, lent });
+        parts.push(LoweredPart { programs: programs.collect::<Result<_, _>>()?, saved, restore, lent, lent_to });
     }
     let lowered =
         Lowered { device: options.backend.device, kernels: kernels.into_list(), forward, parts, frozen: None };

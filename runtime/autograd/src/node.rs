@@ -179,7 +179,12 @@ impl Node {
         let written = written_among(py, &kept, &of.lowered.lent)?;
         let lent = match &program {
             _ if !needs_values => Vec::new(),
-            Some(program) => written.iter().copied().filter(|place| program.reads(*place)).collect(),
+            // A kernel may also read it for gradients that are then dropped.
+            Some(program) => written
+                .iter()
+                .copied()
+                .filter(|place| of.lowered.borrows(program.formula, wanted.as_deref(), *place))
+                .collect(),
             None => restored_from(of, &written, |member| looking[member]),
         };
         of.linked.keeping.check(py, &kept, &looking, &lent)?;

@@ -33,7 +33,7 @@ enum Sharing {
 }
 
 pub(crate) struct Linked {
-    formula: usize,
+    pub formula: usize,
     pub schedule: Schedule,
     sharing: Vec<(usize, Sharing)>,
 }
@@ -72,10 +72,6 @@ impl Linked {
             earlier.push(output);
         }
         Ok(Linked { formula, schedule: Schedule::link(py, program, kernels)?, sharing })
-    }
-
-    pub fn reads(&self, input: usize) -> bool {
-        self.schedule.steps.inputs.iter().any(|(_, position)| *position == input)
     }
 }
 
