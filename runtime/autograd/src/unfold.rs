@@ -187,6 +187,8 @@ impl<'py> Unfolding<'_, 'py> {
             stop.as_ref().filter(|_| wanted.is_none_or(|wanted| wanted[edge])).map(|(stop, _)| stop.clone())
         };
         let stops: Vec<_> = rebuilt.stops.iter().enumerate().map(chosen).collect();
+        // In older releases of torch, the Python object of a function's node does not keep that node alive.
+        let _nodes = create_graph.then(|| std::mem::take(&mut rebuilt.histories));
         drop((rebuilt, tracked));
         let arguments = (roots, tangents.to_vec(), stops, create_graph, detour);
         let gradients = autograd(py)?.skin.bind(py).call_method1(intern!(py, "differentiate"), arguments)?;
