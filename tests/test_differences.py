@@ -321,3 +321,12 @@ def test_a_builtin_asks_an_odd_object_only_what_cpython_asks(given, use):
     options = {"background": False, "backend": "eager"}
     verdict = judge(Case(f"given = {given}\ndef main():\n {body}", ["call()"], options, prelude="sweeps"))
     assert verdict.outcome in ("compiled", "eager"), verdict.detail
+
+
+def test_no_other_spelling_of_a_strings_hash_outlives_its_process(processes):
+    script = """
+        import json, stoker
+        spellings = [lambda: "k".__hash__(), lambda: (("k", 1),).__hash__(), lambda: hash(frozenset({"k"}))]
+        print(json.dumps({"agree": [stoker.compile(each, background=False)() == each() for each in spellings]}))
+    """
+    assert [processes.run(script, PYTHONHASHSEED=seed)["agree"] for seed in "12"] == [[True] * 3] * 2

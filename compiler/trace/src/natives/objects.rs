@@ -57,6 +57,7 @@ impl<'py> Tracer<'_, 'py> {
             }
             (_, "with_traceback", [traceback]) if self.restores_traceback(receiver, traceback)? => receiver.clone(),
             ("builtins.object", "__hash__", []) => self.hash_of_address(receiver)?,
+            (_, "__hash__", []) if self.shows_salted_hash(receiver)? => return Err(self.opaque(receiver)),
             ("builtins.type", "__instancecheck__", [value]) => self.boolean(self.is_plain_instance(value, receiver)?),
             ("builtins.type", "__subclasscheck__", [class]) | ("_abc", "_abc_subclasscheck", [class])
                 if !class.is_instance_of::<PyType>() =>

@@ -1,6 +1,7 @@
 //! Numbers that differ from process to process: addresses from `id`, and the hashes of strings.
 
 use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyFrozenSet, PyString, PyTuple};
 use stoker_ir::guard::{Access, Check, Literal};
 
 use crate::Obj;
@@ -67,6 +68,22 @@ impl<'py> Tracer<'_, 'py> {
             if keys.has_foreign_address { std::mem::take(&mut keys.unpinned_ids) } else { Vec::new() }
         };
         exposed.iter().try_for_each(|id| self.pin_if_id(id))
+    }
+
+    /// Whether the program would see a hash that differs between processes.
+    pub fn shows_salted_hash(&self, value: &Obj<'py>) -> PyResult<bool> {
+        Ok(self.effects.journal.borrow().int_keys.hashing == 0 && self.holds_text(value)?)
+    }
+
+    fn holds_text(&self, value: &Obj<'py>) -> PyResult<bool> {
+        let items: Vec<Obj<'py>> = if value.is_instance_of::<PyTuple>() {
+            self.contents(value)?.cast::<PyTuple>()?.iter().collect()
+        } else if value.is_instance_of::<PyFrozenSet>() {
+            self.contents(value)?.try_iter()?.collect::<PyResult<_>>()?
+        } else {
+            return Ok(value.is_instance_of::<PyString>() || value.is_instance_of::<PyBytes>());
+        };
+        items.iter().try_fold(false, |found, item| Ok(found || self.holds_text(item)?))
     }
 
     /// The builtin `hash`, which is `function`. A string's is salted, so a plan reads it in the process that runs it.
