@@ -325,16 +325,17 @@ def test_a_second_derivative_checks_a_result_that_was_made_in_place(part):
     agrees(squashed, use)
 
 
+class First(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx, x, y):
+        return x + y
+
+    @staticmethod
+    def backward(_ctx, gradient):
+        return gradient, None
+
+
 def test_a_write_through_a_view_that_gets_no_gradient_checks_nothing():
-    class First(torch.autograd.Function):
-        @staticmethod
-        def forward(_ctx, x, y):
-            return x + y
-
-        @staticmethod
-        def backward(_ctx, gradient):
-            return gradient, None
-
     def scaled(x, y):
         z = y + 1
         z[:, 1].mul_(y[0])
@@ -376,15 +377,6 @@ def test_a_written_input_of_a_checkpoint_stops_only_the_derivatives_that_enter_i
 
 
 def test_a_node_that_gets_no_gradient_still_checks_what_it_saved():
-    class First(torch.autograd.Function):
-        @staticmethod
-        def forward(_ctx, x, y):
-            return x + y
-
-        @staticmethod
-        def backward(_ctx, gradient):
-            return gradient, None
-
     function = stoker.compile(lambda x: First.apply(x, x.softmax(0).mul_(2)).sum(), background=False)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         function(leaf(3)).backward()
