@@ -552,3 +552,78 @@ def test_a_written_input_matters_only_to_the_gradients_that_depend_on_it():
         return gradient
 
     agrees(scale, use)
+
+
+def gated(x, y):
+    return nn.functional.gelu(x) * y
+
+
+def attended(x, y):
+    return (x @ x.t() * 0.1).softmax(-1) @ y
+
+
+def checkpointed_beside(x, y):
+    return checkpoint(lambda x: (x + 1).sin() * 2, x, use_reentrant=False) + (x * 2).detach() * y
+
+
+@pytest.mark.parametrize("function", [gated, attended, checkpointed_beside])
+@pytest.mark.parametrize("size", [4, 256])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_tensor_that_only_skipped_nodes_saved_may_be_written(function, size, create_graph):
+    def use(function):
+        x, y = leaf(size, size), leaf(size, size)
+        result = function(x, y).sum()
+        x.detach().neg_().add_(1)
+        gradient = torch.autograd.grad(result, y, retain_graph=True, create_graph=create_graph)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(result, x)
+        return gradient[0].detach()
+
+    agrees(function, use)
+
+
+def test_a_second_derivative_may_pass_by_the_only_node_that_saved_a_written_tensor():
+    def use(function):
+        x, y = leaf(256, 256), leaf(256, 256)
+        result = function(x, y).sum()
+        x.detach().zero_()
+        (slope,) = torch.autograd.grad(result, y, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)
+
+    agrees(lambda x, y: (x + 1).sin().flip(0).cumsum(0) * y + x.cos(), use)
+
+
+def test_the_result_of_a_checkpoint_may_be_written():
+    def use(function):
+        x = leaf(5)
+        return torch.autograd.grad(function(x).mul_(2).sum(), x)
+
+    agrees(lambda x: checkpoint(lambda x: (x * 2).tanh(), x, use_reentrant=False), use)
+
+
+def test_a_second_derivative_reaches_the_hooks_on_the_result_of_a_checkpoint():
+    def use(function):
+        x = leaf(5)
+        result = function(x)
+        (slope,) = torch.autograd.grad(result.sum(), x, create_graph=True)
+        result.register_hook(lambda gradient: gradient * 3)
+        return torch.autograd.grad(slope.sum(), [x, result])
+
+    agrees(lambda x: checkpoint(lambda x: (x * 2).tanh(), x, use_reentrant=False), use)
+
+
+@pytest.mark.parametrize("of_input", [False, True])
+def test_a_write_to_data_that_the_caller_gets_is_not_counted(of_input):
+    def with_data(x):
+        y = x.exp()
+        return y.sin(), y, (x if of_input else y).data[1:], y.detach()
+
+    def use(function):
+        x = leaf(5)
+        results = function(x)
+        results[2].mul_(1)
+        gradient = torch.autograd.grad(results[0].sum(), x)
+        results[3].mul_(1)
+        return gradient, [each._version for each in (x, *results[1:])]
+
+    agrees(with_data, use)

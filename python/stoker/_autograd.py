@@ -29,6 +29,14 @@ class Stoker(torch.autograd.Function):
 attach = super(torch.autograd.Function, Stoker).apply
 
 
+def hollow_out(result: Any, count: int) -> None:
+    """Of the last tensors that a result's node has saved, keeps only the history. Writes to them then go unchecked."""
+    for saved in result.grad_fn._raw_saved_tensors[-count:]:
+        # It refuses a tensor that has hooks, and so no checks.
+        with contextlib.suppress(RuntimeError):
+            saved.register_hooks(lambda tensor: tensor.new_empty(()).expand(tensor.shape), lambda packed: packed)
+
+
 def raise_freed() -> None:
     """Has torch raise its own error for a second backward, which programs may know by its words."""
     with torch.enable_grad():

@@ -166,6 +166,7 @@ FORMS = """
     assigned({a}, {b}) | row_scaled({a}, {b}) | ({a} + 1).mul_({b}) | ({a} * 0.5).exp_() | {a}.add_({b})
     Cubed.apply({a}, 0.5) | Reversed.apply({a}) | Pair.apply({a}, {b})[0] | Scaled.apply({a})
     checkpoint(lambda x, y: (x @ y).tanh() * x, {a}, {b}, use_reentrant=False)
+    checkpoint(lambda x, y: (x.sin() + y).tanh(), {a}, {b}, use_reentrant=False) | F.gelu({a}) * {b} | {a}.data * {b}
     ({a} @ {b}.t() * 0.2).softmax(-1) @ {b} | F.batch_norm({a}, None, None, {b}[0] + 1, training=True, eps=0.1)
     torch.linalg.solve({a} * 0.1 + torch.eye(len({a})) * 3, {b})
 """

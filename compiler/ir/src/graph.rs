@@ -228,6 +228,8 @@ pub enum Output {
         tracked: bool,
         /// It was taken under `no_grad`, so it requires grad as its base does, though no gradient flows.
         claims_grad: bool,
+        /// It came from `.data`, so a write to it does not count as one to its base.
+        counts_apart: bool,
     },
 }
 

@@ -84,7 +84,7 @@ pub struct Member {
     pub returns: Vec<Arg<Slot>>,
     /// It has saved something, and so cannot run after a backward has freed it.
     pub holds: bool,
-    /// The inputs and results that it has saved. It cannot run after a write to one of them.
+    /// The inputs and results that it, or a checkpoint around it, has saved. It cannot run after a write to one of them.
     pub watches: Vec<Base>,
 }
 
@@ -162,6 +162,17 @@ impl Part {
         values.sort_unstable();
         values.dedup();
         values
+    }
+
+    /// By outlet, the graph's result that it is, if the root has saved it.
+    pub fn saved_results(&self) -> Vec<Option<usize>> {
+        // A write through a view saves that view, which is not what the caller has.
+        let is_direct = |root: &&Member| !matches!(root.callee, Callee::InPlace { within: Some(_), .. });
+        let mut returned = Vec::new();
+        let returns = self.members.last().filter(is_direct).into_iter().flat_map(|root| &root.returns);
+        returns.for_each(|arg| arg.visit_tensors(&mut |slot| returned.push(slot)));
+        let is_saved = |outlet: &Outlet| returned.get(outlet.returned).is_some_and(|slot| slot.saved.is_some());
+        self.outlets.iter().map(|outlet| outlet.result.filter(|_| is_saved(outlet))).collect()
     }
 
     /// The formula for gradients that arrive at these outlets.

@@ -268,19 +268,8 @@ pub struct LoweredPart {
     pub programs: Vec<Program>,
     /// Takes the saved tensors, and gives [`crate::history::Part::saved_by_eager`].
     pub restore: Graph,
-    /// The saved inputs and results from which other values are computed again, by position in `saved`.
-    pub lent: Vec<usize>,
-    /// By formula and edge, a bit for each of `lent` on which that gradient depends.
-    pub lent_to: Vec<Vec<Vec<u64>>>,
-}
-
-impl LoweredPart {
-    /// Whether a formula computes one of the `wanted` gradients from the saved tensor at `place`, which is lent.
-    pub fn borrows(&self, formula: usize, wanted: Option<&[bool]>, place: usize) -> bool {
-        let Some(bit) = self.lent.iter().position(|lent| *lent == place) else { return false };
-        let mut edges = self.lent_to[formula].iter().enumerate();
-        edges.any(|(edge, bits)| wanted.is_none_or(|wanted| wanted[edge]) && bits[bit / 64] >> (bit % 64) & 1 == 1)
-    }
+    /// By member, the positions in `saved` of what eager would read again to run a checkpoint for it.
+    pub rereads: Vec<Vec<usize>>,
 }
 
 /// What is worked out once from inputs that are taken to be constant.

@@ -128,6 +128,11 @@ impl<'py> Closer<'_, 'py> {
             (None, Some(&owner)) => owner,
             (None, None) => self.session.stand_in(self.this.py(), whole)?.1,
         };
+        let counting = if input.is_some() || bases.iter().any(Option::is_some) || tensors.contains(&owner) {
+            owner
+        } else {
+            tensors[0]
+        };
         let (own, (whole, _)) = (self.operand(owner), self.session.tape().geometry(whole));
         let covers = own.ty == whole
             || layout::is_dense(symbols, &own.ty)
@@ -147,7 +152,8 @@ impl<'py> Closer<'_, 'py> {
                     let output = self.session.tape().draft().graph.outputs.len();
                     self.views.push(ShownView { output, view: self.shown(tensor)?, base: self.shown(owner)? });
                 }
-                Output::Alias { base, ty, offset, tracked, claims_grad }
+                let counts_apart = unseen::count_apart(&self.object(tensor), &self.object(counting))?;
+                Output::Alias { base, ty, offset, tracked, claims_grad, counts_apart }
             };
             self.session.tape().draft().graph.outputs.push(output);
         }

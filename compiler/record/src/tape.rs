@@ -4,6 +4,7 @@
 //! that value, and writing through it gives the storage a new one.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -70,6 +71,22 @@ pub struct Input {
     pub value: Value,
 }
 
+/// What eager starts from when it runs a checkpoint again.
+#[derive(Default)]
+pub struct Restart {
+    /// Storages from this one on were made under the checkpoint, or first seen there.
+    pub first_storage: usize,
+    /// Its tensor arguments, each with the version that it must keep.
+    pub arguments: Vec<(TensorId, u32)>,
+}
+
+/// The outermost of the checkpoints that are open.
+#[derive(Clone)]
+pub struct Checkpoint {
+    pub number: usize,
+    pub restart: Arc<Restart>,
+}
+
 /// A segment under construction.
 #[derive(Default)]
 pub struct Draft {
@@ -122,6 +139,7 @@ pub struct Tape {
     pub is_predicting: bool,
     /// The checkpoints that are open, and the node at which the outermost began in this segment.
     pub checkpoint: (usize, usize),
+    restart: Arc<Restart>,
     /// Set while an input is given a history, by a `clone` that the graph must not see.
     pub next_clone_aliases: bool,
     pub lines: crate::lines::Lines,
@@ -166,6 +184,7 @@ impl Tape {
             is_isolated: false,
             is_predicting: false,
             checkpoint: (0, 0),
+            restart: Arc::default(),
             next_clone_aliases: false,
             lines: Default::default(),
             transforms: 0,
@@ -420,18 +439,24 @@ impl Tape {
         self.earliest_written = Some(self.earliest_written.map_or(storage, |earliest| earliest.min(storage)));
     }
 
-    pub fn mark_checkpoint(&mut self, opens: bool) {
-        match (opens, self.checkpoint.0) {
-            (true, 0) => self.checkpoint.1 = self.draft().graph.nodes.len(),
-            (false, 1) => self.close_checkpoint(),
-            _ => {}
+    pub fn enter_checkpoint(&mut self, arguments: Vec<(TensorId, u32)>) {
+        if self.checkpoint.0 == 0 {
+            self.checkpoint.1 = self.draft().graph.nodes.len();
+            self.restart = Arc::new(Restart { first_storage: self.storages.len(), arguments });
         }
-        self.checkpoint.0 = self.checkpoint.0.saturating_add_signed(if opens { 1 } else { -1 });
+        self.checkpoint.0 += 1;
     }
 
-    /// The outermost checkpoint that is open, by number.
-    pub fn open_checkpoint(&self) -> Option<usize> {
-        (self.checkpoint.0 > 0).then(|| self.drafts[self.segment].graph.recompute.len())
+    pub fn leave_checkpoint(&mut self) {
+        if self.checkpoint.0 == 1 {
+            self.close_checkpoint();
+        }
+        self.checkpoint.0 = self.checkpoint.0.saturating_sub(1);
+    }
+
+    pub fn open_checkpoint(&self) -> Option<Checkpoint> {
+        let number = self.drafts[self.segment].graph.recompute.len();
+        (self.checkpoint.0 > 0).then(|| Checkpoint { number, restart: self.restart.clone() })
     }
 
     fn close_checkpoint(&mut self) {

@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 use stoker_ir::graph::{UnseenWrite, Value};
 use stoker_torch::TensorRef;
 
+use crate::Obj;
 use crate::arguments::Operand;
 use crate::schema::Schema;
 use crate::session::Session;
@@ -50,8 +51,21 @@ pub fn counted_writes(session: &Session, py: Python<'_>, storage: StorageId) -> 
     let input = storage.input.map(|position| tape.drafts[storage.segment].inputs[position].stand_in);
     let (tensor, writes) = (input.or(storage.owner).map(|tensor| tape.object(py, tensor)), storage.version);
     drop(tape);
-    match tensor.filter(|tensor| TensorRef::of(tensor).is_some_and(|tensor| !tensor.is_inference())) {
-        Some(tensor) => tensor.getattr(intern!(py, "_version"))?.extract(),
-        None => Ok(writes),
-    }
+    Ok(tensor.as_ref().map(version).transpose()?.flatten().unwrap_or(writes))
+}
+
+/// An inference tensor has none.
+pub fn version(tensor: &Obj<'_>) -> PyResult<Option<u32>> {
+    let counts = TensorRef::of(tensor).is_some_and(|tensor| !tensor.is_inference());
+    counts.then(|| tensor.getattr(intern!(tensor.py(), "_version"))?.extract()).transpose()
+}
+
+/// Whether two tensors on the same memory each have a version of their own. Only a write shows it.
+pub fn count_apart(tensor: &Obj<'_>, other: &Obj<'_>) -> PyResult<bool> {
+    let (Some(own), Some(others)) = (version(tensor)?, version(other)?) else { return Ok(false) };
+    let set_version = tensor.py().import("torch._C._autograd")?.getattr("_unsafe_set_version_counter")?;
+    set_version.call1(((tensor,), (own + 1,)))?;
+    let is_apart = version(other)? == Some(others);
+    set_version.call1(((tensor,), (own,)))?;
+    Ok(is_apart)
 }

@@ -218,11 +218,13 @@ impl Executable {
         };
         match output {
             Output::Is(base) => Ok(existing(base).clone()),
-            Output::Alias { base, ty, offset, claims_grad, .. } => {
+            Output::Alias { base, ty, offset, claims_grad, counts_apart, .. } => {
                 let _mode = self.torch.with_grad(!claims_grad);
                 let (base, layout, offset) =
                     (existing(base), Layout::of(ty, &bindings.ints), offset.eval(&bindings.ints));
-                if !claims_grad && tensor(base)?.requires_grad() {
+                if *counts_apart && !claims_grad {
+                    layout.view_of(&base.getattr(pyo3::intern!(base.py(), "data"))?, offset)
+                } else if !claims_grad && tensor(base)?.requires_grad() {
                     layout.view_of(&detach(base)?, offset)
                 } else {
                     layout.view_of(base, offset)

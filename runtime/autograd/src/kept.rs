@@ -30,6 +30,11 @@ pub struct Keeping {
     saved: usize,
     /// By member, the places that it watches.
     watches: Vec<Vec<usize>>,
+    /// Each place that is checked for writes, with the members that check it, in the order of eager's checks.
+    checks: Vec<(usize, Vec<usize>)>,
+    /// The root's results that it saved and that no place holds, as the caller may write to those of a checkpoint.
+    /// The context has them last and without their contents, since a second derivative needs their history.
+    hollow: Vec<usize>,
 }
 
 pub fn find<'a, 'py>(saved: Saved, inputs: &'a [Obj<'py>], outputs: &'a [Obj<'py>]) -> &'a Obj<'py> {
@@ -60,8 +65,15 @@ impl Keeping {
                     all.len() - 1
                 })
             };
-            let watches =
+            let watches: Vec<Vec<usize>> =
                 part.members.iter().map(|member| member.watches.iter().map(&mut place_of).collect()).collect();
+            let mut checkers = vec![Vec::new(); all.len()];
+            for (member, places) in watches.iter().enumerate().chain(lowered.parts[position].rereads.iter().enumerate())
+            {
+                places.iter().for_each(|place| checkers[*place].push(member));
+            }
+            let mut checks: Vec<_> = checkers.into_iter().enumerate().filter(|(_, it)| !it.is_empty()).collect();
+            checks.sort_by_key(|(_, members)| std::cmp::Reverse(members.iter().max().copied()));
             let place = |saved: Saved| Place {
                 saved,
                 is_shown: !matches!(saved, Saved::Output(output) if output >= graph.results.len()),
@@ -69,10 +81,13 @@ impl Keeping {
                 leads_here: makers.get(&saved).is_some_and(|maker| *maker >= position)
                     || matches!(saved, Saved::Input(input) if is_rewritten(input)),
             };
+            let is_unheld = |result: &usize| !lowered.parts[position].saved.contains(&Saved::Output(*result));
             Keeping {
+                hollow: part.saved_results().into_iter().flatten().filter(is_unheld).collect(),
                 places: all.into_iter().map(place).collect(),
                 saved: lowered.parts[position].saved.len(),
                 watches,
+                checks,
             }
         };
         backward.parts.iter().enumerate().map(of_part).collect()
@@ -94,7 +109,16 @@ impl Keeping {
         // Autograd refuses an inference tensor in eager's words.
         let saves_all = has_hooks || tensors().any(|object| tensor(object).is_ok_and(|found| found.is_inference()));
         let chosen = tensors().enumerate().filter(|(place, _)| self.is_in_context(*place, saves_all));
-        Ok((PyTuple::new(py, chosen.map(|(_, object)| object).collect::<Vec<_>>())?, saves_all))
+        let all = chosen.map(|(_, object)| object).chain(self.hollow.iter().map(|result| &outputs[*result]));
+        Ok((PyTuple::new(py, all.collect::<Vec<_>>())?, saves_all))
+    }
+
+    /// For once the node has been made, of which `outlet` is a result.
+    pub fn hollow_out(&self, outlet: &Obj<'_>) -> PyResult<()> {
+        if !self.hollow.is_empty() {
+            autograd(outlet.py())?.skin.bind(outlet.py()).call_method1("hollow_out", (outlet, self.hollow.len()))?;
+        }
+        Ok(())
     }
 
     pub fn keep(&self, inputs: &[Obj<'_>], outputs: &[Obj<'_>], saves_all: bool) -> PyResult<Vec<Kept>> {
@@ -106,10 +130,9 @@ impl Keeping {
         self.places.iter().enumerate().map(kept).collect()
     }
 
-    /// Raises as eager does if one of these members, or one of the further places, has seen a write.
-    pub fn check(&self, py: Python<'_>, kept: &[Kept], looking: &[bool], further: &[usize]) -> PyResult<()> {
-        let members = self.watches.iter().enumerate().rev().filter(|(member, _)| looking[*member]);
-        for place in members.flat_map(|(_, places)| places).chain(further) {
+    /// Raises as eager does if one of these members has seen a write.
+    pub fn check(&self, py: Python<'_>, kept: &[Kept], looking: &[bool]) -> PyResult<()> {
+        for (place, _) in self.checks.iter().filter(|(_, members)| members.iter().any(|member| looking[*member])) {
             if let Some(Kept::Held(object, Some(then))) = kept.get(*place)
                 && version(object.bind(py))? != *then
             {
@@ -119,18 +142,18 @@ impl Keeping {
         Ok(())
     }
 
-    /// The saved tensors. Unpacking those in the context runs their hooks.
-    pub fn unpack<'py>(&self, context: &Obj<'py>, kept: &[Kept]) -> PyResult<Vec<Obj<'py>>> {
+    /// The saved tensors, and then the hollow ones. Unpacking those in the context runs their hooks.
+    pub fn unpack<'py>(&self, context: &Obj<'py>, kept: &[Kept]) -> PyResult<[Vec<Obj<'py>>; 2]> {
         let py = context.py();
         let mut unpacked = Vec::new().into_iter();
-        if kept.iter().any(|kept| matches!(kept, Kept::InContext)) {
+        if !self.hollow.is_empty() || kept.iter().any(|kept| matches!(kept, Kept::InContext)) {
             unpacked = context.getattr(intern!(py, "saved_tensors"))?.extract::<Vec<Obj<'py>>>()?.into_iter();
         }
         let object = |kept: &Kept| match kept {
             Kept::Held(object, _) => Some(object.bind(py).clone()),
             Kept::InContext | Kept::Unwatched => unpacked.next(),
         };
-        Ok(kept[..self.saved].iter().filter_map(object).collect())
+        Ok([kept[..self.saved].iter().filter_map(object).collect(), unpacked.collect()])
     }
 
     /// By member, the tensors that it watches. `saved` is from [`Self::unpack`].
@@ -152,21 +175,18 @@ impl Keeping {
         Ok(())
     }
 
-    /// The position among the saved tensors of one of the node's own results.
-    pub fn own_result(&self, result: usize) -> Option<usize> {
-        self.places[..self.saved].iter().position(|place| place.saved == Saved::Output(result))
-    }
-}
-
-/// Those of `places` that have seen a write since they were kept.
-pub fn written_among(py: Python<'_>, kept: &[Kept], places: &[usize]) -> PyResult<Vec<usize>> {
-    let mut written = Vec::new();
-    for &place in places {
-        if let Some(Kept::Held(object, Some(then))) = kept.get(place) {
-            written.extend((version(object.bind(py))? != *then).then_some(place));
+    /// One of the node's own results, among what [`Self::unpack`] gave.
+    pub fn own_result<'a, 'py>(
+        &self,
+        result: usize,
+        saved: &'a [Obj<'py>],
+        hollow: &'a [Obj<'py>],
+    ) -> Option<&'a Obj<'py>> {
+        match self.places[..self.saved].iter().position(|place| place.saved == Saved::Output(result)) {
+            Some(position) => saved.get(position),
+            None => hollow.get(self.hollow.iter().position(|own| *own == result)?),
         }
     }
-    Ok(written)
 }
 
 impl Place {

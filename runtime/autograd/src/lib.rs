@@ -163,6 +163,7 @@ pub(crate) fn attach<'py>(
         let first = (&node, in_context, outlets).into_pyobject(py)?.into_any();
         let arguments = PyTuple::new(py, std::iter::once(first).chain(ends).collect::<Vec<_>>())?;
         let mut attached: Vec<Obj<'py>> = autograd(py)?.attach.bind(py).call1(arguments)?.extract()?;
+        of.linked.keeping.hollow_out(&attached[0])?;
         for (input, result) in tracked_writes() {
             if let Some(outlet) = part.outlets.iter().position(|outlet| outlet.result == Some(result)) {
                 torch.overwrite(&inputs[input], &attached[outlet])?;

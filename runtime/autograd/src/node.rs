@@ -8,8 +8,8 @@ use pyo3::{PyTraverseError, PyVisit, intern};
 use stoker_ir::history::{Callee, Kind};
 use stoker_torch::{History, Obj, State};
 
-use crate::kept::{Kept, written_among};
-use crate::unfold::{Unfolding, restored_from};
+use crate::kept::Kept;
+use crate::unfold::Unfolding;
 use crate::{Call, PartOf, autograd};
 use stoker_tensors::Failure;
 use stoker_tensors::views::tensor;
@@ -38,8 +38,6 @@ fn freeing_task(py: Python<'_>) -> PyResult<Option<i64>> {
 pub struct Twin {
     pub node: Py<Node>,
     pub member: usize,
-    /// The places that had already been written when its saved tensors were computed again from them.
-    pub spoiled: Vec<usize>,
 }
 
 #[pymethods]
@@ -49,7 +47,7 @@ impl Twin {
         let (task, members) = (freeing_task(py)?, 0..node.of().part.members.len());
         let running: Vec<bool> = members.map(|member| member == self.member).collect();
         let kept = node.kept_for(py, &running, task)?;
-        node.of().linked.keeping.check(py, &kept, &running, &self.spoiled)?;
+        node.of().linked.keeping.check(py, &kept, &running)?;
         task.into_iter().for_each(|task| _ = node.spend(Some(&running), task));
         Ok(())
     }
@@ -173,22 +171,8 @@ impl Node {
             && !state.grad_enabled()
             && (state.allows_plans() || !of.part.can_unfold());
         let program = if suits_programs { of.program(py, &arrived, wanted.as_deref())? } else { None };
-        // If no member that runs has saved anything, a program reads only for gradients that are then dropped.
-        let needs_values =
-            !is_idle && of.part.members.iter().zip(&looking).any(|(member, looks)| member.holds && *looks);
-        let written = written_among(py, &kept, &of.lowered.lent)?;
-        let lent = match &program {
-            _ if !needs_values => Vec::new(),
-            // A kernel may also read it for gradients that are then dropped.
-            Some(program) => written
-                .iter()
-                .copied()
-                .filter(|place| of.lowered.borrows(program.formula, wanted.as_deref(), *place))
-                .collect(),
-            None => restored_from(of, &written, |member| looking[member]),
-        };
-        of.linked.keeping.check(py, &kept, &looking, &lent)?;
-        let saved = if is_bare { Vec::new() } else { of.linked.keeping.unpack(context, &kept)? };
+        of.linked.keeping.check(py, &kept, &looking)?;
+        let [saved, hollow] = if is_bare { Default::default() } else { of.linked.keeping.unpack(context, &kept)? };
         let watched = if state.grad_enabled() { of.linked.keeping.watched(py, &kept, &saved) } else { Vec::new() };
         match task {
             Some(task) => self.release(context, self.spend(running.as_deref(), task), kept, &saved)?,
@@ -211,8 +195,8 @@ impl Node {
                     objects: &objects,
                     bindings: &self.call.bindings,
                     ends: &self.ends,
-                    written: &written,
                     watched: &watched,
+                    hollow: &hollow,
                 };
                 let node = context.getattr(intern!(py, "node"))?.cast_into().map_err(PyErr::from)?;
                 Ok(unfolding.gradients(&saved, tangents, wanted.as_deref(), state.grad_enabled().then_some(&node))?)

@@ -9,7 +9,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyTuple};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use stoker_ir::Bindings;
 use stoker_ir::graph::{Arg, Value};
 use stoker_ir::history::{Callee, Member, Slot, Source, Within};
@@ -65,24 +65,6 @@ pub fn take_view<'py>(of: PartOf<'_>, base: &Obj<'py>, bindings: &Bindings) -> P
     Ok(of.part.outlets.iter().map(|outlet| views[outlet.returned].clone()).collect())
 }
 
-/// Those of `places` among the saved tensors from which what the chosen members saved is computed again.
-pub fn restored_from(of: PartOf<'_>, places: &[usize], is_chosen: impl Fn(usize) -> bool) -> Vec<usize> {
-    if places.is_empty() {
-        return Vec::new();
-    }
-    let (graph, members) = (&of.lowered.restore, of.part.members.iter().enumerate());
-    let slots = members.filter(|(position, _)| is_chosen(*position)).flat_map(|(_, member)| member.slots());
-    let wanted: FxHashSet<Value> = slots.filter_map(|slot| slot.saved).collect();
-    let results = of.part.saved_by_eager().into_iter().zip(&graph.results);
-    let mut read: FxHashSet<Value> = results.filter(|(saved, _)| wanted.contains(saved)).map(|it| *it.1).collect();
-    for node in graph.nodes.iter().rev() {
-        if node.results.iter().flatten().any(|result| read.contains(result)) {
-            read.extend(node.operands());
-        }
-    }
-    places.iter().copied().filter(|place| read.contains(&graph.inputs[*place])).collect()
-}
-
 /// The dispatch mode that answers for one operator, below autograd.
 #[pyclass(frozen, module = "stoker")]
 struct Answer {
@@ -123,10 +105,10 @@ pub struct Unfolding<'a, 'py> {
     pub objects: &'a [Obj<'py>],
     pub bindings: &'a Bindings,
     pub ends: &'a [End],
-    /// The places among the saved tensors that the caller has written.
-    pub written: &'a [usize],
     /// By member, the tensors that it watches. Empty unless a second derivative may follow.
     pub watched: &'a [Vec<Option<Obj<'py>>>],
+    /// Stand-ins with the history of those of the root's results that are not among the saved tensors.
+    pub hollow: &'a [Obj<'py>],
 }
 
 /// The nodes that have been made so far.
@@ -172,8 +154,7 @@ impl<'py> Unfolding<'_, 'py> {
             }
             if let Some(node) = graph_for.filter(|_| member.holds && detour.is_none()) {
                 let made = results.iter().find(|result| tensor(result).is_ok_and(|found| found.requires_grad()));
-                let spoiled = restored_from(self.of, self.written, |member| member == position);
-                let twin = Twin { node: node.clone().unbind(), member: position, spoiled };
+                let twin = Twin { node: node.clone().unbind(), member: position };
                 twins.extend(made.map(|made| made.getattr(intern!(py, "grad_fn"))).transpose()?.zip(Some(twin)));
             }
             rebuilt.histories.push(results.iter().map(|result| torch.history_of(result)).collect::<PyResult<_>>()?);
@@ -220,14 +201,8 @@ impl<'py> Unfolding<'_, 'py> {
 
     /// Set if the root saved results that the caller has. A second derivative must reach them, and their hooks.
     fn detour(&self, saved: &[Obj<'py>]) -> PyResult<Option<Obj<'py>>> {
-        let (part, mut returned) = (self.of.part, Vec::new());
-        // A write through a view saves that view, which is not what the caller has.
-        let is_direct = |root: &&Member| !matches!(root.callee, Callee::InPlace { within: Some(_), .. });
-        let Some(root) = part.members.last().filter(is_direct) else { return Ok(None) };
-        root.returns.iter().for_each(|arg| arg.visit_tensors(&mut |slot| returned.push(slot)));
-        let shown = part.outlets.iter().map(|outlet| {
-            let result = outlet.result.filter(|_| returned[outlet.returned].saved.is_some())?;
-            let own = saved.get(self.of.linked.keeping.own_result(result)?)?;
+        let shown = self.of.part.saved_results().into_iter().map(|result| {
+            let own = self.of.linked.keeping.own_result(result?, saved, self.hollow)?;
             tensor(own).is_ok_and(|found| found.requires_grad()).then_some(own)
         });
         let shown: Vec<Option<&Obj<'py>>> = shown.collect();

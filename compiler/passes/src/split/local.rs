@@ -65,23 +65,6 @@ impl Local {
         input
     }
 
-    /// By output, a bit for each of the inputs at these positions on which it depends.
-    pub fn dependence_on(&self, inputs: &[usize]) -> Vec<Vec<u64>> {
-        let none = vec![0; inputs.len().div_ceil(64)];
-        let mut bits = vec![none.clone(); self.graph.types.len()];
-        for (bit, input) in inputs.iter().enumerate() {
-            bits[self.graph.inputs[*input].index()][bit / 64] |= 1 << (bit % 64);
-        }
-        for node in &self.graph.nodes {
-            let mut joined = none.clone();
-            for operand in node.operands() {
-                joined.iter_mut().zip(&bits[operand.index()]).for_each(|(word, other)| *word |= other);
-            }
-            node.results.iter().flatten().for_each(|result| bits[result.index()].clone_from(&joined));
-        }
-        self.outputs.iter().map(|output| output.map_or(&none, |value| &bits[value.index()]).clone()).collect()
-    }
-
     /// With the outputs as its results.
     pub fn into_graph(self) -> Graph {
         let results: Vec<Value> = self.outputs.into_iter().flatten().collect();

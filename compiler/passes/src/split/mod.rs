@@ -1,9 +1,11 @@
 //! Splits a joint graph into its forward, and a backward for each part of its history.
 //!
 //! `usage` surveys the forward once. Then for each part, `saving` chooses what is saved and what is computed again,
-//! `restoring` adds what second derivatives need, and `local` copies the nodes out into graphs of their own.
+//! `restoring` adds what second derivatives need, `holding` has them choose again if they rely on a tensor that the
+//! caller may write unnoticed, and `local` copies the nodes out into graphs of their own.
 
 mod flow;
+mod holding;
 pub mod layouts;
 mod local;
 mod restoring;
@@ -11,13 +13,14 @@ mod saving;
 pub mod usage;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use stoker_ir::graph::{Graph, Node, Op, Value};
+use stoker_ir::graph::{Graph, Node, Value};
 use stoker_ir::history::{Backward, Formula, Part};
 use stoker_ir::program::Saved;
 
+use self::holding::Holding;
 pub use self::local::Local;
 use self::restoring::Restorer;
-use self::saving::{Choice, Holding};
+use self::saving::Choice;
 use self::usage::Usage;
 use crate::Options;
 use crate::facts::Facts;
@@ -34,7 +37,7 @@ pub struct PartHalf {
     pub saved: Vec<Saved>,
     pub formulas: Vec<Local>,
     pub restore: Graph,
-    pub lent: Vec<usize>,
+    pub rereads: Vec<Vec<usize>>,
 }
 
 /// Drops the nodes that have no effect and lead to nothing in `wanted`.
@@ -90,22 +93,18 @@ impl<'g> Splitter<'g> {
         }
         let usage = self.usage;
         let own: Vec<Vec<usize>> = part.formulas().iter().map(|formula| usage.nodes_of(formula)).collect();
-        let holding = Holding::of(part, usage);
-        let mut choice = saving::choose(usage, part, &own, &holding, &self.outputs);
-        let wanted = part.saved_by_eager();
-        let restoring = self.restorer.nodes_for(&wanted, &mut choice, &holding, &self.outputs);
-        let Choice { saved, recomputed } = choice;
-        let with_recomputed = |(formula, own): (&Formula, &Vec<usize>)| interleave(usage, formula, own, &recomputed);
-        let formulas: Vec<Vec<&Node>> = part.formulas().iter().zip(&own).map(with_recomputed).collect();
-
-        let forward_nodes = recomputed.iter().map(|node| &usage.graph.nodes[*node]).chain(restoring.iter().copied());
-        let computed_from: FxHashSet<Value> = forward_nodes
-            .filter(|node| !matches!(node.op, Op::View(_)))
-            .flat_map(Node::operands)
-            .map(|value| usage.root(value, |value| saved.contains_key(&value)))
-            .collect();
-        let is_lent = |(value, held): (&Value, &Option<Saved>)| held.is_some() && computed_from.contains(value);
-        let lent = saved.iter().enumerate().filter(|(_, entry)| is_lent(*entry)).map(|(position, _)| position);
+        let (mut holding, wanted) = (Holding::of(part, usage), part.saved_by_eager());
+        let (saved, formulas, restoring) = loop {
+            let mut choice = saving::choose(usage, part, &own, &holding, &self.outputs);
+            let restoring = self.restorer.nodes_for(&wanted, &mut choice, &holding, &self.outputs);
+            let Choice { saved, recomputed } = choice;
+            let with_recomputed =
+                |(formula, own): (&Formula, &Vec<usize>)| interleave(usage, formula, own, &recomputed);
+            let formulas: Vec<Vec<&Node>> = part.formulas().iter().zip(&own).map(with_recomputed).collect();
+            if !holding.withdraw_unchecked(&saved, &formulas, &restoring) {
+                break (saved, formulas, restoring);
+            }
+        };
         let places: Vec<Saved> =
             saved.iter().map(|(value, held)| held.unwrap_or_else(|| self.output(*value))).collect();
 
@@ -121,7 +120,7 @@ impl<'g> Splitter<'g> {
         PartHalf {
             formulas: part.formulas().iter().zip(&formulas).map(local).collect(),
             restore: Local::new(usage.graph, &inputs, &[], &restoring, &wanted).into_graph(),
-            lent: lent.collect(),
+            rereads: holding.rereads(&saved),
             saved: places,
         }
     }

@@ -6,7 +6,8 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::graph::{Node, Op, Value};
 
-use super::saving::{Choice, Holding};
+use super::holding::Holding;
+use super::saving::Choice;
 use super::usage::{Usage, can_repeat};
 
 pub struct Restorer<'g> {
@@ -56,7 +57,7 @@ impl<'g> Restorer<'g> {
         &self,
         wanted: &[Value],
         Choice { saved, recomputed }: &mut Choice,
-        holding: &Holding,
+        holding: &Holding<'_>,
         outputs: &FxHashMap<Value, usize>,
     ) -> Vec<&'g Node> {
         // Were a recomputed value also held, the formulas would read the caller's tensor, which may have changed.

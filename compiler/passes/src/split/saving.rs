@@ -8,11 +8,12 @@ use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::Operator;
-use stoker_ir::graph::{Base, Graph, Value, Write};
+use stoker_ir::graph::Value;
 use stoker_ir::history::Part;
 use stoker_ir::program::Saved;
 
 use super::flow::{Network, UNCUTTABLE};
+use super::holding::Holding;
 use super::usage::{Usage, can_repeat};
 use crate::decompose::Class;
 
@@ -20,8 +21,6 @@ use crate::decompose::Class;
 const INSTRUCTIONS_PER_BYTE: i64 = 16;
 /// What it costs just to keep one more tensor for the backward.
 const BYTES_PER_TENSOR: i64 = 2048;
-/// A copy of up to this many bytes costs little beside its launch. The weights of norms are this small.
-const SMALL_BYTES: i64 = 64 << 10;
 
 /// Each value with the input or result that holds it, or `None` if it needs an output of its own.
 pub type SavedValues = BTreeMap<Value, Option<Saved>>;
@@ -30,65 +29,6 @@ pub struct Choice {
     pub saved: SavedValues,
     /// Positions of forward nodes.
     pub recomputed: FxHashSet<usize>,
-}
-
-struct Held {
-    place: Saved,
-    /// Whether other values may be computed again from it.
-    lends: bool,
-}
-
-/// The inputs and results that a part may save as they are.
-pub struct Holding(FxHashMap<Value, Held>);
-
-/// What an input or a result holds once the forward has run, and where the backward can find that.
-fn contents(graph: &Graph, base: Base) -> (Value, Saved) {
-    let input = match base {
-        Base::Result(result) => return (graph.results[result], Saved::Output(result)),
-        Base::Input(input) => input,
-    };
-    match graph.writes.iter().find(|write| write.input() == input) {
-        None => (graph.inputs[input], Saved::Input(input)),
-        Some(Write::Direct { value, .. }) => (*value, Saved::Input(input)),
-        Some(Write::Tracked { result, .. }) => contents(graph, Base::Result(*result)),
-    }
-}
-
-impl Holding {
-    pub fn of(part: &Part, usage: &Usage<'_>) -> Holding {
-        let (graph, mut held) = (usage.graph, FxHashMap::default());
-        // A write in a later call may not be counted, as that to a batch norm's statistics is not.
-        let is_rewritten = |value: Value, place| matches!(place, Saved::Input(input) if graph.inputs[input] != value);
-        for (position, member) in part.members.iter().enumerate() {
-            // A backward for chosen inputs may skip this member, and then eager lets the tensor have changed.
-            let always_runs = position + 1 == part.members.len() || part.edges.len() == 1;
-            for (value, place) in member.watches.iter().map(|base| contents(graph, *base)) {
-                let lends = (always_runs || usage.bytes(value) > SMALL_BYTES) && !is_rewritten(value, place);
-                held.entry(value).or_insert(Held { place, lends }).lends |= lends;
-            }
-        }
-        // Eager runs a checkpoint again, so it reads all that the checkpoint did. What leaves one may be saved outside it.
-        let saved = part.saved_by_eager().into_iter().map(|value| &usage[usage.base(value)]);
-        let rerun: FxHashSet<usize> = saved.filter(|it| !it.leaves_checkpoint).filter_map(|it| it.checkpoint).collect();
-        if !rerun.is_empty() {
-            let all = (0..graph.inputs.len()).map(Base::Input).chain((0..graph.results.len()).map(Base::Result));
-            for (value, place) in all.map(|base| contents(graph, base)) {
-                let is_read = usage[usage.base(value)].read_under.iter().any(|number| rerun.contains(number));
-                if is_read && !is_rewritten(value, place) {
-                    held.entry(value).or_insert(Held { place, lends: true }).lends = true;
-                }
-            }
-        }
-        Holding(held)
-    }
-
-    pub fn place(&self, value: Value) -> Option<Saved> {
-        self.0.get(&value).map(|held| held.place)
-    }
-
-    fn lent_from(&self, value: Value) -> Option<Saved> {
-        self.0.get(&value).filter(|held| held.lends).map(|held| held.place)
-    }
 }
 
 /// The forward values that a part's backward reads.
@@ -205,7 +145,7 @@ pub fn choose(
     usage: &Usage<'_>,
     part: &Part,
     own: &[Vec<usize>],
-    holding: &Holding,
+    holding: &Holding<'_>,
     outputs: &FxHashMap<Value, usize>,
 ) -> Choice {
     let reads = &Reads::of(usage, part, own);

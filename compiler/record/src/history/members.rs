@@ -8,8 +8,34 @@ use stoker_ir::history::{Callee, Member, Slot, Source, Within};
 use super::nodes::{Node, Target};
 use super::origins::{Maker, Use, uses};
 use crate::session::Session;
-use crate::tape::{StorageId, Window};
-use crate::{Failure, unsupported};
+use crate::tape::{StorageId, Tape, Window, WindowId};
+use crate::{Failure, unseen, unsupported};
+
+/// The caller's tensors after a write to which eager refuses to run the node.
+fn watches(
+    py: Python<'_>,
+    tape: &Tape,
+    Node { origin, .. }: &Node<'_>,
+    saved: &[WindowId],
+    shown: &FxHashMap<StorageId, Base>,
+) -> Result<Vec<Base>, Failure> {
+    let mut storages: Vec<StorageId> = saved.iter().map(|window| tape.window(*window).storage).collect();
+    let is_number = |window: &WindowId| uses(&origin.args).iter().any(|it| it.is_literal && it.window == *window);
+    if let Some(checkpoint) = origin.checkpoint.as_ref().filter(|_| !saved.iter().all(is_number)) {
+        // Eager keeps only a checkpoint's arguments, and makes its results again.
+        storages.retain(|it| it.index() < checkpoint.restart.first_storage || tape.storage(*it).input.is_some());
+        for &(argument, version) in &checkpoint.restart.arguments {
+            if unseen::version(&tape.object(py, argument))? != Some(version) {
+                return unsupported("an argument of a checkpoint is written before the backward");
+            }
+            storages.push(tape.storage_of(argument));
+        }
+    }
+    let mut watches: Vec<Base> = storages.iter().filter_map(|storage| shown.get(storage).copied()).collect();
+    watches.sort_unstable();
+    watches.dedup();
+    Ok(watches)
+}
 
 /// `shown` has the memory that the caller can write to.
 pub fn describe(
@@ -29,9 +55,7 @@ pub fn describe(
     let original =
         |window| windows().find(|it| *it == window).or_else(|| windows().find(|it| place(*it) == place(window)));
     let saved: Vec<_> = node.saved.iter().map(|id| tape.window_of(*id)).map(|it| original(it).unwrap_or(it)).collect();
-    let mut watches: Vec<Base> = saved.iter().filter_map(|it| shown.get(&tape.window(*it).storage).copied()).collect();
-    watches.sort_unstable();
-    watches.dedup();
+    let watches = watches(this.py(), &tape, node, &saved, shown)?;
 
     let is_in_place = matches!(origin.maker, Maker::Operator(operator) if operator.is_in_place());
     // An operator that works in place saves a copy of what its target held.

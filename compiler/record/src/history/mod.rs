@@ -117,7 +117,8 @@ fn sketch(session: &Session, py: Python<'_>, nodes: &[Node<'_>]) -> Vec<Sketch> 
             Maker::Function(_) => (false, true),
             Maker::OnSubclass | Maker::SubclassFunction => (false, false),
         };
-        Sketch { checkpoint: origin.checkpoint, is_root: node.is_spent, fills: sketch.fills || node.is_spent, ..sketch }
+        let checkpoint = origin.checkpoint.as_ref().map(|checkpoint| checkpoint.number);
+        Sketch { checkpoint, is_root: node.is_spent, fills: sketch.fills || node.is_spent, ..sketch }
     };
     let mut sketches: Vec<Sketch> = nodes.iter().map(of).collect();
     // A part cannot hand a wrapper on, so these are not cut for their weights' sake.

@@ -12,7 +12,7 @@ use crate::arguments::{Operand, operands, plain_argument};
 use crate::numbers::{Number, from_python};
 use crate::schema::{Kind, Schema};
 use crate::session::Session;
-use crate::tape::WindowId;
+use crate::tape::{Checkpoint, WindowId};
 use crate::{Failure, Obj, TensorId};
 
 /// A tensor as a call found or left it.
@@ -43,8 +43,8 @@ pub struct Origin {
     pub returns: Vec<Arg<Use>>,
     /// Set if the call wrote to a view of this tensor, whose node it then is.
     pub base: Option<Use>,
-    /// The checkpoint under which it was made, by number.
-    pub checkpoint: Option<usize>,
+    /// The checkpoint under which it was made.
+    pub checkpoint: Option<Checkpoint>,
 }
 
 pub fn uses(args: &[Arg<Use>]) -> Vec<&Use> {

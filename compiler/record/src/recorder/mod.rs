@@ -171,9 +171,21 @@ impl Recorder {
         id
     }
 
-    /// Opens or closes a region that the user wants recomputed in the backward.
-    pub fn checkpoint(&self, opens: bool) {
-        self.session.get().tape().mark_checkpoint(opens);
+    /// Opens a region that the user wants recomputed in the backward, from these stand-ins.
+    pub fn enter_checkpoint<'py>(&self, py: Python<'py>, tensors: &[Obj<'py>]) -> Result<(), Failure> {
+        let _prepared = self.session.get().prepare_thread(py)?;
+        let (tensors, _) = self.current_arguments(&PyTuple::new(py, tensors)?, None, &mut Vec::new())?;
+        let mut arguments = Vec::new();
+        for tensor in tensors {
+            let id = self.session.get().tape().find(&tensor);
+            arguments.extend(id.zip(crate::unseen::version(&tensor)?));
+        }
+        self.session.get().tape().enter_checkpoint(arguments);
+        Ok(())
+    }
+
+    pub fn leave_checkpoint(&self) {
+        self.session.get().tape().leave_checkpoint();
     }
 
     /// Counts the writes to the caller's tensors.

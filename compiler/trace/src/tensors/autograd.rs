@@ -83,13 +83,15 @@ impl<'py> Tracer<'_, 'py> {
             journal.writes - journal.plain_stores + self.recorder.writes_to_inputs()
         };
         let before = updates();
-        self.recorder.checkpoint(true);
+        let is_saved = |argument: &&Obj<'py>| self.is_tensor(argument) && self.recorder.wrapped(argument).is_none();
+        let saved: Vec<_> = args.positional.iter().filter(is_saved).cloned().collect();
+        self.recorded(self.recorder.enter_checkpoint(self.py, &saved))?;
         let asked = self.recorder.ask_what_is_saved(policy.is_some() && self.grad_enabled()?);
         let outer = self.torch.policy.replace(policy);
         let result = self.call(&function, args);
         self.torch.policy.replace(outer);
         self.recorder.ask_what_is_saved(asked);
-        self.recorder.checkpoint(false);
+        self.recorder.leave_checkpoint();
         if result.is_ok() && updates() != before && self.grad_enabled()? {
             let detail = "a checkpoint updates a buffer or other state, which eager does again in the backward";
             return Err(self.unsupported(breaks::SIDE_EFFECT, detail));
