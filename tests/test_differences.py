@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import textwrap
 import warnings
@@ -330,3 +331,18 @@ def test_no_other_spelling_of_a_strings_hash_outlives_its_process(processes):
         print(json.dumps({"agree": [stoker.compile(each, background=False)() == each() for each in spellings]}))
     """
     assert [processes.run(script, PYTHONHASHSEED=seed)["agree"] for seed in "12"] == [[True] * 3] * 2
+
+
+def test_nested_partials_are_merged_only_where_cpython_merges_them():
+    class Twice(functools.partial):
+        def __call__(self, *args):
+            return 2 * super().__call__(*args)
+
+    def nest(inner):
+        outer = functools.partial(inner, 3)
+        return outer.func is inner, outer(1)
+
+    named = functools.update_wrapper(functools.partial(max, 2), max)
+    compiled = stoker.compile(nest, background=False, backend="eager")
+    inners = [functools.partial(max, 2), named, Twice(max, 2)]
+    assert [compiled(inner) for inner in inners] == [nest(inner) for inner in inners]

@@ -222,7 +222,7 @@ def generate(chance: random.Random) -> Case:
     tracking = [chance.choice(["leaf", "leaf", "inner", "inner", None]) for _ in range(count - 1)]
     tracking.append(chance.choice(["leaf", "inner"]))
     for _ in range(chance.randint(3, 6)):
-        size = chance.choice([3, 3, 3, 3, 4, 5])
+        size = chance.choice([3, 3, 3, 3, 3, 4, 5, 24])
         inputs = [f"tensor({chance.randrange(1000)}, [{size}, {size}], 'float64', grad={grad!r})" for grad in tracking]
         steps += with_pauses(chance, [f"story.begin({', '.join(inputs)})"])
         steps += [action(chance) for _ in range(chance.randint(2, 7))]

@@ -201,7 +201,15 @@ impl<'py> Tracer<'_, 'py> {
     /// `partial(inner, ...)`, where `inner` is one of the program's own, which CPython would read unseen.
     pub(super) fn flatten_partial(&self, call: &NativeCall<'_, 'py>) -> PyResult<Option<Obj<'py>>> {
         let [class, inner, rest @ ..] = call.args.positional.as_slice() else { return Ok(None) };
-        if self.outside(inner).is_none() || !crate::known::is_kind(inner, &self.known.partial) {
+        let Some(path) = self.outside(inner).filter(|_| crate::known::is_kind(inner, &self.known.partial)) else {
+            return Ok(None);
+        };
+        if !inner.get_type().is(&self.known.partial) {
+            return Err(self.opaque(inner));
+        }
+        // CPython merges them only while the inner one has no dict, and any other way to look would make one.
+        let state = self.path(Access::Index(self.path(self.reading_method(path, "__reduce__", Vec::new())), 2));
+        if !self.read_existing(Access::Index(state, 3))?.is_none() {
             return Ok(None);
         }
         let args =
