@@ -627,3 +627,13 @@ def test_a_write_to_data_that_the_caller_gets_is_not_counted(of_input):
         return gradient, [each._version for each in (x, *results[1:])]
 
     agrees(with_data, use)
+
+
+def test_a_node_that_saved_data_reads_what_was_written_since():
+    def use(function):
+        x, y = leaf(256, 256), leaf(256, 256)
+        result = function(x, y).sum()
+        x.detach().mul_(2)
+        return torch.autograd.grad(result, y)
+
+    agrees(lambda x, y: (x.data * y).sin(), use)

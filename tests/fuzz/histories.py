@@ -171,12 +171,12 @@ FORMS = """
     torch.linalg.solve({a} * 0.1 + torch.eye(len({a})) * 3, {b})
 """
 VALUES = [form.strip() for line in FORMS.strip().splitlines() for form in line.split("|")]
-# Each gives two tensors, of any shape, that only the caller gets.
+# Each gives two tensors, of any shape, that only the caller gets. QR flips its signs at an exact 0 below the diagonal.
 PAIRS = """
     {a}.chunk(2) | {a}.unbind(1)[:2] | torch.var_mean({a} + torch.eye(len({a})), 0)
     Pair.apply({a}, {b}) | ({a}[0], {a}.t()[1:])
     torch.linalg.eigh({a} + {a}.t() + torch.arange(len({a})).diag() * 20)[:1] * 2 | ({a}.sum(), {a}.amax(0))
-    torch.linalg.qr({a} + torch.eye(len({a})) * 9) | torch._foreach_sin([{a}, {b}]) | {a}.aminmax(dim=0)
+    torch.linalg.qr({a} + torch.eye(len({a})) * 9 + 0.01) | torch._foreach_sin([{a}, {b}]) | {a}.aminmax(dim=0)
 """
 ENDINGS = [form.strip() for line in PAIRS.strip().splitlines() for form in line.split("|")]
 WRAPPINGS = ["pause({})", "kept({})", "hooked({}, {name!r}, 0.5)", "hooked({}, {name!r}, None)"]

@@ -31,7 +31,7 @@ pub fn drop_unused_inputs(segment: &mut Segment) {
         positions.extend(
             part.edges.iter_mut().filter_map(|edge| if let Edge::Input(input) = edge { Some(input) } else { None }),
         );
-        let watched = part.members.iter_mut().flat_map(|member| &mut member.watches);
+        let watched = part.members.iter_mut().flat_map(|member| member.watches.iter_mut().chain(&mut member.peeks));
         positions.extend(watched.filter_map(|base| if let Base::Input(input) = base { Some(input) } else { None }));
     }
     used.extend(positions.iter().map(|position| graph.inputs[**position]));

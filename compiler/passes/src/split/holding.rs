@@ -16,7 +16,7 @@ struct Held {
     place: Saved,
     /// Whether other values may be computed again from it.
     lends: bool,
-    /// The members that always check it when they run.
+    /// The members that always check it when they run, or that eager lets read whatever it then holds.
     checkers: Vec<usize>,
     /// Those of them that would have eager run a checkpoint again which reads it.
     rereaders: Vec<usize>,
@@ -108,6 +108,11 @@ impl<'g> Holding<'g> {
             }
             for (value, place) in member.watches.iter().map(|base| contents(graph, *base)) {
                 held.entry(value).or_insert_with(|| unchecked(value, place)).checkers.push(position);
+            }
+            for (value, place) in member.peeks.iter().map(|base| contents(graph, *base)) {
+                let held = held.entry(value).or_insert_with(|| unchecked(value, place));
+                held.checkers.push(position);
+                held.lends = false;
             }
             // What leaves a checkpoint may be saved outside it.
             let saved = member.slots().into_iter().filter_map(|slot| slot.saved).map(|value| &usage[usage.base(value)]);

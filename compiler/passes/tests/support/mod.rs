@@ -125,6 +125,7 @@ impl Reader {
             returns: Vec::new(),
             holds: true,
             watches: inputs.chain(results).collect(),
+            peeks: Vec::new(),
         };
         let outlet = |result: usize| Outlet {
             returned: result,

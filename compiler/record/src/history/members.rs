@@ -1,48 +1,55 @@
 //! Writes a node down as the call that made it, with what it saved.
 
+use std::collections::BTreeSet;
+
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 use stoker_ir::graph::Base;
 use stoker_ir::history::{Callee, Member, Slot, Source, Within};
 
+use super::Memory;
 use super::nodes::{Node, Target};
 use super::origins::{Maker, Use, uses};
 use crate::session::Session;
 use crate::tape::{StorageId, Tape, Window, WindowId};
 use crate::{Failure, unseen, unsupported};
 
-/// The caller's tensors after a write to which eager refuses to run the node.
-fn watches(
+/// [`Member::watches`] and [`Member::peeks`].
+fn exposed(
     py: Python<'_>,
     tape: &Tape,
-    Node { origin, .. }: &Node<'_>,
+    node: &Node<'_>,
     saved: &[WindowId],
-    shown: &FxHashMap<StorageId, Base>,
-) -> Result<Vec<Base>, Failure> {
-    let mut storages: Vec<StorageId> = saved.iter().map(|window| tape.window(*window).storage).collect();
+    shown: &Memory,
+) -> Result<[Vec<Base>; 2], Failure> {
+    let (mut tensors, origin) = (node.saved.clone(), &node.origin);
     let is_number = |window: &WindowId| uses(&origin.args).iter().any(|it| it.is_literal && it.window == *window);
     if let Some(checkpoint) = origin.checkpoint.as_ref().filter(|_| !saved.iter().all(is_number)) {
         // Eager keeps only a checkpoint's arguments, and makes its results again.
-        storages.retain(|it| it.index() < checkpoint.restart.first_storage || tape.storage(*it).input.is_some());
+        let is_older =
+            |it: StorageId| it.index() < checkpoint.restart.first_storage || tape.storage(it).input.is_some();
+        tensors.retain(|tensor| is_older(tape.storage_of(*tensor)));
         for &(argument, version) in &checkpoint.restart.arguments {
             if unseen::version(&tape.object(py, argument))? != Some(version) {
                 return unsupported("an argument of a checkpoint is written before the backward");
             }
-            storages.push(tape.storage_of(argument));
+            tensors.push(argument);
         }
     }
-    let mut watches: Vec<Base> = storages.iter().filter_map(|storage| shown.get(storage).copied()).collect();
-    watches.sort_unstable();
-    watches.dedup();
-    Ok(watches)
+    let (mut watches, mut peeks) = (BTreeSet::new(), BTreeSet::new());
+    for tensor in tensors {
+        let Some(&(base, owner)) = shown.get(&tape.storage_of(tensor)) else { continue };
+        let is_data = tensor != owner && unseen::count_apart(&tape.object(py, tensor), &tape.object(py, owner))?;
+        if is_data { &mut peeks } else { &mut watches }.insert(base);
+    }
+    Ok([watches.iter().copied().collect(), peeks.difference(&watches).copied().collect()])
 }
 
-/// `shown` has the memory that the caller can write to.
 pub fn describe(
     this: &Bound<'_, Session>,
     node: &Node<'_>,
     source: impl Fn(Target) -> Source,
-    shown: &FxHashMap<StorageId, Base>,
+    shown: &Memory,
 ) -> Result<Member, Failure> {
     let (origin, mut tape) = (&node.origin, this.get().tape());
     let own = [uses(&origin.args), uses(&origin.returns)].concat();
@@ -55,7 +62,7 @@ pub fn describe(
     let original =
         |window| windows().find(|it| *it == window).or_else(|| windows().find(|it| place(*it) == place(window)));
     let saved: Vec<_> = node.saved.iter().map(|id| tape.window_of(*id)).map(|it| original(it).unwrap_or(it)).collect();
-    let watches = watches(this.py(), &tape, node, &saved, shown)?;
+    let [watches, peeks] = exposed(this.py(), &tape, node, &saved, shown)?;
 
     let is_in_place = matches!(origin.maker, Maker::Operator(operator) if operator.is_in_place());
     // An operator that works in place saves a copy of what its target held.
@@ -76,7 +83,7 @@ pub fn describe(
         Slot {
             ty: tensor.operand.ty.clone(),
             source: sources.remove(&(position - 1)),
-            watch: window.and_then(|it| watches.binary_search(shown.get(&tape.window(it).storage)?).ok()),
+            watch: window.and_then(|it| watches.binary_search(&shown.get(&tape.window(it).storage)?.0).ok()),
             saved: window.map(|it| tape.read(it)),
         }
     };
@@ -97,5 +104,5 @@ pub fn describe(
             Callee::Operator { operator: operator.id, mutated: mutated.collect() }
         }
     };
-    Ok(Member { callee, args, returns, holds: node.holds, watches })
+    Ok(Member { callee, args, returns, holds: node.holds, watches, peeks })
 }

@@ -86,12 +86,18 @@ fn untraceable_view() -> Failure {
     Failure::Unsupported("results that share memory but not their autograd history".into())
 }
 
-/// The memory that the caller can write to.
-fn memory_of(session: &Session, results: &[Shown<'_>]) -> FxHashMap<StorageId, Base> {
+/// The memory that the caller can write to, with the stand-in of the tensor that has it.
+type Memory = FxHashMap<StorageId, (Base, TensorId)>;
+
+fn memory_of(session: &Session, results: &[Shown<'_>]) -> Memory {
     let tape = session.tape();
-    let results = results.iter().enumerate().map(|(at, result)| (tape.storage_of(result.id), Base::Result(at)));
-    let inputs =
-        tape.drafts[tape.segment].inputs.iter().enumerate().map(|(at, input)| (input.storage, Base::Input(at)));
+    let results =
+        results.iter().enumerate().map(|(at, result)| (tape.storage_of(result.id), (Base::Result(at), result.id)));
+    let inputs = tape.drafts[tape.segment]
+        .inputs
+        .iter()
+        .enumerate()
+        .map(|(at, input)| (input.storage, (Base::Input(at), input.stand_in)));
     results.chain(inputs).collect()
 }
 
@@ -164,7 +170,7 @@ impl Plan {
         self,
         this: &Bound<'py, Session>,
         mut nodes: Vec<Node<'py>>,
-        memory: &FxHashMap<StorageId, Base>,
+        memory: &Memory,
         views: Vec<(usize, Target)>,
     ) -> Result<Backward, Failure> {
         let first_node = this.get().tape().start_backward();
