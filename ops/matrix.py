@@ -69,7 +69,7 @@ class Entry:
         extension = ROOT / "python/stoker" / f"_native{subprocess.check_output(ask, text=True).strip()}"
         with building:
             variables = {"PYO3_PYTHON": str(self.python), "PYO3_BUILD_EXTENSION_MODULE": "1"}
-            self.run("cargo", "build", "--quiet", "--locked", "--package", "stoker-python", **variables)
+            self.run("cargo", "build", "--quiet", "--locked", "--package=stoker-python", "--features=tls", **variables)
             extension.unlink(missing_ok=True)
             shutil.copy(TARGET / "debug/lib_native.so", extension)
 

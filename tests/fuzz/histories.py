@@ -54,6 +54,38 @@ def row_scaled(target, source):
     target[:, 1].mul_(source[0]).tanh_()
     return target
 
+def again(function, *args):
+    return checkpoint(function, *args, use_reentrant=False)
+
+def packed(function, *args):
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach() * 2, lambda held: held / 2):
+        return function(*args)
+
+def slope(x, y):
+    x = x if x.requires_grad else x.detach().requires_grad_()
+    return torch.autograd.grad((x.sin() * y).sum(), x, create_graph=True)[0]
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x.mul_(2))
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+class Masked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_non_differentiable(mask := (x > 0.123).double())
+        ctx.save_for_backward(mask)
+        return x * mask, mask
+
+    @staticmethod
+    def backward(ctx, gradient, _):
+        return gradient * ctx.saved_tensors[0]
+
 class Cubed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, factor):
@@ -132,6 +164,9 @@ class Story:
             for each in self.pick([position]):
                 each.mul_(0.75)
 
+    def overwrite(self, position):
+        KNOWN[position % len(KNOWN)].detach().mul_(0.75)
+
     def backward(self, roots, inputs, retain):
         roots, inputs = self.pick(roots), self.pick(inputs)
         if roots:
@@ -168,12 +203,22 @@ FORMS = """
     checkpoint(lambda x, y: (x @ y).tanh() * x, {a}, {b}, use_reentrant=False)
     checkpoint(lambda x, y: (x.sin() + y).tanh(), {a}, {b}, use_reentrant=False) | F.gelu({a}) * {b} | {a}.data * {b}
     ({a} @ {b}.t() * 0.2).softmax(-1) @ {b} | F.batch_norm({a}, None, None, {b}[0] + 1, training=True, eps=0.1)
+    again(lambda x: again(torch.sin, x * 2).exp() * 0.3, {a}) | again(lambda x: F.dropout(x.cos(), 0.25).tanh(), {a})
+    again(lambda x, y: (x.sigmoid(), y.t())[::-1], {a}, {b})[0] | again(lambda x, y: (x * y).relu_()[:], {a}, {b})
+    checkpoint(lambda x, y: x.sin() * y, {a}, {b}, use_reentrant=True) | packed(lambda x, y: (x * y).sin(), {a}, {b})
+    F.scaled_dot_product_attention({a}[None, None], {b}[None, None], {b}[None, None])[0, 0]
+    F.conv2d({a}[None], {b}[None, None, :3, :3] * 0.3, padding=1)[0] | F.rms_norm({a}, {a}.shape[1:], {b}[0], 0.1)
+    {a} + F.cross_entropy(F.linear({a}, {b}), torch.arange(len({a}))) | {a}[torch.arange(len({a})) // 2] * {b}
+    torch.where({b} > 0.123, {a}, {b}.sin()) | ({a} * 1).masked_fill_({b} > 0.123, 2) | ({a} * 1).copy_({b}.sin())
+    {a}.detach().requires_grad_().sin() * {b} | ({a}.sin() * 1).detach_() * {b} | Doubled.apply({a} + 1)
+    Masked.apply({a})[0] * {b} | {a}.float().tanh().double() | {a}.clamp(-0.71, 0.93) * {b} | slope({a}, {b})
     torch.linalg.solve({a} * 0.1 + torch.eye(len({a})) * 3, {b})
 """
 VALUES = [form.strip() for line in FORMS.strip().splitlines() for form in line.split("|")]
 # Each gives two tensors, of any shape, that only the caller gets. QR flips its signs at an exact 0 below the diagonal.
 PAIRS = """
     {a}.chunk(2) | {a}.unbind(1)[:2] | torch.var_mean({a} + torch.eye(len({a})), 0)
+    Masked.apply({a}) | again(lambda x: (x.tanh(), x.exp().sum()), {a}) | ({a}.data, {a}.detach())
     Pair.apply({a}, {b}) | ({a}[0], {a}.t()[1:])
     torch.linalg.eigh({a} + {a}.t() + torch.arange(len({a})).diag() * 20)[:1] * 2 | ({a}.sum(), {a}.amax(0))
     torch.linalg.qr({a} + torch.eye(len({a})) * 9 + 0.01) | torch._foreach_sin([{a}, {b}]) | {a}.aminmax(dim=0)
@@ -210,11 +255,12 @@ def action(chance: random.Random) -> str:
         ("hook", chance.randrange(12), chance.choice([None, 0.5])),
         ("retain", chance.randrange(12)),
         ("write", chance.randrange(12), chance.random() < 0.3),
+        ("overwrite", chance.randrange(12)),
         ("backward", some(1, 2), some(0, 3) if chance.random() < 0.3 else [], retains),
         ("grad", some(1, 2), some(1, 4), retains, False),
         ("grad", some(1, 2), [-1 - at for at in some(2, 4)], True, True),
     ]
-    return f"story{chance.choices(actions, [3, 2, 1, 4, 3, 3])[0]!r}"
+    return f"story{chance.choices(actions, [3, 2, 1, 1, 4, 3, 3])[0]!r}"
 
 
 def generate(chance: random.Random) -> Case:
