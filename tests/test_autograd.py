@@ -637,3 +637,19 @@ def test_a_node_that_saved_data_reads_what_was_written_since():
         return torch.autograd.grad(result, y)
 
     agrees(lambda x, y: (x.data * y).sin(), use)
+
+
+def test_a_checkpoint_runs_again_on_the_weights_as_they_are_by_then():
+    weight, bias = torch.empty(4, 4, requires_grad=True), torch.empty(4, requires_grad=True)
+
+    def block(x):
+        return checkpoint(lambda x: (x @ weight).sin() * 2 + bias, x, use_reentrant=False) * (bias + 1).exp()
+
+    def use(function):
+        x = leaf(4, 4)
+        weight.detach().normal_(), bias.detach().normal_()
+        result = function(x).sum()
+        weight.detach().mul_(2), bias.detach().mul_(2)
+        return torch.autograd.grad(result, [x, weight, bias])
+
+    agrees(block, use)

@@ -57,6 +57,9 @@ def row_scaled(target, source):
 def again(function, *args):
     return checkpoint(function, *args, use_reentrant=False)
 
+def enclosing(x, weight):
+    return again(lambda x: (x @ weight).sin() * 2 + weight, x)
+
 def packed(function, *args):
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach() * 2, lambda held: held / 2):
         return function(*args)
@@ -204,6 +207,7 @@ FORMS = """
     checkpoint(lambda x, y: (x.sin() + y).tanh(), {a}, {b}, use_reentrant=False) | F.gelu({a}) * {b} | {a}.data * {b}
     ({a} @ {b}.t() * 0.2).softmax(-1) @ {b} | F.batch_norm({a}, None, None, {b}[0] + 1, training=True, eps=0.1)
     again(lambda x: again(torch.sin, x * 2).exp() * 0.3, {a}) | again(lambda x: F.dropout(x.cos(), 0.25).tanh(), {a})
+    enclosing({a}, {b})
     again(lambda x, y: (x.sigmoid(), y.t())[::-1], {a}, {b})[0] | again(lambda x, y: (x * y).relu_()[:], {a}, {b})
     checkpoint(lambda x, y: x.sin() * y, {a}, {b}, use_reentrant=True) | packed(lambda x, y: (x * y).sin(), {a}, {b})
     F.scaled_dot_product_attention({a}[None, None], {b}[None, None], {b}[None, None])[0, 0]

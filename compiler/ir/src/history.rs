@@ -86,7 +86,7 @@ pub struct Member {
     pub holds: bool,
     /// The inputs and results that it, or a checkpoint around it, has saved. It cannot run after a write to one of them.
     pub watches: Vec<Base>,
-    /// Those that it has saved only as `.data`. It does not notice a write to one, and reads the new contents.
+    /// Those that it reads as they are by then, written or not: saved as `.data`, or a weight inside a checkpoint.
     pub peeks: Vec<Base>,
 }
 

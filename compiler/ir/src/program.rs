@@ -268,8 +268,6 @@ pub struct LoweredPart {
     pub programs: Vec<Program>,
     /// Takes the saved tensors, and gives [`crate::history::Part::saved_by_eager`].
     pub restore: Graph,
-    /// By member, the positions in `saved` of what eager would read again to run a checkpoint for it.
-    pub rereads: Vec<Vec<usize>>,
 }
 
 /// What is worked out once from inputs that are taken to be constant.

@@ -30,8 +30,6 @@ pub struct Keeping {
     saved: usize,
     /// By member, the places that it watches.
     watches: Vec<Vec<usize>>,
-    /// Each place that is checked for writes, with the members that check it, in the order of eager's checks.
-    checks: Vec<(usize, Vec<usize>)>,
     /// The root's results that it saved and that no place holds, as the caller may write to those of a checkpoint.
     /// The context has them last and without their contents, since a second derivative needs their history.
     hollow: Vec<usize>,
@@ -65,15 +63,8 @@ impl Keeping {
                     all.len() - 1
                 })
             };
-            let watches: Vec<Vec<usize>> =
+            let watches =
                 part.members.iter().map(|member| member.watches.iter().map(&mut place_of).collect()).collect();
-            let mut checkers = vec![Vec::new(); all.len()];
-            for (member, places) in watches.iter().enumerate().chain(lowered.parts[position].rereads.iter().enumerate())
-            {
-                places.iter().for_each(|place| checkers[*place].push(member));
-            }
-            let mut checks: Vec<_> = checkers.into_iter().enumerate().filter(|(_, it)| !it.is_empty()).collect();
-            checks.sort_by_key(|(_, members)| std::cmp::Reverse(members.iter().max().copied()));
             let place = |saved: Saved| Place {
                 saved,
                 is_shown: !matches!(saved, Saved::Output(output) if output >= graph.results.len()),
@@ -87,7 +78,6 @@ impl Keeping {
                 places: all.into_iter().map(place).collect(),
                 saved: lowered.parts[position].saved.len(),
                 watches,
-                checks,
             }
         };
         backward.parts.iter().enumerate().map(of_part).collect()
@@ -132,7 +122,8 @@ impl Keeping {
 
     /// Raises as eager does if one of these members has seen a write.
     pub fn check(&self, py: Python<'_>, kept: &[Kept], looking: &[bool]) -> PyResult<()> {
-        for (place, _) in self.checks.iter().filter(|(_, members)| members.iter().any(|member| looking[*member])) {
+        let members = self.watches.iter().enumerate().rev().filter(|(member, _)| looking[*member]);
+        for place in members.flat_map(|(_, places)| places) {
             if let Some(Kept::Held(object, Some(then))) = kept.get(*place)
                 && version(object.bind(py))? != *then
             {

@@ -16,14 +16,15 @@ struct Held {
     place: Saved,
     /// Whether other values may be computed again from it.
     lends: bool,
-    /// The members that always check it when they run, or that eager lets read whatever it then holds.
+    /// The members that, whenever they run, check it or read it afresh.
     checkers: Vec<usize>,
-    /// Those of them that would have eager run a checkpoint again which reads it.
-    rereaders: Vec<usize>,
+    /// One of them reads it afresh, so only what eager would compute from it again may be computed so.
+    is_peeked: bool,
 }
 
 pub struct Holding<'g> {
     part: &'g Part,
+    usage: &'g Usage<'g>,
     held: FxHashMap<Value, Held>,
     /// By member, the edges for whose gradients it runs.
     reach: Vec<FixedBitSet>,
@@ -90,15 +91,16 @@ fn dependants(
 }
 
 impl<'g> Holding<'g> {
-    pub fn of(part: &'g Part, usage: &Usage<'_>) -> Holding<'g> {
+    pub fn of(part: &'g Part, usage: &'g Usage<'g>) -> Holding<'g> {
         let (graph, mut held) = (usage.graph, FxHashMap::default());
         // A write in a later call may not be counted, as that to a batch norm's statistics is not.
-        let is_rewritten = |value: Value, place| matches!(place, Saved::Input(input) if graph.inputs[input] != value);
-        let unchecked = |value, place| Held {
-            place,
-            lends: !is_rewritten(value, place),
-            checkers: Vec::new(),
-            rereaders: Vec::new(),
+        let is_rewritten = |(value, place)| matches!(place, Saved::Input(input) if graph.inputs[input] != value);
+        let mut add = |member: usize, base: Base| {
+            let (value, place) = contents(graph, base);
+            let new = Held { place, lends: !is_rewritten((value, place)), checkers: Vec::new(), is_peeked: false };
+            let held = held.entry(value).or_insert(new);
+            held.checkers.push(member);
+            held.is_peeked |= !part.members[member].watches.contains(&base);
         };
         let mut rerunners = FxHashMap::<usize, FxHashSet<usize>>::default();
         for (position, member) in part.members.iter().enumerate() {
@@ -106,32 +108,21 @@ impl<'g> Holding<'g> {
             if matches!(member.callee, Callee::InPlace { within: Some(_), .. }) && may_be_idle() {
                 continue;
             }
-            for (value, place) in member.watches.iter().map(|base| contents(graph, *base)) {
-                held.entry(value).or_insert_with(|| unchecked(value, place)).checkers.push(position);
-            }
-            for (value, place) in member.peeks.iter().map(|base| contents(graph, *base)) {
-                let held = held.entry(value).or_insert_with(|| unchecked(value, place));
-                held.checkers.push(position);
-                held.lends = false;
-            }
+            member.watches.iter().chain(&member.peeks).for_each(|base| add(position, *base));
             // What leaves a checkpoint may be saved outside it.
             let saved = member.slots().into_iter().filter_map(|slot| slot.saved).map(|value| &usage[usage.base(value)]);
             for checkpoint in saved.filter(|it| !it.leaves_checkpoint).filter_map(|it| it.checkpoint) {
                 rerunners.entry(checkpoint).or_default().insert(position);
             }
         }
+        // Eager runs a checkpoint again, so it reads all that the checkpoint did.
         let all = (0..graph.inputs.len()).map(Base::Input).chain((0..graph.results.len()).map(Base::Result));
-        for (value, place) in all.filter(|_| !rerunners.is_empty()).map(|base| contents(graph, base)) {
-            let own = &usage[usage.base(value)];
+        for base in all.filter(|base| !rerunners.is_empty() && !is_rewritten(contents(graph, *base))) {
+            let own = &usage[usage.base(contents(graph, base).0)];
             let read_under = own.read_under.iter().filter(|number| own.checkpoint != Some(**number));
-            let members: Vec<usize> = read_under.filter_map(|it| rerunners.get(it)).flatten().copied().collect();
-            if !members.is_empty() && !is_rewritten(value, place) {
-                let held = held.entry(value).or_insert_with(|| unchecked(value, place));
-                held.checkers.extend(&members);
-                held.rereaders = members;
-            }
+            read_under.filter_map(|number| rerunners.get(number)).flatten().for_each(|member| add(*member, base));
         }
-        Holding { part, held, reach: reach(part) }
+        Holding { part, usage, held, reach: reach(part) }
     }
 
     pub fn place(&self, value: Value) -> Option<Saved> {
@@ -142,13 +133,18 @@ impl<'g> Holding<'g> {
         self.held.get(&value).filter(|held| held.lends).map(|held| held.place)
     }
 
-    /// By member, the positions among `saved` of what it must check beside what it watches.
-    pub fn rereads(&self, saved: &SavedValues) -> Vec<Vec<usize>> {
-        let mut rereads = vec![Vec::new(); self.part.members.len()];
-        for (position, (value, _)) in saved.iter().enumerate().filter(|(_, (_, place))| place.is_some()) {
-            self.held[value].rereaders.iter().for_each(|member| rereads[*member].push(position));
-        }
-        rereads
+    /// The saved values from which `nodes` compute a forward value again that eager would have kept.
+    fn lent_outside_checkpoints<'n>(
+        &self,
+        saved: &SavedValues,
+        nodes: impl Iterator<Item = &'n Node>,
+    ) -> FxHashSet<Value> {
+        let is_kept = |result: &Value| {
+            let own = &self.usage[*result];
+            own.in_forward && own.viewed.is_none() && own.checkpoint.is_none()
+        };
+        let operands = nodes.filter(|node| node.results.iter().flatten().any(is_kept)).flat_map(Node::operands);
+        operands.map(|value| self.usage.root(value, |value| saved.contains_key(&value))).collect()
     }
 
     /// Stops lending, or else holding, each tensor that these nodes could read unchecked. Says whether there was one.
@@ -162,14 +158,16 @@ impl<'g> Holding<'g> {
             member.slots().into_iter().filter_map(move |slot| Some((position, slot.saved?)))
         });
         let members = dependants(restoring, saved_by_members, saved);
+        let lent = self.lent_outside_checkpoints(saved, formulas.iter().flatten().chain(restoring).copied());
 
         let mut withdrew = false;
         for (value, _) in saved.iter().filter(|(_, place)| place.is_some()) {
-            let (checkers, mut checked) = (&self.held[value].checkers, FixedBitSet::new());
+            let (Held { checkers, is_peeked, .. }, mut checked) = (&self.held[value], FixedBitSet::new());
             checkers.iter().for_each(|member| checked.union_with(&self.reach[*member]));
             let mut borrowers = members.get(value).cloned().unwrap_or_default();
             borrowers.difference_with(&checkers.iter().copied().collect());
-            if edges.iter().filter_map(|edges| edges.get(value)).all(|edges| edges.is_subset(&checked))
+            if !(*is_peeked && lent.contains(value))
+                && edges.iter().filter_map(|edges| edges.get(value)).all(|edges| edges.is_subset(&checked))
                 && (borrowers.is_clear() || self.restores_only_checked(checkers, &checked, &borrowers))
             {
                 continue;

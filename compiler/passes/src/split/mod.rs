@@ -37,7 +37,6 @@ pub struct PartHalf {
     pub saved: Vec<Saved>,
     pub formulas: Vec<Local>,
     pub restore: Graph,
-    pub rereads: Vec<Vec<usize>>,
 }
 
 /// Drops the nodes that have no effect and lead to nothing in `wanted`.
@@ -120,7 +119,6 @@ impl<'g> Splitter<'g> {
         PartHalf {
             formulas: part.formulas().iter().zip(&formulas).map(local).collect(),
             restore: Local::new(usage.graph, &inputs, &[], &restoring, &wanted).into_graph(),
-            rereads: holding.rereads(&saved),
             saved: places,
         }
     }

@@ -11,8 +11,8 @@ use super::Memory;
 use super::nodes::{Node, Target};
 use super::origins::{Maker, Use, uses};
 use crate::session::Session;
-use crate::tape::{StorageId, Tape, Window, WindowId};
-use crate::{Failure, unseen, unsupported};
+use crate::tape::{Checkpoint, StorageId, Tape, Window, WindowId};
+use crate::{Failure, TensorId, unseen, unsupported};
 
 /// [`Member::watches`] and [`Member::peeks`].
 fn exposed(
@@ -22,23 +22,23 @@ fn exposed(
     saved: &[WindowId],
     shown: &Memory,
 ) -> Result<[Vec<Base>; 2], Failure> {
-    let (mut tensors, origin) = (node.saved.clone(), &node.origin);
+    let (origin, mut watches, mut peeks) = (&node.origin, BTreeSet::new(), BTreeSet::new());
+    let (mut checked, base_of) = (node.saved.clone(), |tensor: &TensorId| shown.get(&tape.storage_of(*tensor)));
     let is_number = |window: &WindowId| uses(&origin.args).iter().any(|it| it.is_literal && it.window == *window);
-    if let Some(checkpoint) = origin.checkpoint.as_ref().filter(|_| !saved.iter().all(is_number)) {
-        // Eager keeps only a checkpoint's arguments, and makes its results again.
-        let is_older =
-            |it: StorageId| it.index() < checkpoint.restart.first_storage || tape.storage(it).input.is_some();
-        tensors.retain(|tensor| is_older(tape.storage_of(*tensor)));
-        for &(argument, version) in &checkpoint.restart.arguments {
+    if let Some(Checkpoint { restart, .. }) = origin.checkpoint.as_ref().filter(|_| !saved.iter().all(is_number)) {
+        // Eager keeps only a checkpoint's arguments. It makes its results again, from whatever the rest then hold.
+        let is_older = |it: StorageId| it.index() < restart.first_storage || tape.storage(it).input.is_some();
+        peeks.extend(checked.iter().filter(|it| is_older(tape.storage_of(**it))).filter_map(base_of).map(|it| it.0));
+        checked.clear();
+        for &(argument, version) in &restart.arguments {
             if unseen::version(&tape.object(py, argument))? != Some(version) {
                 return unsupported("an argument of a checkpoint is written before the backward");
             }
-            tensors.push(argument);
+            checked.push(argument);
         }
     }
-    let (mut watches, mut peeks) = (BTreeSet::new(), BTreeSet::new());
-    for tensor in tensors {
-        let Some(&(base, owner)) = shown.get(&tape.storage_of(tensor)) else { continue };
+    for tensor in checked {
+        let Some(&(base, owner)) = base_of(&tensor) else { continue };
         let is_data = tensor != owner && unseen::count_apart(&tape.object(py, tensor), &tape.object(py, owner))?;
         if is_data { &mut peeks } else { &mut watches }.insert(base);
     }
