@@ -643,7 +643,8 @@ def test_a_checkpoint_runs_again_on_the_weights_as_they_are_by_then():
     weight, bias = torch.empty(4, 4, requires_grad=True), torch.empty(4, requires_grad=True)
 
     def block(x):
-        return checkpoint(lambda x: (x @ weight).sin() * 2 + bias, x, use_reentrant=False) * (bias + 1).exp()
+        hidden = checkpoint(lambda x: (x @ weight).sin() * 2 + bias, x, use_reentrant=False)
+        return hidden.masked_fill(weight > 0.5, 0) * (bias + 1).exp()
 
     def use(function):
         x = leaf(4, 4)

@@ -306,6 +306,7 @@ def test_setting_an_item_of_a_deque_leaves_its_iterators_usable():
         ("odd(set, {1}, iter=lambda: iter([2]))", "{1}.isdisjoint(given)"),
         ("{1}", "{frozenset({1})}.remove(given)"),
         ("odd(eq=KeyError, hash=1)", "{'k': 1}.setdefault(given)"),
+        ("odd(hash=TypeError)", "{}.pop(given, 1), {}.pop(([],), 2)"),
         ("odd(iter=StopIteration)", "collections.OrderedDict().update(given)"),
         ("{1}", "given in {frozenset({1})}"),
         ("odd(index=1)", "next(itertools.count(given))"),

@@ -18,7 +18,7 @@ struct Held {
     lends: bool,
     /// The members that, whenever they run, check it or read it afresh.
     checkers: Vec<usize>,
-    /// One of them reads it afresh, so only what eager would compute from it again may be computed so.
+    /// One of them reads it afresh, and overlooks a write.
     is_peeked: bool,
 }
 
@@ -133,18 +133,15 @@ impl<'g> Holding<'g> {
         self.held.get(&value).filter(|held| held.lends).map(|held| held.place)
     }
 
-    /// The saved values from which `nodes` compute a forward value again that eager would have kept.
-    fn lent_outside_checkpoints<'n>(
-        &self,
-        saved: &SavedValues,
-        nodes: impl Iterator<Item = &'n Node>,
-    ) -> FxHashSet<Value> {
-        let is_kept = |result: &Value| {
+    /// Whether to run a node again could show a write that eager overlooks, in a value that eager would have kept.
+    pub fn would_see_writes(&self, node: &Node) -> bool {
+        let is_kept_by_eager = |result: &Value| {
             let own = &self.usage[*result];
-            own.in_forward && own.viewed.is_none() && own.checkpoint.is_none()
+            own.in_forward && own.viewed.is_none() && (own.checkpoint.is_none() || own.leaves_checkpoint)
         };
-        let operands = nodes.filter(|node| node.results.iter().flatten().any(is_kept)).flat_map(Node::operands);
-        operands.map(|value| self.usage.root(value, |value| saved.contains_key(&value))).collect()
+        let held = |operand| self.held.get(&self.usage.root(operand, |value| self.held.contains_key(&value)));
+        node.results.iter().flatten().any(is_kept_by_eager)
+            && node.operands().into_iter().filter_map(held).any(|held| held.is_peeked)
     }
 
     /// Stops lending, or else holding, each tensor that these nodes could read unchecked. Says whether there was one.
@@ -158,16 +155,14 @@ impl<'g> Holding<'g> {
             member.slots().into_iter().filter_map(move |slot| Some((position, slot.saved?)))
         });
         let members = dependants(restoring, saved_by_members, saved);
-        let lent = self.lent_outside_checkpoints(saved, formulas.iter().flatten().chain(restoring).copied());
 
         let mut withdrew = false;
         for (value, _) in saved.iter().filter(|(_, place)| place.is_some()) {
-            let (Held { checkers, is_peeked, .. }, mut checked) = (&self.held[value], FixedBitSet::new());
+            let (checkers, mut checked) = (&self.held[value].checkers, FixedBitSet::new());
             checkers.iter().for_each(|member| checked.union_with(&self.reach[*member]));
             let mut borrowers = members.get(value).cloned().unwrap_or_default();
             borrowers.difference_with(&checkers.iter().copied().collect());
-            if !(*is_peeked && lent.contains(value))
-                && edges.iter().filter_map(|edges| edges.get(value)).all(|edges| edges.is_subset(&checked))
+            if edges.iter().filter_map(|edges| edges.get(value)).all(|edges| edges.is_subset(&checked))
                 && (borrowers.is_clear() || self.restores_only_checked(checkers, &checked, &borrowers))
             {
                 continue;

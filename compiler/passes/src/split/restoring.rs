@@ -25,13 +25,18 @@ impl<'g> Restorer<'g> {
         Restorer { usage, retired: retired.iter().flat_map(made).collect() }
     }
 
-    fn makers(&self, value: Value) -> impl Iterator<Item = &'g Node> {
+    fn makers(&self, value: Value, holding: &Holding<'_>) -> impl Iterator<Item = &'g Node> {
         let current = self.usage[value].maker.map(|position| &self.usage.graph.nodes[position]);
         let all = current.into_iter().chain(self.retired.get(&value).copied());
-        all.filter(|node| can_repeat(node) && !matches!(node.op, Op::Attention(_)))
+        all.filter(|node| can_repeat(node) && !matches!(node.op, Op::Attention(_)) && !holding.would_see_writes(node))
     }
 
-    fn ways(&self, wanted: &[Value], is_free: impl Fn(Value) -> bool) -> FxHashMap<Value, Way<'g>> {
+    fn ways(
+        &self,
+        wanted: &[Value],
+        holding: &Holding<'_>,
+        is_free: impl Fn(Value) -> bool,
+    ) -> FxHashMap<Value, Way<'g>> {
         let (mut ways, mut waiting) = (FxHashMap::<Value, Way<'g>>::default(), wanted.to_vec());
         while let Some(&value) = waiting.last() {
             if ways.contains_key(&value) || is_free(value) {
@@ -40,12 +45,14 @@ impl<'g> Restorer<'g> {
                 continue;
             }
             let before = waiting.len();
-            waiting.extend(self.makers(value).flat_map(Node::operands).filter(|operand| !ways.contains_key(operand)));
+            waiting.extend(
+                self.makers(value, holding).flat_map(Node::operands).filter(|operand| !ways.contains_key(operand)),
+            );
             if waiting.len() == before {
                 let cost = |node: &Node| node.operands().iter().fold(0i64, |sum, it| sum.saturating_add(ways[it].0));
                 let can_save = self.usage[value].in_forward && self.usage[value].viewed.is_none();
                 let saving = (if can_save { self.usage.bytes(value) + 1 } else { i64::MAX }, None);
-                let all = self.makers(value).map(|node| (cost(node), Some(node))).chain([saving]);
+                let all = self.makers(value, holding).map(|node| (cost(node), Some(node))).chain([saving]);
                 ways.insert(value, all.min_by_key(|way| way.0).unwrap_or(saving));
             }
         }
@@ -64,7 +71,7 @@ impl<'g> Restorer<'g> {
         let is_recomputed = |value: Value| self.usage[value].maker.is_some_and(|maker| recomputed.contains(&maker));
         let is_held = |value| holding.place(value).is_some() && !is_recomputed(value);
         let is_free = |value| saved.contains_key(&value) || is_held(value) || outputs.contains_key(&value);
-        let ways = self.ways(wanted, is_free);
+        let ways = self.ways(wanted, holding, is_free);
         let (mut nodes, mut made, mut waiting) = (Vec::new(), FxHashSet::default(), wanted.to_vec());
         while let Some(&value) = waiting.last() {
             let before = waiting.len();

@@ -65,6 +65,7 @@ impl Reads {
 struct Cut<'a> {
     usage: &'a Usage<'a>,
     reads: &'a Reads,
+    holding: &'a Holding<'a>,
     network: Network,
     nodes: FxHashMap<usize, usize>,
     /// The vertex for a value as computed. The next is that for it as available.
@@ -94,6 +95,9 @@ impl Cut<'_> {
 
     fn cost_of_recomputing(&self, position: usize) -> i64 {
         let (usage, node) = (self.usage, &self.usage.graph.nodes[position]);
+        if self.holding.would_see_writes(node) {
+            return UNCUTTABLE;
+        }
         let cost = |value: &Value| match usage.classes[position] {
             Class::View => 0,
             // What leaves one checkpoint is where the next starts from.
@@ -150,7 +154,7 @@ pub fn choose(
 ) -> Choice {
     let reads = &Reads::of(usage, part, own);
     let (network, nodes, values) = (Network::new(2), FxHashMap::default(), BTreeMap::new());
-    let mut cut = Cut { usage, reads, network, nodes, values, unexplored: Vec::new() };
+    let mut cut = Cut { usage, reads, holding, network, nodes, values, unexplored: Vec::new() };
     let is_held = |value: Value| holding.place(value).is_some();
     for &value in reads.all.iter().filter(|value| !is_held(usage.root(**value, is_held))) {
         let available = cut.available(value);
