@@ -654,3 +654,19 @@ def test_a_checkpoint_runs_again_on_the_weights_as_they_are_by_then():
         return torch.autograd.grad(result, [x, weight, bias])
 
     agrees(block, use)
+
+
+def test_a_write_is_noticed_when_the_caller_has_only_views_of_what_was_saved():
+    def rows_too(x):
+        factor = x.detach().cos()
+        return factor * x, *factor
+
+    def use(function):
+        x = leaf(2, 3)
+        product, _, row = function(x)
+        row.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.sum().backward()
+        return product.detach()
+
+    agrees(rows_too, use)

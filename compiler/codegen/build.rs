@@ -18,7 +18,7 @@ fn hash_folder(folder: &Path, hasher: &mut blake3::Hasher) -> io::Result<()> {
     Ok(())
 }
 
-fn main() -> io::Result<()> {
+pub fn main() -> io::Result<()> {
     let mut hasher = blake3::Hasher::new();
     for folder in ["src", "../ir/src"] {
         hash_folder(Path::new(folder), &mut hasher)?;

@@ -223,6 +223,7 @@ VALUES = [form.strip() for line in FORMS.strip().splitlines() for form in line.s
 PAIRS = """
     {a}.chunk(2) | {a}.unbind(1)[:2] | torch.var_mean({a} + torch.eye(len({a})), 0)
     Masked.apply({a}) | again(lambda x: (x.tanh(), x.exp().sum()), {a}) | ({a}.data, {a}.detach())
+    ((raw := {a}.data) * {b}, raw[1:]) | ((flat := {a}.detach() + 1) * {b}, flat[0])
     Pair.apply({a}, {b}) | ({a}[0], {a}.t()[1:])
     torch.linalg.eigh({a} + {a}.t() + torch.arange(len({a})).diag() * 20)[:1] * 2 | ({a}.sum(), {a}.amax(0))
     torch.linalg.qr({a} + torch.eye(len({a})) * 9 + 0.01) | torch._foreach_sin([{a}, {b}]) | {a}.aminmax(dim=0)
@@ -250,7 +251,7 @@ def program(chance: random.Random, inputs: int) -> str:
     return "\n    ".join([f"def main({', '.join(names[:inputs])}):", *lines, f"return [{', '.join(results)}]"])
 
 
-def action(chance: random.Random) -> str:
+def action(chance: random.Random, has_second_order: bool) -> str:
     def some(fewest: int, most: int) -> list[int]:
         return [chance.randrange(chance.choice([3, 12])) for _ in range(chance.randint(fewest, most))]
 
@@ -264,16 +265,19 @@ def action(chance: random.Random) -> str:
         ("grad", some(1, 2), some(1, 4), retains, False),
         ("grad", some(1, 2), [-1 - at for at in some(2, 4)], True, True),
     ]
-    return f"story{chance.choices(actions, [3, 2, 1, 1, 4, 3, 3])[0]!r}"
+    return f"story{chance.choices(actions, [3, 2, 1, 1, 4, 3, 3 * has_second_order])[0]!r}"
 
 
 def generate(chance: random.Random) -> Case:
     count, steps = chance.randint(1, 3), []
+    source = program(chance, count)
+    # After a write to a checkpoint's weight, eager's second derivative mixes the old weight with the new.
+    has_second_order = "enclosing" not in source
     tracking = [chance.choice(["leaf", "leaf", "inner", "inner", None]) for _ in range(count - 1)]
     tracking.append(chance.choice(["leaf", "inner"]))
     for _ in range(chance.randint(3, 6)):
         size = chance.choice([3, 3, 3, 3, 3, 4, 5, 24])
         inputs = [f"tensor({chance.randrange(1000)}, [{size}, {size}], 'float64', grad={grad!r})" for grad in tracking]
         steps += with_pauses(chance, [f"story.begin({', '.join(inputs)})"])
-        steps += [action(chance) for _ in range(chance.randint(2, 7))]
-    return Case(program(chance, count), steps, swap_options(chance), prelude="histories")
+        steps += [action(chance, has_second_order) for _ in range(chance.randint(2, 7))]
+    return Case(source, steps, swap_options(chance), prelude="histories")

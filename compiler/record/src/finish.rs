@@ -20,13 +20,14 @@ struct Closer<'a, 'py> {
     /// The stand-ins behind the graph's results.
     results: Vec<Shown<'py>>,
     views: Vec<ShownView<'py>>,
+    counters: history::Counters,
 }
 
 /// Closes the tape's current segment, with those of the `needed` tensors that it made as outputs. Its graph still
 /// has every input, used or not.
 pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<Segment, Failure> {
     let session = this.get();
-    let mut closer = Closer { this, session, results: Vec::new(), views: Vec::new() };
+    let mut closer = Closer { this, session, results: Vec::new(), views: Vec::new(), counters: Default::default() };
     history::origins::settle(session, this.py())?;
     let mut by_storage: BTreeMap<StorageId, Vec<TensorId>> = BTreeMap::new();
     {
@@ -53,7 +54,7 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
     }
     closer.add_writes()?;
     session.tape().flush_assertions();
-    let backward = history::record(this, &closer.results, &closer.views)?;
+    let backward = history::record(this, &closer.results, &closer.views, &closer.counters)?;
     session.tape().draft().graph.backward = backward;
 
     let mut draft = std::mem::take(session.tape().draft());
@@ -123,15 +124,14 @@ impl<'py> Closer<'_, 'py> {
         }
 
         let is_whole = |tensor: &&TensorId| self.session.tape().window_of(**tensor) == whole;
-        let owner = match (input, bases.iter().flatten().next().or_else(|| tensors.iter().find(is_whole))) {
-            (Some(position), _) => self.session.tape().draft().inputs[position].stand_in,
-            (None, Some(&owner)) => owner,
-            (None, None) => self.session.stand_in(self.this.py(), whole)?.1,
-        };
-        let counting = if input.is_some() || bases.iter().any(Option::is_some) || tensors.contains(&owner) {
-            owner
-        } else {
-            tensors[0]
+        let (owner, counter) = match (input, bases.iter().flatten().next().or_else(|| tensors.iter().find(is_whole))) {
+            (Some(position), _) => {
+                let stand_in = self.session.tape().draft().inputs[position].stand_in;
+                (stand_in, stand_in)
+            }
+            (None, Some(&owner)) => (owner, owner),
+            // A base that is made only now has a count of writes that no other stand-in shares.
+            (None, None) => (self.session.stand_in(self.this.py(), whole)?.1, tensors[0]),
         };
         let (own, (whole, _)) = (self.operand(owner), self.session.tape().geometry(whole));
         let covers = own.ty == whole
@@ -142,6 +142,7 @@ impl<'py> Closer<'_, 'py> {
             return unsupported("results that share memory but not their autograd history");
         }
         let base = if let Some(input) = input { Base::Input(input) } else { Base::Result(self.add_result(owner)?) };
+        let mut counters = vec![counter];
         for (&tensor, tracked_base) in tensors.iter().zip(bases) {
             let (Operand { ty, offset, .. }, tracked) = (self.operand(tensor), tracked_base.is_some());
             let claims_grad = !tracked && requires_grad(&self.object(tensor))?;
@@ -152,11 +153,17 @@ impl<'py> Closer<'_, 'py> {
                     let output = self.session.tape().draft().graph.outputs.len();
                     self.views.push(ShownView { output, view: self.shown(tensor)?, base: self.shown(owner)? });
                 }
-                let counts_apart = unseen::count_apart(&self.object(tensor), &self.object(counting))?;
+                let counts_apart = match unseen::counted_by(self.this.py(), &self.session.tape(), tensor, &counters)? {
+                    None => true,
+                    Some(0) => false,
+                    Some(_) => return unsupported("several results that are views of one `.data`"),
+                };
+                counters.extend(counts_apart.then_some(tensor));
                 Output::Alias { base, ty, offset, tracked, claims_grad, counts_apart }
             };
             self.session.tape().draft().graph.outputs.push(output);
         }
+        self.counters.insert(storage, counters);
         Ok(())
     }
 

@@ -5,11 +5,11 @@ use pyo3::prelude::*;
 use stoker_ir::graph::{UnseenWrite, Value};
 use stoker_torch::TensorRef;
 
-use crate::Obj;
 use crate::arguments::Operand;
 use crate::schema::Schema;
 use crate::session::Session;
-use crate::tape::{StorageId, WindowId};
+use crate::tape::{StorageId, Tape, WindowId};
+use crate::{Obj, TensorId};
 
 /// Such a write, before it is made.
 pub struct Pending {
@@ -60,12 +60,16 @@ pub fn version(tensor: &Obj<'_>) -> PyResult<Option<u32>> {
     counts.then(|| tensor.getattr(intern!(tensor.py(), "_version"))?.extract()).transpose()
 }
 
-/// Whether two tensors on the same memory each have a version of their own. Only a write shows it.
-pub fn count_apart(tensor: &Obj<'_>, other: &Obj<'_>) -> PyResult<bool> {
-    let (Some(own), Some(others)) = (version(tensor)?, version(other)?) else { return Ok(false) };
-    let set_version = tensor.py().import("torch._C._autograd")?.getattr("_unsafe_set_version_counter")?;
-    set_version.call1(((tensor,), (own + 1,)))?;
-    let is_apart = version(other)? == Some(others);
-    set_version.call1(((tensor,), (own,)))?;
-    Ok(is_apart)
+/// The position of the first of `others`, which are on the same memory, whose version counts the writes to `tensor`.
+pub fn counted_by(py: Python<'_>, tape: &Tape, tensor: TensorId, others: &[TensorId]) -> PyResult<Option<usize>> {
+    let own = tape.object(py, tensor);
+    let Some(before) = version(&own)?.filter(|_| tensor != others[0]) else { return Ok(Some(0)) };
+    // Only a write shows it.
+    let versions = || others.iter().map(|other| version(&tape.object(py, *other))).collect::<PyResult<Vec<_>>>();
+    let set_version = py.import("torch._C._autograd")?.getattr("_unsafe_set_version_counter")?;
+    let unwritten = versions()?;
+    set_version.call1(((&own,), (before + 1,)))?;
+    let written = versions();
+    set_version.call1(((&own,), (before,)))?;
+    Ok(written?.iter().zip(unwritten).position(|(now, then)| *now != then))
 }

@@ -38,9 +38,12 @@ fn exposed(
         }
     }
     for tensor in checked {
-        let Some(&(base, owner)) = base_of(&tensor) else { continue };
-        let is_data = tensor != owner && unseen::count_apart(&tape.object(py, tensor), &tape.object(py, owner))?;
-        if is_data { &mut peeks } else { &mut watches }.insert(base);
+        let Some((base, counters)) = base_of(&tensor) else { continue };
+        match unseen::counted_by(py, tape, tensor, counters)? {
+            None => peeks.insert(*base),
+            Some(0) => watches.insert(*base),
+            Some(_) => return unsupported("a `.data` that is both returned and saved for the backward"),
+        };
     }
     Ok([watches.iter().copied().collect(), peeks.difference(&watches).copied().collect()])
 }

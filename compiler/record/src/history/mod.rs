@@ -41,11 +41,15 @@ pub struct ShownView<'py> {
     pub base: Shown<'py>,
 }
 
+/// For memory that the caller gets in several tensors, a stand-in for each count of writes, starting with the base's.
+pub type Counters = FxHashMap<StorageId, Vec<TensorId>>;
+
 /// `results` goes by the graph's. `None` if none of them, and no view, has a history.
 pub fn record<'py>(
     this: &Bound<'py, Session>,
     results: &[Shown<'py>],
     views: &[ShownView<'py>],
+    counters: &Counters,
 ) -> Result<Option<Backward>, Failure> {
     let (py, session) = (this.py(), this.get());
     let shown = results.iter().chain(views.iter().map(|view| &view.view));
@@ -72,7 +76,7 @@ pub fn record<'py>(
 
     let recorded = {
         let _plain = session.torch.with_grad(false);
-        plan.into_backward(this, nodes.list, &memory_of(session, results), view_targets)
+        plan.into_backward(this, nodes.list, &memory_of(session, results, counters), view_targets)
     };
     session.tape().in_backward = false;
     recorded.map(Some).map_err(|failure| match failure {
@@ -86,19 +90,19 @@ fn untraceable_view() -> Failure {
     Failure::Unsupported("results that share memory but not their autograd history".into())
 }
 
-/// The memory that the caller can write to, with the stand-in of the tensor that has it.
-type Memory = FxHashMap<StorageId, (Base, TensorId)>;
+/// The memory that the caller can write to, with its [`Counters`].
+type Memory = FxHashMap<StorageId, (Base, Vec<TensorId>)>;
 
-fn memory_of(session: &Session, results: &[Shown<'_>]) -> Memory {
+fn memory_of(session: &Session, results: &[Shown<'_>], counters: &Counters) -> Memory {
     let tape = session.tape();
-    let results =
-        results.iter().enumerate().map(|(at, result)| (tape.storage_of(result.id), (Base::Result(at), result.id)));
-    let inputs = tape.drafts[tape.segment]
-        .inputs
-        .iter()
-        .enumerate()
-        .map(|(at, input)| (input.storage, (Base::Input(at), input.stand_in)));
-    results.chain(inputs).collect()
+    let results = results.iter().enumerate().map(|(at, result)| (Base::Result(at), result.id));
+    let inputs =
+        tape.drafts[tape.segment].inputs.iter().enumerate().map(|(at, input)| (Base::Input(at), input.stand_in));
+    let entry = |(base, tensor): (Base, TensorId)| {
+        let storage = tape.storage_of(tensor);
+        (storage, (base, counters.get(&storage).cloned().unwrap_or_else(|| vec![tensor])))
+    };
+    results.chain(inputs).map(entry).collect()
 }
 
 fn sketch(session: &Session, py: Python<'_>, nodes: &[Node<'_>]) -> Vec<Sketch> {
