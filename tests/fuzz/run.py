@@ -56,6 +56,8 @@ class Run:
         try:
             result = (main or self.main)(*args)
         except Exception as error:
+            if not self.compiled and any(type(text) is str and "can't allocate memory" in text for text in error.args):
+                raise UndecidedError("eager runs out of memory") from None
             result = error
         self.note(**self.namespace["state"](result, args))
         return result
