@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import gc
 import textwrap
@@ -214,7 +215,7 @@ def test_an_iterator_that_was_passed_in_moves_before_its_list_changes(change):
     assert_agrees(f"taken = list(ys)\n{change}\nreturn taken", "ys = iter(xs)", "print(*ys, file=SINK); ys = iter(xs)")
 
 
-@pytest.mark.parametrize("change", ["queue.append(0)", "group.add(9)"])
+@pytest.mark.parametrize("change", ["queue.append(0)", "queue.rotate(1)", "queue.append(queue.pop())", "group.add(9)"])
 def test_an_iterator_still_notices_a_change_that_came_before_a_break(change):
     assert_agrees(f"items = iter({change.split('.')[0]})\n{change}\nopaque(0)\nreturn next(items)")
 
@@ -286,6 +287,15 @@ def test_a_class_is_told_from_its_namesake_with_a_builtin_base():
 @pytest.mark.parametrize("target", ["{}", "{1: 2}", "collections.OrderedDict()", "collections.defaultdict()"])
 def test_only_an_empty_dict_pops_a_key_that_has_no_hash(target):
     assert assert_agrees(f"try: return [{target}.pop(queue, obj)]\nexcept TypeError: return []")
+
+
+def test_a_change_that_keeps_the_length_of_a_deque_spoils_its_iterators():
+    queue = collections.deque([1, 2, 3])
+    items = iter(queue)
+    stoker.compile(lambda: queue.rotate(1), background=False, fullgraph=True)()
+    assert list(queue) == [3, 1, 2]
+    with pytest.raises(RuntimeError, match="mutated"):
+        next(items)
 
 
 def test_setting_an_item_of_a_deque_leaves_its_iterators_usable():

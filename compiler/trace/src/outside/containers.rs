@@ -21,6 +21,8 @@ pub struct Shadow<'py> {
     /// The whole contents, once something has needed them.
     pub copy: Option<Obj<'py>>,
     pub changed: bool,
+    /// For a deque, an iterator over the copy. It raises once a change would have spoiled the program's own iterators.
+    pub witness: Option<Obj<'py>>,
     /// Until then, the writes to single keys or positions, in order. `None` deletes.
     pub writes: Vec<(Obj<'py>, Option<Obj<'py>>)>,
     pub latest: FxHashMap<Literal, Option<Obj<'py>>>,
@@ -47,6 +49,7 @@ impl<'py> Tracer<'_, 'py> {
             path,
             copy: None,
             changed: false,
+            witness: None,
             writes: Vec::new(),
             latest: FxHashMap::default(),
             appended: Vec::new(),
@@ -120,7 +123,9 @@ impl<'py> Tracer<'_, 'py> {
             return Err(self.too_long(container));
         }
         let copy = self.copy_contents(container, path)?;
+        let witness = is_kind(container, &self.known.deque).then(|| copy.call_method0("__iter__")).transpose()?;
         let (writes, appended) = self.with_shadow(container, path, |shadow| {
+            shadow.witness = witness;
             shadow.copy = Some(copy.clone());
             shadow.keys_used = None;
             shadow.replayed = (0, 0);

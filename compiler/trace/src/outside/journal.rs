@@ -1,5 +1,6 @@
 //! Writes to the program's objects other than containers, and calls to replay once the graph has run.
 
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use rustc_hash::FxHashMap;
@@ -181,6 +182,11 @@ impl<'py> Tracer<'_, 'py> {
                 args: Args::of(args).after(&shadow.original),
             };
             if let Some(copy) = shadow.copy.as_ref().filter(|_| whole_shadows) {
+                let next = shadow.witness.as_ref().map(|witness| witness.call_method0("__next__"));
+                if matches!(next, Some(Err(error)) if error.is_instance_of::<PyRuntimeError>(self.py)) {
+                    let callee = Callee::Global("collections", "deque.clear");
+                    effects.push(Effect { callee, args: Args::of(&[&shadow.original]) });
+                }
                 effects.push(self.refilling(&shadow.original, &self.listed_contents(copy)?)?);
             }
             for (key, value) in &shadow.writes[shadow.replayed.0..] {
