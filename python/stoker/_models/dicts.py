@@ -74,7 +74,8 @@ def setdefault(target: Any, key: Any, default: Any = None) -> Any:
 @model("builtins.dict.pop", "collections.OrderedDict.pop")
 def pop(target: Any, key: Any, default: Any = ABSENT) -> Any:
     # An empty dict does not hash the key, so it takes any.
-    hashes_unseen = type(key).__hash__ in (str.__hash__, int.__hash__, object.__hash__)
+    hasher: Any = type(key).__hash__
+    hashes_unseen = hasher in (str.__hash__, int.__hash__, object.__hash__)
     is_any_key_missing = not hashes_unseen and not isinstance(target, OrderedDict) and not dict.__len__(target)
     if not is_any_key_missing and dict.__contains__(target, key):
         value = dict.get(target, key)
