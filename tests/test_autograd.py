@@ -670,3 +670,22 @@ def test_a_write_is_noticed_when_the_caller_has_only_views_of_what_was_saved():
         return product.detach()
 
     agrees(rows_too, use)
+
+
+@pytest.mark.parametrize("moved", range(3))
+@pytest.mark.parametrize("is_early", [False, True])
+def test_views_keep_a_transposition_that_autograd_did_not_see(moved, is_early):
+    def views(x):
+        made = [x * 2]
+        for position in range(3):
+            with torch.no_grad():
+                if is_early and position == moved:
+                    made[moved].t_()
+            made.append(made[-1][1:, 1:])
+        with torch.no_grad():
+            if not is_early:
+                made[moved].t_()
+        return made[0], made[2]
+
+    x = leaf(5, 5)
+    assert_same(stoker.compile(views, background=False)(x), views(x))

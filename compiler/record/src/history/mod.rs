@@ -18,8 +18,9 @@ use stoker_ir::history::{Backward, Edge, Kind, Outlet, Part, Source};
 use self::formulas::Writer;
 pub use self::nodes::leaves;
 use self::nodes::{Node, Nodes, Target};
-use self::origins::Maker;
+use self::origins::{Maker, uses};
 use self::partition::Sketch;
+use crate::arguments::Operand;
 use crate::session::Session;
 use crate::tape::StorageId;
 use crate::{Failure, Obj, TensorId, unsupported};
@@ -69,8 +70,9 @@ pub fn record<'py>(
     let mut view_targets = Vec::new();
     for ShownView { output, view, base } in views {
         let input = session.tape().position_of_input(base.id).map(Target::Input);
+        let ends = [view.id, base.id];
         let (view, base) = target(view)?.zip(target(base)?.or(input)).ok_or_else(untraceable_view)?;
-        plan.show_view(&nodes.list, view, base)?;
+        check_unmoved(session, ends, &plan.show_view(&nodes.list, view, base)?)?;
         view_targets.push((*output, view));
     }
 
@@ -88,6 +90,17 @@ pub fn record<'py>(
 
 fn untraceable_view() -> Failure {
     Failure::Unsupported("results that share memory but not their autograd history".into())
+}
+
+/// A view is taken again from its history, which knows nothing of a `t_` or the like under `no_grad`.
+fn check_unmoved(session: &Session, [view, base]: [TensorId; 2], steps: &[&Operand]) -> Result<(), Failure> {
+    let [view, base] = [view, base].map(|tensor| Operand::of(&session.tape(), tensor));
+    let place = |it: &Operand| (session.symbols.simplify(&it.ty), session.symbols.simplify(&it.offset));
+    let all: Vec<_> = [&view].into_iter().chain(steps.iter().copied()).chain([&base]).map(place).collect();
+    if all.chunks(2).any(|pair| pair[0] != pair[1]) {
+        return unsupported("a view whose sizes or strides, or its base's, were changed without autograd");
+    }
+    Ok(())
 }
 
 /// The memory that the caller can write to, with its [`Counters`].
@@ -158,16 +171,23 @@ impl Plan {
         Ok(())
     }
 
-    /// Every view on the way from the base is really taken.
-    fn show_view(&mut self, nodes: &[Node<'_>], mut view: Target, base: Target) -> Result<(), Failure> {
+    /// Every view on the way from the base is really taken. Gives the result and the operand of each, from the last.
+    fn show_view<'n>(
+        &mut self,
+        nodes: &'n [Node<'_>],
+        mut view: Target,
+        base: Target,
+    ) -> Result<Vec<&'n Operand>, Failure> {
+        let mut steps = Vec::new();
         while view != base {
             let Target::Node { node, result } = view else { return Err(untraceable_view()) };
             view =
                 nodes[node].targets().next().filter(|_| nodes[node].origin.is_view()).ok_or_else(untraceable_view)?;
             self.show(node, result);
             self.sketches[node].stands_alone = true;
+            steps.extend([&nodes[node].result(result).operand, &uses(&nodes[node].origin.args)[0].operand]);
         }
-        Ok(())
+        Ok(steps)
     }
 
     fn into_backward<'py>(
