@@ -689,3 +689,17 @@ def test_views_keep_a_transposition_that_autograd_did_not_see(moved, is_early):
 
     x = leaf(5, 5)
     assert_same(stoker.compile(views, background=False)(x), views(x))
+
+
+@pytest.mark.skipif(not hasattr(torch._C._functions.CopySlices, "_wrapped_node"), reason="torch hides the inner node")
+def test_a_second_derivative_uses_up_a_write_through_a_view():
+    def use(function):
+        x = leaf(3, 3)
+        result = function(x, x)
+        (slope,) = torch.autograd.grad(result.sum(), x, create_graph=True)
+        second = torch.autograd.grad(slope.sum(), x)
+        with pytest.raises(RuntimeError, match="a second time"):
+            result.sum().backward(inputs=[result])
+        return second
+
+    agrees(scaled_through_a_view, use)

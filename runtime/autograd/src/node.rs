@@ -38,6 +38,8 @@ fn freeing_task(py: Python<'_>) -> PyResult<Option<i64>> {
 pub struct Twin {
     pub node: Py<Node>,
     pub member: usize,
+    /// It is for the operator's node inside that of a write through a view, which makes its own checks.
+    pub is_inner: bool,
 }
 
 #[pymethods]
@@ -46,8 +48,9 @@ impl Twin {
         let (py, node) = (gradients.py(), self.node.get());
         let (task, members) = (freeing_task(py)?, 0..node.of().part.members.len());
         let running: Vec<bool> = members.map(|member| member == self.member).collect();
-        let kept = node.kept_for(py, &running, task)?;
-        node.of().linked.keeping.check(py, &kept, &running)?;
+        if !self.is_inner {
+            node.of().linked.keeping.check(py, &node.kept_for(py, &running, task)?, &running)?;
+        }
         task.into_iter().for_each(|task| _ = node.spend(Some(&running), task));
         Ok(())
     }

@@ -154,8 +154,12 @@ impl<'py> Unfolding<'_, 'py> {
             }
             if let Some(node) = graph_for.filter(|_| member.holds && detour.is_none()) {
                 let made = results.iter().find(|result| tensor(result).is_ok_and(|found| found.requires_grad()));
-                let twin = Twin { node: node.clone().unbind(), member: position };
-                twins.extend(made.map(|made| made.getattr(intern!(py, "grad_fn"))).transpose()?.zip(Some(twin)));
+                let twin = |is_inner| Twin { node: node.clone().unbind(), member: position, is_inner };
+                if let Some(outer) = made.map(|made| made.getattr(intern!(py, "grad_fn"))).transpose()? {
+                    // A second derivative reaches the inner node through a result that it saved.
+                    twins.extend(outer.getattr_opt(intern!(py, "_wrapped_node"))?.map(|inner| (inner, twin(true))));
+                    twins.push((outer, twin(false)));
+                }
             }
             rebuilt.histories.push(results.iter().map(|result| torch.history_of(result)).collect::<PyResult<_>>()?);
         }
