@@ -639,6 +639,16 @@ def test_a_node_that_saved_data_reads_what_was_written_since():
     agrees(lambda x, y: (x.data * y).sin(), use)
 
 
+def test_a_second_derivative_overlooks_a_write_to_what_was_saved_as_data():
+    def use(function):
+        x = leaf(3)
+        (slope,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        x.detach().mul_(2)
+        return torch.autograd.grad(slope.sum(), x)
+
+    agrees(lambda x: (x.data * x).square(), use)
+
+
 def test_a_checkpoint_runs_again_on_the_weights_as_they_are_by_then():
     weight, bias = torch.empty(4, 4, requires_grad=True), torch.empty(4, requires_grad=True)
 
@@ -691,7 +701,6 @@ def test_views_keep_a_transposition_that_autograd_did_not_see(moved, is_early):
     assert_same(stoker.compile(views, background=False)(x), views(x))
 
 
-@pytest.mark.skipif(not hasattr(torch._C._functions.CopySlices, "_wrapped_node"), reason="torch hides the inner node")
 def test_a_second_derivative_uses_up_a_write_through_a_view():
     def use(function):
         x = leaf(3, 3)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -71,6 +71,50 @@ def becoming(contents: Tensor, result: Tensor) -> Tensor:
     target = standing_for(contents, result)
     torch._C._autograd._unsafe_set_version_counter((target,), ((result._version - 1) % 2**32,))
     return target
+
+
+class Rerun:
+    """What unfolded nodes under checkpoints have saved. As in eager, each later backward computes it again."""
+
+    def __init__(self, node: Any, sources: list[Tensor], watched: list[list[Tensor | None]]) -> None:
+        self.node, self.sources = node, [source.detach() for source in sources]
+        self.watched = [[None if tensor is None else tensor.detach() for tensor in own] for own in watched]
+        self.saved: list[Tensor] = []
+        self.backward: int | None = None
+
+    def add(self, tensor: Tensor) -> int:
+        self.saved.append(tensor.detach())
+        return len(self.saved) - 1
+
+    def get(self, position: int) -> Tensor:
+        previous, self.backward = self.backward, torch._C._current_graph_task_id()
+        if previous not in (None, self.backward):
+            self.saved = []
+            self.node.unfold_again(self, self.sources, self.watched)
+        return self.saved[position]
+
+
+class Saving:
+    """The saved-tensor hooks of one unfolded node."""
+
+    def __init__(self, rerun: Rerun | None) -> None:
+        self.rerun = rerun
+        self.prehooks: list[Callable[[object], None]] = []
+
+    def start(self) -> None:
+        torch._C._autograd._push_saved_tensors_default_hooks(self.rerun.add if self.rerun else Tensor.detach, self._get)
+
+    def stop(self) -> None:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+
+    def register_prehook(self, hook: Callable[[object], None]) -> None:
+        """It is called when the node asks for what it saved."""
+        self.prehooks.append(hook)
+
+    def _get(self, packed: Any) -> Any:
+        for hook in self.prehooks:
+            hook(packed)
+        return self.rerun.get(packed) if self.rerun else packed
 
 
 class Detour:

@@ -57,8 +57,18 @@ def row_scaled(target, source):
 def again(function, *args):
     return checkpoint(function, *args, use_reentrant=False)
 
-def enclosing(x, weight):
-    return again(lambda x: (x @ weight).sin() * 2 + weight, x)
+def enclosing(function, x, weight, **options):
+    return checkpoint(lambda x: function(x, weight), x, use_reentrant=False, **options)
+
+def rebinding(x, weight):
+    result = again(lambda x: (x * weight).sin(), x)
+    weight = weight * 0.5
+    return result + weight
+
+def late_bound(x, y):
+    for factor in (0.5, 1.5):
+        x = again(lambda x: (x * factor + y).tanh(), x)
+    return x
 
 def packed(function, *args):
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach() * 2, lambda held: held / 2):
@@ -207,7 +217,11 @@ FORMS = """
     checkpoint(lambda x, y: (x.sin() + y).tanh(), {a}, {b}, use_reentrant=False) | F.gelu({a}) * {b} | {a}.data * {b}
     ({a} @ {b}.t() * 0.2).softmax(-1) @ {b} | F.batch_norm({a}, None, None, {b}[0] + 1, training=True, eps=0.1)
     again(lambda x: again(torch.sin, x * 2).exp() * 0.3, {a}) | again(lambda x: F.dropout(x.cos(), 0.25).tanh(), {a})
-    enclosing({a}, {b})
+    enclosing(lambda x, w: (x @ w).sin() * 2 + w, {a}, {b}) | enclosing(lambda x, w: (x + w).tanh(), {a}, {b})
+    enclosing(lambda x, w: x + (x - w.sin()).amax(0), {a}, {b}) | enclosing(row_scaled, {a}, {b})
+    enclosing(lambda x, w: F.dropout(x + w.t(), 0.25).sigmoid_(), {a}, {b}) | rebinding({a}, {b}) | late_bound({a}, {b})
+    enclosing(lambda x, w: ((x + w) @ x.t() * 0.2).softmax(-1) @ x, {a}, {b})
+    enclosing(lambda x, w: F.dropout(x + w, 0.25).sin(), {a}, {b}, preserve_rng_state=False)
     again(lambda x, y: (x.sigmoid(), y.t())[::-1], {a}, {b})[0] | again(lambda x, y: (x * y).relu_()[:], {a}, {b})
     checkpoint(lambda x, y: x.sin() * y, {a}, {b}, use_reentrant=True) | packed(lambda x, y: (x * y).sin(), {a}, {b})
     F.scaled_dot_product_attention({a}[None, None], {b}[None, None], {b}[None, None])[0, 0]
@@ -251,7 +265,7 @@ def program(chance: random.Random, inputs: int) -> str:
     return "\n    ".join([f"def main({', '.join(names[:inputs])}):", *lines, f"return [{', '.join(results)}]"])
 
 
-def action(chance: random.Random, has_second_order: bool) -> str:
+def action(chance: random.Random) -> str:
     def some(fewest: int, most: int) -> list[int]:
         return [chance.randrange(chance.choice([3, 12])) for _ in range(chance.randint(fewest, most))]
 
@@ -265,19 +279,17 @@ def action(chance: random.Random, has_second_order: bool) -> str:
         ("grad", some(1, 2), some(1, 4), retains, False),
         ("grad", some(1, 2), [-1 - at for at in some(2, 4)], True, True),
     ]
-    return f"story{chance.choices(actions, [3, 2, 1, 1, 4, 3, 3 * has_second_order])[0]!r}"
+    return f"story{chance.choices(actions, [3, 2, 1, 1, 4, 3, 3])[0]!r}"
 
 
 def generate(chance: random.Random) -> Case:
     count, steps = chance.randint(1, 3), []
     source = program(chance, count)
-    # After a write to a checkpoint's weight, eager's second derivative mixes the old weight with the new.
-    has_second_order = "enclosing" not in source
     tracking = [chance.choice(["leaf", "leaf", "inner", "inner", None]) for _ in range(count - 1)]
     tracking.append(chance.choice(["leaf", "inner"]))
     for _ in range(chance.randint(3, 6)):
         size = chance.choice([3, 3, 3, 3, 3, 4, 5, 24])
         inputs = [f"tensor({chance.randrange(1000)}, [{size}, {size}], 'float64', grad={grad!r})" for grad in tracking]
         steps += with_pauses(chance, [f"story.begin({', '.join(inputs)})"])
-        steps += [action(chance, has_second_order) for _ in range(chance.randint(2, 7))]
+        steps += [action(chance) for _ in range(chance.randint(2, 7))]
     return Case(source, steps, swap_options(chance), prelude="histories")

@@ -88,6 +88,8 @@ pub struct Member {
     pub watches: Vec<Base>,
     /// Those that it reads as they are by then, written or not: saved as `.data`, or a weight inside a checkpoint.
     pub peeks: Vec<Base>,
+    /// The ranges of [`crate::graph::Graph::recompute`], by number, that eager runs again to get what it saved.
+    pub checkpoint: Option<Range<usize>>,
 }
 
 impl Member {

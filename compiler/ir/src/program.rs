@@ -266,8 +266,20 @@ pub struct LoweredPart {
     pub saved: Vec<Saved>,
     /// By formula. Each takes the saved tensors, then a tangent for each outlet, and has an output for each edge.
     pub programs: Vec<Program>,
-    /// Takes the saved tensors, and gives [`crate::history::Part::saved_by_eager`].
+    /// Takes the saved tensors, and gives `restored`: what eager's nodes saved, or what `reruns` take to make that.
     pub restore: Graph,
+    pub restored: Vec<Value>,
+    pub reruns: Vec<Rerun>,
+}
+
+/// Makes what the members under one checkpoint saved, from its weights as they are by then.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Rerun {
+    pub members: Vec<usize>,
+    /// What the joint graph calls its inputs and its results.
+    pub takes: Vec<Value>,
+    pub gives: Vec<Value>,
+    pub graph: Graph,
 }
 
 /// What is worked out once from inputs that are taken to be constant.

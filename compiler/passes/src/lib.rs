@@ -98,10 +98,10 @@ pub fn lower(graph: &Graph, hints: &Bindings, options: &Options) -> Result<Lower
     let halves = graph.backward.as_ref().map(|backward| split::split(&graph, backward, &retired, &facts, options));
     let forward = halves.as_ref().map_or(&graph, |halves| &halves.forward);
     let (forward, mut parts) = (forward_program(forward, &facts, options, &mut kernels)?, Vec::new());
-    for PartHalf { saved, formulas, restore } in halves.into_iter().flat_map(|halves| halves.parts) {
+    for PartHalf { saved, formulas, restore, restored, reruns } in halves.into_iter().flat_map(|halves| halves.parts) {
         let programs =
             formulas.iter().map(|formula| backward_program(formula, saved.len(), &facts, options, &mut kernels));
-        parts.push(LoweredPart { programs: programs.collect::<Result<_, _>>()?, saved, restore });
+        parts.push(LoweredPart { programs: programs.collect::<Result<_, _>>()?, saved, restore, restored, reruns });
     }
     let lowered =
         Lowered { device: options.backend.device, kernels: kernels.into_list(), forward, parts, frozen: None };

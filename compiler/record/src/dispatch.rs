@@ -235,7 +235,7 @@ pub fn record(
     let mut tape = session.tape();
     if operator.id.is_collective() {
         // Eager makes it again in the backward, and another rank may still be running eagerly.
-        if tape.checkpoint.0 > 0 {
+        if tape.checkpoints.is_open() {
             return unsupported("a collective inside a checkpoint");
         }
         tape.collectives += 1;

@@ -7,6 +7,7 @@
 mod arguments;
 mod builtins;
 mod changing;
+mod checkpoints;
 mod copies;
 mod custom;
 mod dispatch;

@@ -4,7 +4,6 @@
 //! that value, and writing through it gives the storage a new one.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -13,6 +12,7 @@ use stoker_ir::graph::{Arg, Aten, Effect, Graph, Node, Op, Value, View};
 use stoker_ir::{DType, Size, TensorType};
 
 use crate::changing::Changing;
+use crate::checkpoints::Checkpoints;
 use crate::copies::Copies;
 use crate::history::origins::Origins;
 use crate::numbers::Symbols;
@@ -71,22 +71,6 @@ pub struct Input {
     pub value: Value,
 }
 
-/// What eager starts from when it runs a checkpoint again.
-#[derive(Default)]
-pub struct Restart {
-    /// Storages from this one on were made under the checkpoint, or first seen there.
-    pub first_storage: usize,
-    /// Its tensor arguments, each with the version that it must keep.
-    pub arguments: Vec<(TensorId, u32)>,
-}
-
-/// The outermost of the checkpoints that are open.
-#[derive(Clone)]
-pub struct Checkpoint {
-    pub number: usize,
-    pub restart: Arc<Restart>,
-}
-
 /// A segment under construction.
 #[derive(Default)]
 pub struct Draft {
@@ -105,7 +89,7 @@ pub struct Tape {
     /// The same for wrapper subclasses.
     shells: FxHashMap<usize, TensorId>,
     windows: Vec<Window>,
-    storages: Vec<Storage>,
+    pub storages: Vec<Storage>,
     pub drafts: Vec<Draft>,
     /// The segment that new nodes join.
     pub segment: usize,
@@ -137,9 +121,7 @@ pub struct Tape {
     pub is_isolated: bool,
     /// A custom operator only gives stand-ins of the right types.
     pub is_predicting: bool,
-    /// The checkpoints that are open, and the node at which the outermost began in this segment.
-    pub checkpoint: (usize, usize),
-    restart: Arc<Restart>,
+    pub checkpoints: Checkpoints,
     /// Set while an input is given a history, by a `clone` that the graph must not see.
     pub next_clone_aliases: bool,
     pub lines: crate::lines::Lines,
@@ -183,8 +165,7 @@ impl Tape {
             offsets: BTreeMap::new(),
             is_isolated: false,
             is_predicting: false,
-            checkpoint: (0, 0),
-            restart: Arc::default(),
+            checkpoints: Checkpoints::default(),
             next_clone_aliases: false,
             lines: Default::default(),
             transforms: 0,
@@ -219,13 +200,6 @@ impl Tape {
 
     pub fn is_shell(&self, tensor: TensorId) -> bool {
         self.shells.contains_key(&(self.stand_ins[tensor.index()].0.as_ptr() as usize))
-    }
-
-    /// Leaves the nodes from this one on out of the open checkpoint.
-    pub fn interrupt_checkpoint(&mut self, first_kept: usize) {
-        let (start, graph) = (self.checkpoint.1, &mut self.draft().graph);
-        graph.recompute.extend(Some(start..first_kept).filter(|before| !before.is_empty()));
-        self.checkpoint.1 = graph.nodes.len();
     }
 
     pub fn object<'py>(&self, py: Python<'py>, tensor: TensorId) -> Obj<'py> {
@@ -369,6 +343,7 @@ impl Tape {
     pub fn read(&mut self, window: WindowId) -> Value {
         let &Storage { version, value, segment, .. } = self.storage(self.window(window).storage);
         assert_eq!(segment, self.segment, "a stand-in was used outside its segment");
+        self.note_read_for_checkpoint(self.window(window).storage);
         let mut unread = Vec::new();
         let mut next = window;
         let mut value = loop {
@@ -439,37 +414,9 @@ impl Tape {
         self.earliest_written = Some(self.earliest_written.map_or(storage, |earliest| earliest.min(storage)));
     }
 
-    pub fn enter_checkpoint(&mut self, arguments: Vec<(TensorId, u32)>) {
-        if self.checkpoint.0 == 0 {
-            self.checkpoint.1 = self.draft().graph.nodes.len();
-            self.restart = Arc::new(Restart { first_storage: self.storages.len(), arguments });
-        }
-        self.checkpoint.0 += 1;
-    }
-
-    pub fn leave_checkpoint(&mut self) {
-        if self.checkpoint.0 == 1 {
-            self.close_checkpoint();
-        }
-        self.checkpoint.0 = self.checkpoint.0.saturating_sub(1);
-    }
-
-    pub fn open_checkpoint(&self) -> Option<Checkpoint> {
-        let number = self.drafts[self.segment].graph.recompute.len();
-        (self.checkpoint.0 > 0).then(|| Checkpoint { number, restart: self.restart.clone() })
-    }
-
-    fn close_checkpoint(&mut self) {
-        let ((depth, start), graph) = (self.checkpoint, &mut self.draft().graph);
-        if depth > 0 {
-            graph.recompute.push(start..graph.nodes.len());
-        }
-    }
-
     pub fn start_segment(&mut self) {
         self.flush_assertions();
-        self.close_checkpoint();
-        self.checkpoint.1 = 0;
+        self.carry_checkpoint_over();
         self.drafts.push(Draft::default());
         self.segment += 1;
     }
@@ -500,6 +447,7 @@ impl Tape {
             self.windows[window.index()].cached = Some((version, new));
         }
         self.written.insert(family);
+        self.checkpoints.note_write(family);
         self.note_change(id);
         Ok(())
     }

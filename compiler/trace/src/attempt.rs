@@ -79,7 +79,9 @@ fn attempt(
         (_, Some(Halt::Unjoined)) => return Ok(Outcome::Unjoined),
         (Ok(ending), None) => {
             let resumes = matches!(ending, Ending::Resume { .. });
-            (Some(ending), cut.filter(|_| resumes).map(|cut| cut.stop.clone()))
+            // Trouble that showed only once the frames had returned is placed where the graph now breaks.
+            let placed = |stop: Stop| if stop.stack.is_empty() { Stop { stack, ..stop } } else { stop };
+            (Some(ending), cut.filter(|_| resumes).map(|cut| placed(cut.stop.clone())))
         }
         (Err(error), None) => (None, Some(describe(breaks::RAISES, &tracer.describe_error(&error), stack))),
         (_, Some(Halt::Eager { code, detail })) => (None, Some(describe(code, &detail, stack))),
@@ -190,9 +192,10 @@ impl<'py> Tracer<'_, 'py> {
     fn run_entry(&self, enabled: Enabled, rest_eagerly: bool) -> PyResult<Ending> {
         self.read_modes(enabled)?;
         match self.enter() {
-            Ok(result) if !self.halted() => self.end_with_return(&result),
+            Ok(result) if !self.halted() => self.check_checkpoints().and_then(|()| self.end_with_return(&result)),
             Err(_) if matches!(*self.stack.halt.borrow(), Some(Halt::Arrived)) => {
                 self.stack.halt.take();
+                self.check_checkpoints()?;
                 self.end_with_resume(rest_eagerly)
             }
             Ok(_) => Err(self.fault("C code swallowed the end of a trace")),

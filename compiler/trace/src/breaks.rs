@@ -41,6 +41,8 @@ break_codes! {
         "Remove the break from the loop's body.";
     OVERLAP "B012" "An input that is written shares memory with another input"
         "Pass tensors that do not overlap, or clone one of them.";
+    UNREPEATABLE "B013" "A checkpoint may compute something else in the backward, which would make eager's gradient wrong"
+        "Pass it all that changes later as arguments, and draw from the default generator with `preserve_rng_state=True`.";
 }
 
 #[cfg(test)]

@@ -19,6 +19,7 @@ use crate::natives::{ContextWrite, Locks};
 use crate::outside::containers::Shadow;
 use crate::outside::journal::Journal;
 use crate::outside::reads::Reads;
+use crate::outside::rereads::Rereads;
 use crate::script::Builder;
 use crate::tensors::functions::Joining;
 use crate::tensors::gradients::Gradients;
@@ -173,6 +174,7 @@ pub struct TorchState<'py> {
     pub wrappers: RefCell<Wrappers<'py>>,
     /// That of the innermost open checkpoint.
     pub policy: RefCell<Option<Obj<'py>>>,
+    pub rereads: RefCell<Rereads<'py>>,
     /// Set while the backward of a Function is traced for joining: whether the innermost frame is the user's.
     pub in_joined_backward: Cell<Option<bool>>,
     /// The attention backends that the traced code has turned on or off, by name.

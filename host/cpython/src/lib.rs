@@ -25,7 +25,7 @@ mod watch;
 
 pub use code::{code_hash, decode, live_at, minor_version};
 pub use lazy::{finish_lazy_import, is_lazy_import};
-pub use liveness::live_slots;
+pub use liveness::{live_slots, rebound_cells};
 pub use native::{is_permanent, native_name, type_name};
 pub use resume::Suspended;
 pub use snippet::{call_from, run_snippet};

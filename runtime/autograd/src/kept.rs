@@ -133,6 +133,18 @@ impl Keeping {
         Ok(())
     }
 
+    /// Whether the caller has written to one of the saved tensors.
+    pub fn is_written(&self, py: Python<'_>, kept: &[Kept]) -> PyResult<bool> {
+        for kept in kept.iter().take(self.saved) {
+            if let Kept::Held(object, Some(then)) = kept
+                && version(object.bind(py))? != *then
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// The saved tensors, and then the hollow ones. Unpacking those in the context runs their hooks.
     pub fn unpack<'py>(&self, context: &Obj<'py>, kept: &[Kept]) -> PyResult<[Vec<Obj<'py>>; 2]> {
         let py = context.py();

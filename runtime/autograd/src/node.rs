@@ -38,19 +38,15 @@ fn freeing_task(py: Python<'_>) -> PyResult<Option<i64>> {
 pub struct Twin {
     pub node: Py<Node>,
     pub member: usize,
-    /// It is for the operator's node inside that of a write through a view, which makes its own checks.
-    pub is_inner: bool,
 }
 
 #[pymethods]
 impl Twin {
-    fn __call__(&self, gradients: &Obj<'_>) -> PyResult<()> {
-        let (py, node) = (gradients.py(), self.node.get());
+    fn __call__(&self, any: &Obj<'_>) -> PyResult<()> {
+        let (py, node) = (any.py(), self.node.get());
         let (task, members) = (freeing_task(py)?, 0..node.of().part.members.len());
         let running: Vec<bool> = members.map(|member| member == self.member).collect();
-        if !self.is_inner {
-            node.of().linked.keeping.check(py, &node.kept_for(py, &running, task)?, &running)?;
-        }
+        node.of().linked.keeping.check(py, &node.kept_for(py, &running, task)?, &running)?;
         task.into_iter().for_each(|task| _ = node.spend(Some(&running), task));
         Ok(())
     }
@@ -147,6 +143,20 @@ impl Node {
         context.call_method0(intern!(context.py(), "maybe_clear_saved_tensors")).map(drop)
     }
 
+    fn objects<'py>(&self, py: Python<'py>) -> Vec<Obj<'py>> {
+        self.objects.iter().map(|object| object.bind(py).clone()).collect()
+    }
+
+    fn unfolding<'a, 'py>(
+        &'a self,
+        py: Python<'py>,
+        objects: &'a [Obj<'py>],
+        watched: &'a [Vec<Option<Obj<'py>>>],
+        hollow: &'a [Obj<'py>],
+    ) -> Unfolding<'a, 'py> {
+        Unfolding { py, of: self.of(), objects, bindings: &self.call.bindings, ends: &self.ends, watched, hollow }
+    }
+
     /// By edge. `tangents` goes by outlet.
     fn gradients<'py>(
         &self,
@@ -168,7 +178,9 @@ impl Node {
             || wanted.as_ref().is_some_and(|wanted| !wanted.contains(&true));
         // With everything freed, only members that saved nothing are left to run.
         let is_bare = kept.len() < of.lowered.saved.len();
+        let is_outdated = !of.lowered.reruns.is_empty() && of.linked.keeping.is_written(py, &kept)?;
         let suits_programs = is_ordinary
+            && !is_outdated
             && !is_idle
             && !is_bare
             && !state.grad_enabled()
@@ -182,25 +194,19 @@ impl Node {
             None => drop(kept),
         }
 
-        let objects: Vec<_> = self.objects.iter().map(|object| object.bind(py).clone()).collect();
+        let objects = self.objects(py);
         match program {
             _ if is_idle => Ok(vec![None; self.ends.len()]),
             Some(program) => of.run(py, &program, saved, tangents, &objects, &mut self.call.bindings.clone()),
             None => {
                 stoker_tensors::note_unfolding(if state.grad_enabled() {
                     "create_graph=True"
+                } else if is_outdated {
+                    "a write to a checkpoint's weight"
                 } else {
                     "unusual gradients or a dispatch mode"
                 });
-                let unfolding = Unfolding {
-                    py,
-                    of,
-                    objects: &objects,
-                    bindings: &self.call.bindings,
-                    ends: &self.ends,
-                    watched: &watched,
-                    hollow: &hollow,
-                };
+                let unfolding = self.unfolding(py, &objects, &watched, &hollow);
                 let node = context.getattr(intern!(py, "node"))?.cast_into().map_err(PyErr::from)?;
                 Ok(unfolding.gradients(&saved, tangents, wanted.as_deref(), state.grad_enabled().then_some(&node))?)
             }
@@ -224,6 +230,16 @@ impl Node {
         let found =
             self.gradients(context, &tangents.collect::<PyResult<Vec<_>>>()?).map_err(Failure::into_exception)?;
         PyTuple::new(context.py(), std::iter::once(None).chain(found).collect::<Vec<_>>())
+    }
+
+    /// Makes the twins once more, only for `rerun` to collect what those under checkpoints save now.
+    fn unfold_again<'py>(
+        &self,
+        rerun: &Obj<'py>,
+        saved: Vec<Obj<'py>>,
+        watched: Vec<Vec<Option<Obj<'py>>>>,
+    ) -> PyResult<()> {
+        self.unfolding(rerun.py(), &self.objects(rerun.py()), &watched, &[]).save_again(&saved, rerun)
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

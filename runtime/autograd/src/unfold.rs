@@ -111,16 +111,21 @@ pub struct Unfolding<'a, 'py> {
     pub hollow: &'a [Obj<'py>],
 }
 
+type Contents<'py> = FxHashMap<(Value, Option<usize>), Obj<'py>>;
+
 /// The nodes that have been made so far.
 struct Rebuilt<'a, 'py> {
     unfolding: &'a Unfolding<'a, 'py>,
-    contents: FxHashMap<Value, Obj<'py>>,
+    /// What the member that is being made had saved, by the value and the watch of its slot.
+    contents: Contents<'py>,
     /// By edge: a tensor with a node of its own, at which the unfolding's backward stops short of the caller's hooks.
     stops: Vec<Option<(Obj<'py>, History)>>,
     /// By member, and by the tensors that it returns.
     histories: Vec<Vec<History>>,
     /// The operand that leads to the detour, with its history before that.
     forked: Option<(Obj<'py>, History)>,
+    /// Each member that holds something, with what takes a hook for when its twin runs.
+    holders: Vec<(usize, Obj<'py>)>,
 }
 
 impl<'py> Unfolding<'_, 'py> {
@@ -140,29 +145,12 @@ impl<'py> Unfolding<'_, 'py> {
                  create_graph=True or batched gradients, run that call under torch.compiler.set_stance(\"force_eager\")",
             ));
         }
-        let (tracked, create_graph, mut twins) = (torch.pristine(), graph_for.is_some(), Vec::new());
-        let stops = std::iter::repeat_with(|| None).take(part.edges.len()).collect();
-        let mut rebuilt =
-            Rebuilt { unfolding: self, contents: self.restore(saved)?, stops, histories: Vec::new(), forked: None };
+        let (tracked, create_graph, skin) = (torch.pristine(), graph_for.is_some(), autograd(py)?.skin.bind(py));
         let detour = if create_graph { self.detour(saved)? } else { None };
-        for (position, (member, linked)) in part.members.iter().zip(calls(py, self.of)?).enumerate() {
-            let detour = detour.as_ref().filter(|_| position + 1 == part.members.len());
-            let results = rebuilt.call(member, linked, detour).map_err(Failure::into_exception)?;
-            // Only the node's edge is to take the detour, and not the operand if the node has saved it.
-            if let Some((operand, history)) = rebuilt.forked.take().filter(|(operand, _)| !results[0].is(operand)) {
-                torch.set_history(&operand, &history);
-            }
-            if let Some(node) = graph_for.filter(|_| member.holds && detour.is_none()) {
-                let made = results.iter().find(|result| tensor(result).is_ok_and(|found| found.requires_grad()));
-                let twin = |is_inner| Twin { node: node.clone().unbind(), member: position, is_inner };
-                if let Some(outer) = made.map(|made| made.getattr(intern!(py, "grad_fn"))).transpose()? {
-                    // A second derivative reaches the inner node through a result that it saved.
-                    twins.extend(outer.getattr_opt(intern!(py, "_wrapped_node"))?.map(|inner| (inner, twin(true))));
-                    twins.push((outer, twin(false)));
-                }
-            }
-            rebuilt.histories.push(results.iter().map(|result| torch.history_of(result)).collect::<PyResult<_>>()?);
-        }
+        let rerun = graph_for.filter(|_| !self.of.lowered.reruns.is_empty());
+        let rerun = rerun.map(|node| skin.call_method1("Rerun", (node, saved, self.watched))).transpose()?;
+        let mut rebuilt = self.rebuild(saved, create_graph, detour.as_ref(), rerun.as_ref())?;
+        let holders = std::mem::take(&mut rebuilt.holders);
         let root = &rebuilt.histories[part.members.len() - 1];
         let roots = part.outlets.iter().map(|outlet| {
             torch.with_history(&token(py, torch, &outlet.ty, &self.bindings.ints)?, &root[outlet.returned])
@@ -176,31 +164,100 @@ impl<'py> Unfolding<'_, 'py> {
         let _nodes = create_graph.then(|| std::mem::take(&mut rebuilt.histories));
         drop((rebuilt, tracked));
         let arguments = (roots, tangents.to_vec(), stops, create_graph, detour);
-        let gradients = autograd(py)?.skin.bind(py).call_method1(intern!(py, "differentiate"), arguments)?;
-        for (made, twin) in twins {
-            made.call_method1(intern!(py, "register_prehook"), (twin,))?;
+        let gradients = skin.call_method1(intern!(py, "differentiate"), arguments)?;
+        for ((member, holder), node) in holders.into_iter().zip(graph_for.iter().cycle()) {
+            holder.call_method1(intern!(py, "register_prehook"), (Twin { node: (*node).clone().unbind(), member },))?;
         }
         gradients.extract()
     }
 
-    /// What eager's nodes saved.
-    fn restore(&self, saved: &[Obj<'py>]) -> PyResult<FxHashMap<Value, Obj<'py>>> {
-        let (graph, torch) = (&self.of.lowered.restore, self.of.executable.torch);
-        if saved.len() < graph.inputs.len() {
-            return Ok(FxHashMap::default());
+    /// Hands `rerun` what the members under checkpoints would save by now.
+    pub fn save_again(&self, saved: &[Obj<'py>], rerun: &Obj<'py>) -> PyResult<()> {
+        let _tracked = self.of.executable.torch.pristine();
+        self.rebuild(saved, true, None, Some(rerun)).map(drop)
+    }
+
+    /// If the twins are lasting, those under checkpoints leave what they save to `rerun`.
+    fn rebuild(
+        &self,
+        saved: &[Obj<'py>],
+        are_lasting: bool,
+        detour: Option<&Obj<'py>>,
+        rerun: Option<&Obj<'py>>,
+    ) -> PyResult<Rebuilt<'_, 'py>> {
+        let (py, part, torch) = (self.py, self.of.part, self.of.executable.torch);
+        let stops = std::iter::repeat_with(|| None).take(part.edges.len()).collect();
+        let (contents, histories, holders) = Default::default();
+        let mut rebuilt = Rebuilt { unfolding: self, contents, stops, histories, forked: None, holders };
+        let members = part.members.iter().zip(calls(py, self.of)?).zip(self.restore(saved)?);
+        for (position, ((member, linked), contents)) in members.enumerate() {
+            let detour = detour.filter(|_| position + 1 == part.members.len());
+            let rerun = rerun.filter(|_| member.checkpoint.is_some());
+            // The node of a write through a view hides the operator's own, which a second derivative can reach directly.
+            let is_hidden = are_lasting && matches!(member.callee, Callee::InPlace { within: Some(_), .. });
+            let hooks =
+                (is_hidden || rerun.is_some()).then(|| autograd(py)?.skin.bind(py).call_method1("Saving", (rerun,)));
+            let hooks = hooks.transpose()?;
+
+            rebuilt.contents = contents;
+            hooks.iter().try_for_each(|hooks| hooks.call_method0("start").map(drop))?;
+            let results = rebuilt.call(member, linked, detour);
+            hooks.iter().try_for_each(|hooks| hooks.call_method0("stop").map(drop))?;
+            let results = results.map_err(Failure::into_exception)?;
+
+            // Only the node's edge is to take the detour, and not the operand if the node has saved it.
+            if let Some((operand, history)) = rebuilt.forked.take().filter(|(operand, _)| !results[0].is(operand)) {
+                torch.set_history(&operand, &history);
+            }
+            if are_lasting && member.holds && detour.is_none() {
+                let made = results.iter().find(|result| tensor(result).is_ok_and(|found| found.requires_grad()));
+                let twin = made.map(|made| made.getattr(intern!(py, "grad_fn"))).transpose()?;
+                rebuilt.holders.extend(twin.into_iter().chain(hooks.filter(|_| is_hidden)).map(|it| (position, it)));
+            }
+            rebuilt.histories.push(results.iter().map(|result| torch.history_of(result)).collect::<PyResult<_>>()?);
+        }
+        Ok(rebuilt)
+    }
+
+    /// By member, what eager's node saved.
+    fn restore(&self, saved: &[Obj<'py>]) -> PyResult<Vec<Contents<'py>>> {
+        let (lowered, members, torch) = (self.of.lowered, &self.of.part.members, self.of.executable.torch);
+        let mut all = vec![Contents::default(); members.len()];
+        if saved.len() < lowered.restore.inputs.len() {
+            return Ok(all);
         }
         let (_untracked, mut bindings) = (torch.with_grad(false), self.bindings.clone());
-        let inputs = saved.iter().map(detach).collect::<PyResult<Vec<_>>>()?;
-        let results = Interpreter::new(self.py, torch, graph, self.objects, &mut bindings).run(&inputs)?;
-        let mut contents: FxHashMap<_, _> = self.of.part.saved_by_eager().into_iter().zip(results).collect();
-        let skin = autograd(self.py)?.skin.bind(self.py);
-        for (member, watched) in self.of.part.members.iter().zip(self.watched) {
-            let original = |slot: &Slot| Some((slot.saved?, watched[slot.watch?].as_ref()?));
-            for (value, original) in member.slots().into_iter().filter_map(original) {
-                contents.insert(value, skin.call_method1("standing_for", (&contents[&value], original))?);
+        let mut run = |graph, inputs: Vec<Obj<'py>>, names: &[Value]| {
+            let results = Interpreter::new(self.py, torch, graph, self.objects, &mut bindings).run(&inputs)?;
+            PyResult::Ok(names.iter().copied().zip(results).collect::<FxHashMap<_, _>>())
+        };
+        let restored = run(&lowered.restore, saved.iter().map(detach).collect::<PyResult<_>>()?, &lowered.restored)?;
+        let taken = |names: &[Value]| names.iter().map(|value| restored[value].clone()).collect();
+        let reruns = lowered
+            .reruns
+            .iter()
+            .map(|it| run(&it.graph, taken(&it.takes), &it.gives))
+            .collect::<PyResult<Vec<_>>>()?;
+        for (position, (member, contents)) in members.iter().zip(&mut all).enumerate() {
+            let fresh = lowered.reruns.iter().position(|it| it.members.contains(&position)).map(|it| &reruns[it]);
+            for (value, watch) in member.slots().into_iter().filter_map(|slot| Some((slot.saved?, slot.watch))) {
+                let found = fresh.and_then(|fresh| fresh.get(&value)).unwrap_or_else(|| &restored[&value]);
+                contents.insert((value, watch), self.counted(found, position, watch)?);
             }
         }
-        Ok(contents)
+        Ok(all)
+    }
+
+    /// What a member saved, with the count of writes that a second derivative's nodes would check in eager.
+    fn counted(&self, contents: &Obj<'py>, member: usize, watch: Option<usize>) -> PyResult<Obj<'py>> {
+        let Some(watched) = self.watched.get(member) else { return Ok(contents.clone()) };
+        match watch.map(|watch| &watched[watch]) {
+            Some(Some(original)) => {
+                autograd(self.py)?.skin.bind(self.py).call_method1("standing_for", (contents, original))
+            }
+            None if self.of.part.members[member].checkpoint.is_none() => contents.getattr(intern!(self.py, "data")),
+            _ => Ok(contents.clone()),
+        }
     }
 
     /// Set if the root saved results that the caller has. A second derivative must reach them, and their hooks.
@@ -221,7 +278,7 @@ impl<'py> Rebuilt<'_, 'py> {
     }
 
     fn saved(&self, slot: &Slot) -> Option<&Obj<'py>> {
-        self.contents.get(&slot.saved?)
+        self.contents.get(&(slot.saved?, slot.watch))
     }
 
     /// A tensor with no history. `is_written` ones get memory of their own.

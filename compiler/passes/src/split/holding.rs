@@ -109,10 +109,8 @@ impl<'g> Holding<'g> {
                 continue;
             }
             member.watches.iter().chain(&member.peeks).for_each(|base| add(position, *base));
-            // What leaves a checkpoint may be saved outside it.
-            let saved = member.slots().into_iter().filter_map(|slot| slot.saved).map(|value| &usage[usage.base(value)]);
-            for checkpoint in saved.filter(|it| !it.leaves_checkpoint).filter_map(|it| it.checkpoint) {
-                rerunners.entry(checkpoint).or_default().insert(position);
+            for range in member.checkpoint.clone().unwrap_or_default() {
+                rerunners.entry(range).or_default().insert(position);
             }
         }
         // Eager runs a checkpoint again, so it reads all that the checkpoint did.
@@ -139,22 +137,31 @@ impl<'g> Holding<'g> {
             let own = &self.usage[*result];
             own.in_forward && own.viewed.is_none() && (own.checkpoint.is_none() || own.leaves_checkpoint)
         };
-        let held = |operand| self.held.get(&self.usage.root(operand, |value| self.held.contains_key(&value)));
         node.results.iter().flatten().any(is_kept_by_eager)
-            && node.operands().into_iter().filter_map(held).any(|held| held.is_peeked)
+            && node.operands().into_iter().any(|operand| self.is_peeked(operand))
+    }
+
+    /// Whether this lies in a tensor that some member reads as it is by then.
+    pub fn is_peeked(&self, value: Value) -> bool {
+        let root = self.usage.root(value, |value| self.held.contains_key(&value));
+        self.held.get(&root).is_some_and(|held| held.is_peeked)
     }
 
     /// Stops lending, or else holding, each tensor that these nodes could read unchecked. Says whether there was one.
-    pub fn withdraw_unchecked(&mut self, saved: &SavedValues, formulas: &[Vec<&Node>], restoring: &[&Node]) -> bool {
+    /// `needs` has what `restoring` is to make, with the members that it is for.
+    pub fn withdraw_unchecked(
+        &mut self,
+        saved: &SavedValues,
+        formulas: &[Vec<&Node>],
+        restoring: &[&Node],
+        needs: &[(usize, Value)],
+    ) -> bool {
         let of_formula = |(formula, nodes): (&Formula, &Vec<&Node>)| {
             let gradients = formula.gradients.iter().enumerate().filter_map(|(edge, value)| Some((edge, (*value)?)));
             dependants(nodes, gradients, saved)
         };
         let edges: Vec<_> = self.part.formulas().iter().zip(formulas).map(of_formula).collect();
-        let saved_by_members = self.part.members.iter().enumerate().flat_map(|(position, member)| {
-            member.slots().into_iter().filter_map(move |slot| Some((position, slot.saved?)))
-        });
-        let members = dependants(restoring, saved_by_members, saved);
+        let members = dependants(restoring, needs.iter().copied(), saved);
 
         let mut withdrew = false;
         for (value, _) in saved.iter().filter(|(_, place)| place.is_some()) {

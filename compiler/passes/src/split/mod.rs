@@ -1,21 +1,24 @@
 //! Splits a joint graph into its forward, and a backward for each part of its history.
 //!
 //! `usage` surveys the forward once. Then for each part, `saving` chooses what is saved and what is computed again,
-//! `restoring` adds what second derivatives need, `holding` has them choose again if they rely on a tensor that the
-//! caller may write unnoticed, and `local` copies the nodes out into graphs of their own.
+//! `restoring` and `reruns` add what eager's own nodes need, `holding` has them choose again if they rely on a tensor
+//! that the caller may write unnoticed, and `local` copies the nodes out into graphs of their own.
 
 mod flow;
 mod holding;
 pub mod layouts;
 mod local;
+mod reruns;
 mod restoring;
 mod saving;
 pub mod usage;
 
+use std::collections::BTreeSet;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::graph::{Graph, Node, Value};
 use stoker_ir::history::{Backward, Formula, Part};
-use stoker_ir::program::Saved;
+use stoker_ir::program::{Rerun, Saved};
 
 use self::holding::Holding;
 pub use self::local::Local;
@@ -37,6 +40,8 @@ pub struct PartHalf {
     pub saved: Vec<Saved>,
     pub formulas: Vec<Local>,
     pub restore: Graph,
+    pub restored: Vec<Value>,
+    pub reruns: Vec<Rerun>,
 }
 
 /// Drops the nodes that have no effect and lead to nothing in `wanted`.
@@ -92,16 +97,19 @@ impl<'g> Splitter<'g> {
         }
         let usage = self.usage;
         let own: Vec<Vec<usize>> = part.formulas().iter().map(|formula| usage.nodes_of(formula)).collect();
-        let (mut holding, wanted) = (Holding::of(part, usage), part.saved_by_eager());
-        let (saved, formulas, restoring) = loop {
+        let mut holding = Holding::of(part, usage);
+        let (saved, formulas, restoring, restored, reruns) = loop {
+            let reruns = reruns::sketch(part, &self.restorer, &holding);
+            let needs = reruns::needs(part, &reruns);
+            let wanted = Vec::from_iter(needs.iter().map(|(_, value)| *value).collect::<BTreeSet<_>>());
             let mut choice = saving::choose(usage, part, &own, &holding, &self.outputs);
             let restoring = self.restorer.nodes_for(&wanted, &mut choice, &holding, &self.outputs);
             let Choice { saved, recomputed } = choice;
             let with_recomputed =
                 |(formula, own): (&Formula, &Vec<usize>)| interleave(usage, formula, own, &recomputed);
             let formulas: Vec<Vec<&Node>> = part.formulas().iter().zip(&own).map(with_recomputed).collect();
-            if !holding.withdraw_unchecked(&saved, &formulas, &restoring) {
-                break (saved, formulas, restoring);
+            if !holding.withdraw_unchecked(&saved, &formulas, &restoring, &needs) {
+                break (saved, formulas, restoring, wanted, reruns);
             }
         };
         let places: Vec<Saved> =
@@ -115,10 +123,12 @@ impl<'g> Splitter<'g> {
         let local = |(formula, nodes): (&Formula, &Vec<&Node>)| {
             Local::new(usage.graph, &inputs, &formula.tangents, nodes, &formula.gradients)
         };
-        let wanted: Vec<Option<Value>> = wanted.into_iter().map(Some).collect();
+        let wanted: Vec<Option<Value>> = restored.iter().copied().map(Some).collect();
         PartHalf {
             formulas: part.formulas().iter().zip(&formulas).map(local).collect(),
             restore: Local::new(usage.graph, &inputs, &[], &restoring, &wanted).into_graph(),
+            restored,
+            reruns: reruns.into_iter().map(|sketch| sketch.finish(usage)).collect(),
             saved: places,
         }
     }

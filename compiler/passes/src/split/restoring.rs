@@ -3,6 +3,8 @@
 //! Mostly the first derivative has read the same values, so they are saved or a few nodes away. What is not, as the
 //! masks of a fused attention may not be, is saved too, at the place where that takes the fewest bytes.
 
+use std::ops::Range;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::graph::{Node, Op, Value};
 
@@ -25,10 +27,23 @@ impl<'g> Restorer<'g> {
         Restorer { usage, retired: retired.iter().flat_map(made).collect() }
     }
 
-    fn makers(&self, value: Value, holding: &Holding<'_>) -> impl Iterator<Item = &'g Node> {
+    fn repeatable_makers(&self, value: Value) -> impl Iterator<Item = &'g Node> {
         let current = self.usage[value].maker.map(|position| &self.usage.graph.nodes[position]);
         let all = current.into_iter().chain(self.retired.get(&value).copied());
-        all.filter(|node| can_repeat(node) && !matches!(node.op, Op::Attention(_)) && !holding.would_see_writes(node))
+        all.filter(|node| can_repeat(node) && !matches!(node.op, Op::Attention(_)))
+    }
+
+    fn makers(&self, value: Value, holding: &Holding<'_>) -> impl Iterator<Item = &'g Node> {
+        self.repeatable_makers(value).filter(|node| !holding.would_see_writes(node))
+    }
+
+    /// A node that can make a value again, unless the value was made outside these ranges of checkpoints.
+    pub fn maker_within(&self, value: Value, ranges: &Range<usize>) -> Option<&'g Node> {
+        let own = &self.usage[value];
+        // A view enters the graph where it is first read, which may be the backward.
+        let is_within =
+            own.maker.is_none() || own.viewed.is_some() || own.checkpoint.is_some_and(|range| ranges.contains(&range));
+        self.repeatable_makers(value).find(|_| is_within)
     }
 
     fn ways(

@@ -120,6 +120,7 @@ impl Reader {
             Arg::Tensor(Slot { ty: graph.ty(*value).clone(), source: None, saved: Some(*value), watch: None })
         };
         let member = Member {
+            checkpoint: None,
             callee: Callee::Function(0),
             args: read.iter().map(slot).collect(),
             returns: Vec::new(),

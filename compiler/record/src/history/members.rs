@@ -10,8 +10,9 @@ use stoker_ir::history::{Callee, Member, Slot, Source, Within};
 use super::Memory;
 use super::nodes::{Node, Target};
 use super::origins::{Maker, Use, uses};
+use crate::checkpoints::Checkpoint;
 use crate::session::Session;
-use crate::tape::{Checkpoint, StorageId, Tape, Window, WindowId};
+use crate::tape::{Tape, Window, WindowId};
 use crate::{Failure, TensorId, unseen, unsupported};
 
 /// [`Member::watches`] and [`Member::peeks`].
@@ -19,16 +20,15 @@ fn exposed(
     py: Python<'_>,
     tape: &Tape,
     node: &Node<'_>,
-    saved: &[WindowId],
+    rerun: Option<&Checkpoint>,
     shown: &Memory,
 ) -> Result<[Vec<Base>; 2], Failure> {
-    let (origin, mut watches, mut peeks) = (&node.origin, BTreeSet::new(), BTreeSet::new());
+    let (mut watches, mut peeks) = (BTreeSet::new(), BTreeSet::new());
     let (mut checked, base_of) = (node.saved.clone(), |tensor: &TensorId| shown.get(&tape.storage_of(*tensor)));
-    let is_number = |window: &WindowId| uses(&origin.args).iter().any(|it| it.is_literal && it.window == *window);
-    if let Some(Checkpoint { restart, .. }) = origin.checkpoint.as_ref().filter(|_| !saved.iter().all(is_number)) {
+    if let Some(Checkpoint { restart, .. }) = rerun {
         // Eager keeps only a checkpoint's arguments. It makes its results again, from whatever the rest then hold.
-        let is_older = |it: StorageId| it.index() < restart.first_storage || tape.storage(it).input.is_some();
-        peeks.extend(checked.iter().filter(|it| is_older(tape.storage_of(**it))).filter_map(base_of).map(|it| it.0));
+        let older = checked.iter().filter(|it| tape.precedes(tape.storage_of(**it), restart));
+        peeks.extend(older.filter_map(base_of).map(|it| it.0));
         checked.clear();
         for &(argument, version) in &restart.arguments {
             if unseen::version(&tape.object(py, argument))? != Some(version) {
@@ -65,7 +65,16 @@ pub fn describe(
     let original =
         |window| windows().find(|it| *it == window).or_else(|| windows().find(|it| place(*it) == place(window)));
     let saved: Vec<_> = node.saved.iter().map(|id| tape.window_of(*id)).map(|it| original(it).unwrap_or(it)).collect();
-    let [watches, peeks] = exposed(this.py(), &tape, node, &saved, shown)?;
+    let is_number = |window: &WindowId| uses(&origin.args).iter().any(|it| it.is_literal && it.window == *window);
+    let rerun = origin.checkpoint.as_ref().filter(|_| !saved.iter().all(is_number));
+    let [watches, peeks] = exposed(this.py(), &tape, node, rerun, shown)?;
+    // A `.data` lies in its base's memory, but does not count the writes to that.
+    let mut uncounted = Vec::new();
+    for tensor in own.iter().map(|tensor| tensor.operand.id) {
+        if let Some((_, counters)) = shown.get(&tape.storage_of(tensor)).filter(|(base, _)| watches.contains(base)) {
+            uncounted.extend(unseen::counted_by(this.py(), &tape, tensor, counters)?.is_none().then_some(tensor));
+        }
+    }
 
     let is_in_place = matches!(origin.maker, Maker::Operator(operator) if operator.is_in_place());
     // An operator that works in place saves a copy of what its target held.
@@ -86,7 +95,9 @@ pub fn describe(
         Slot {
             ty: tensor.operand.ty.clone(),
             source: sources.remove(&(position - 1)),
-            watch: window.and_then(|it| watches.binary_search(&shown.get(&tape.window(it).storage)?.0).ok()),
+            watch: window
+                .filter(|_| !uncounted.contains(&tensor.operand.id))
+                .and_then(|it| watches.binary_search(&shown.get(&tape.window(it).storage)?.0).ok()),
             saved: window.map(|it| tape.read(it)),
         }
     };
@@ -107,5 +118,13 @@ pub fn describe(
             Callee::Operator { operator: operator.id, mutated: mutated.collect() }
         }
     };
-    Ok(Member { callee, args, returns, holds: node.holds, watches, peeks })
+    Ok(Member {
+        callee,
+        args,
+        returns,
+        holds: node.holds,
+        watches,
+        peeks,
+        checkpoint: rerun.map(|it| it.ranges.clone()),
+    })
 }

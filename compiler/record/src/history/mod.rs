@@ -140,7 +140,7 @@ fn sketch(session: &Session, py: Python<'_>, nodes: &[Node<'_>]) -> Vec<Sketch> 
             Maker::Function(_) => (false, true),
             Maker::OnSubclass | Maker::SubclassFunction => (false, false),
         };
-        let checkpoint = origin.checkpoint.as_ref().map(|checkpoint| checkpoint.number);
+        let checkpoint = origin.checkpoint.as_ref().map(|checkpoint| checkpoint.ranges.end);
         Sketch { checkpoint, is_root: node.is_spent, fills: sketch.fills || node.is_spent, ..sketch }
     };
     let mut sketches: Vec<Sketch> = nodes.iter().map(of).collect();

@@ -9,10 +9,11 @@ use rustc_hash::FxHashMap;
 use stoker_ir::graph::Arg;
 
 use crate::arguments::{Operand, operands, plain_argument};
+use crate::checkpoints::Checkpoint;
 use crate::numbers::{Number, from_python};
 use crate::schema::{Kind, Schema};
 use crate::session::Session;
-use crate::tape::{Checkpoint, WindowId};
+use crate::tape::WindowId;
 use crate::{Failure, Obj, TensorId};
 
 /// A tensor as a call found or left it.

@@ -15,6 +15,7 @@ use stoker_ir::{Real, RealSym, Sym, TensorType};
 use stoker_torch::{Entered, State, TensorRef};
 
 use crate::arguments::{Operand, type_of};
+use crate::checkpoints::Draws;
 use crate::numbers::{self, Number, Scope, Symbols, from_python, not, to_python};
 use crate::renumber::{Renumberer, drop_unused_inputs};
 use crate::roles::Roles;
@@ -171,8 +172,14 @@ impl Recorder {
         id
     }
 
-    /// Opens a region that the user wants recomputed in the backward, from these stand-ins.
-    pub fn enter_checkpoint<'py>(&self, py: Python<'py>, tensors: &[Obj<'py>]) -> Result<(), Failure> {
+    /// Opens a region that the user wants recomputed in the backward, from these stand-ins. If a backward may come,
+    /// `call` names it, with a number that grows from one to the next.
+    pub fn enter_checkpoint<'py>(
+        &self,
+        py: Python<'py>,
+        call: Option<u64>,
+        tensors: &[Obj<'py>],
+    ) -> Result<(), Failure> {
         let _prepared = self.session.get().prepare_thread(py)?;
         let (tensors, _) = self.current_arguments(&PyTuple::new(py, tensors)?, None, &mut Vec::new())?;
         let mut arguments = Vec::new();
@@ -180,7 +187,7 @@ impl Recorder {
             let id = self.session.get().tape().find(&tensor);
             arguments.extend(id.zip(crate::unseen::version(&tensor)?));
         }
-        self.session.get().tape().enter_checkpoint(arguments);
+        self.session.get().tape().enter_checkpoint(call, arguments);
         Ok(())
     }
 
@@ -194,7 +201,22 @@ impl Recorder {
     }
 
     pub fn in_checkpoint(&self) -> bool {
-        self.session.get().tape().checkpoint.0 > 0
+        self.session.get().tape().checkpoints.is_open()
+    }
+
+    /// Up to the end of the latest outermost one.
+    pub fn draws_in_checkpoints(&self) -> Draws {
+        self.session.get().tape().checkpoints.draws
+    }
+
+    /// The first that has read a tensor from outside which has been written since.
+    pub fn outdated_checkpoint(&self) -> Option<u64> {
+        self.session.get().tape().checkpoints.outdated
+    }
+
+    /// For once a backward has used them up.
+    pub fn forget_checkpoints(&self) {
+        self.session.get().tape().checkpoints.forget_reads();
     }
 
     /// Ends the current segment, and gives its number. Stand-ins stay usable, as inputs of later segments.

@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_guards::MOST_ITEMS;
 use stoker_ir::guard::{Access, Check, Literal, Path};
 
+use super::rereads::Part;
 use super::shared::Kind;
 use crate::known::{address, is_kind};
 use crate::tracer::{Note, Tracer};
@@ -68,6 +69,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// What the trace last wrote under a key of a dict that has no whole shadow, if it wrote there.
     pub(super) fn written_entry(&self, dict: &Obj<'py>, path: Path, key: &Literal) -> Option<Option<Obj<'py>>> {
+        self.note_read(dict, || Part::Entry(key.clone()));
         let written = self.with_shadow(dict, path, |shadow| {
             shadow.keys_used.as_mut().map(|keys| keys.insert(key.clone()));
             shadow.latest.get(key).cloned()
@@ -80,6 +82,7 @@ impl<'py> Tracer<'_, 'py> {
     }
 
     fn note_whole_read(&self, container: &Obj<'py>) {
+        self.note_read(container, || Part::Items);
         self.effects.journal.borrow_mut().reads_of_writes += u64::from(self.was_changed(container));
     }
 
@@ -333,6 +336,7 @@ impl<'py> Tracer<'_, 'py> {
             (Literal::Int(position), true) => Access::Index(path, *position as u32),
             _ => Access::Key(path, literal.clone()),
         };
+        self.note_read(container, || Part::Entry(literal.clone()));
         self.note_rewrite(Kind::Entry, container, &key, &access, value);
         self.change_shadow(container, path, |shadow| {
             shadow.latest.insert(literal, value.cloned());

@@ -9,6 +9,7 @@ use stoker_ir::guard::{Access, Literal, Path};
 use crate::Obj;
 use crate::known::address;
 use crate::outside::identities::IntKeys;
+use crate::outside::rereads::Part;
 use crate::outside::shared::{Kind, Shared};
 use crate::protocols::caught::Raised;
 use crate::tracer::{Args, Tracer};
@@ -60,6 +61,10 @@ impl<'py> Journal<'py> {
         self.fields.keys().any(|(written, _)| *written == address(owner))
     }
 
+    pub fn latest(&self, owner: &Obj<'py>, name: &str) -> Option<Option<Obj<'py>>> {
+        self.fields.get(&(address(owner), name.to_owned())).map(|(_, value)| value.clone())
+    }
+
     pub fn written_classes(&self, name: &str) -> Vec<Obj<'py>> {
         let written = self.fields.iter().filter(|((_, field), _)| field == name).map(|(_, (owner, _))| owner);
         written.filter(|owner| owner.is_instance_of::<pyo3::types::PyType>()).cloned().collect()
@@ -73,6 +78,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// What the trace last wrote to a field of an outside object, if it wrote to it.
     pub fn written_field(&self, owner: &Obj<'py>, name: &str) -> Option<Option<Obj<'py>>> {
+        self.note_read(owner, || Part::Field(name.to_owned()));
         let mut journal = self.effects.journal.borrow_mut();
         if let Some(path) = self.origin(owner) {
             match journal.owners.get_mut(name) {
@@ -84,7 +90,7 @@ impl<'py> Tracer<'_, 'py> {
         if journal.fields.is_empty() {
             return None;
         }
-        let written = journal.fields.get(&(address(owner), name.to_owned())).map(|(_, value)| value.clone());
+        let written = journal.latest(owner, name);
         journal.reads_of_writes += u64::from(written.is_some());
         drop(journal);
         if written.is_some() {

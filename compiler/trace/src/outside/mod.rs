@@ -6,6 +6,7 @@ mod import;
 pub mod journal;
 pub mod moment;
 pub mod reads;
+pub mod rereads;
 pub mod sequences;
 pub mod shared;
 pub mod sightings;

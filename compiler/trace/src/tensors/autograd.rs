@@ -1,4 +1,4 @@
-//! Tensor hooks and checkpoints.
+//! Tensor hooks and grad mode.
 //!
 //! A hook may read state late, so it runs for real. The graph is cut, and the script attaches it in between.
 
@@ -6,10 +6,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use stoker_ir::script::Var;
 
+use crate::Obj;
 use crate::natives::NativeCall;
 use crate::outside::journal::Callee;
 use crate::tracer::{Args, Tracer};
-use crate::{Obj, breaks};
 
 impl<'py> Tracer<'_, 'py> {
     pub(super) fn autograd_intrinsic(&self, call: &NativeCall<'_, 'py>) -> PyResult<Option<Obj<'py>>> {
@@ -57,55 +57,6 @@ impl<'py> Tracer<'_, 'py> {
         let late = self.placeholder(self.part_of(registered, 0))?;
         self.replay(Callee::Global("stoker._replay", "supply_hook"), Args::of(&[&late, hook]));
         self.placeholder(self.part_of(registered, 1))
-    }
-
-    /// `torch.utils.checkpoint.checkpoint`. The reentrant kind is a Function like any other.
-    pub fn call_checkpoint(&self, checkpoint: &Obj<'py>, mut args: Args<'py>) -> PyResult<Obj<'py>> {
-        let is_plain_kind =
-            args.keywords.iter().any(|(name, value)| name == "use_reentrant" && value.is(self.boolean(false)));
-        if !is_plain_kind || args.positional.is_empty() {
-            return self.inline(checkpoint, args, false);
-        }
-        let contexts = args.keywords.iter().find(|(name, _)| name == "context_fn").map(|(_, make)| make.clone());
-        let policy = match contexts {
-            Some(make) => Some(self.call_model("policy_of", &[&self.call(&make, Args::default())?])?),
-            None => None,
-        };
-        let policy = policy.filter(|policy| !policy.is_none());
-        if policy.is_some() {
-            self.serve_recorder()?;
-        }
-        let code = self.code(&checkpoint.getattr("__code__")?)?;
-        args.keywords.retain(|(name, _)| !code.decoded.slots[..code.positional + code.keyword_only].contains(name));
-        let function = args.positional.remove(0);
-        let updates = || {
-            let journal = self.effects.journal.borrow();
-            journal.writes - journal.plain_stores + self.recorder.writes_to_inputs()
-        };
-        let before = updates();
-        let is_saved = |argument: &&Obj<'py>| self.is_tensor(argument) && self.recorder.wrapped(argument).is_none();
-        let saved: Vec<_> = args.positional.iter().filter(is_saved).cloned().collect();
-        self.recorded(self.recorder.enter_checkpoint(self.py, &saved))?;
-        let asked = self.recorder.ask_what_is_saved(policy.is_some() && self.grad_enabled()?);
-        let outer = self.torch.policy.replace(policy);
-        let result = self.call(&function, args);
-        self.torch.policy.replace(outer);
-        self.recorder.ask_what_is_saved(asked);
-        self.recorder.leave_checkpoint();
-        if result.is_ok() && updates() != before && self.grad_enabled()? {
-            let detail = "a checkpoint updates a buffer or other state, which eager does again in the backward";
-            return Err(self.unsupported(breaks::SIDE_EFFECT, detail));
-        }
-        result
-    }
-
-    /// Whether the open checkpoint's policy keeps what an operator has just returned.
-    pub fn policy_saves(&self, [operator, args, kwargs, result]: [Obj<'py>; 4]) -> PyResult<bool> {
-        let [operator, args, kwargs] = self.dispatched(&operator, &args, &kwargs)?;
-        let (policy, torch) =
-            (self.torch.policy.borrow().clone().unwrap_or_else(|| self.none()), self.import_module("torch")?);
-        let result = self.without_twins(&result)?;
-        self.truth(&self.call_model("is_saved", &[&torch, &policy, &operator, &args, &kwargs, &result])?)
     }
 
     pub(super) fn without_grad<T>(&self, run: impl FnOnce() -> PyResult<T>) -> PyResult<T> {

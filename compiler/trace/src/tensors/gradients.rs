@@ -129,6 +129,12 @@ impl<'py> Tracer<'_, 'py> {
             self.refuse_in_forward_mode()?;
         }
         self.progress.tensor_calls.set(self.progress.tensor_calls.get() + 1);
+        if !self.recorder.in_checkpoint() {
+            self.check_checkpoints()?;
+            if !self.truth(&args.positional[2])? {
+                self.forget_checkpoints();
+            }
+        }
         let (args, _) = args.try_map(|value| self.torch_argument(value))?.to_python(self.py)?;
         self.recorded(self.recorder.differentiate(&args))
     }

@@ -3,6 +3,7 @@
 mod attention;
 mod autograd;
 mod call_outs;
+mod checkpoints;
 mod composites;
 mod control;
 mod definitions;

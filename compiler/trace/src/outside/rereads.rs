@@ -1,0 +1,217 @@
+//! The Python state that checkpoints have read, and that eager reads again when a backward runs them.
+//!
+//! The program's own objects are noted place by place. Fresh ones are read by CPython's own code, unseen, so all that
+//! a checkpoint can reach among them counts as read.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyFunction, PyModule, PyTuple, PyType};
+use rustc_hash::{FxHashMap, FxHashSet};
+use stoker_ir::guard::{Access, Literal, Path};
+
+use crate::Obj;
+use crate::known::address;
+use crate::tracer::{Mark, Tracer};
+
+/// A part of one of the program's objects.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Part {
+    Field(String),
+    Entry(Literal),
+    Items,
+}
+
+/// What a place holds, as far as the trace has written it.
+type Written<'py> = Option<Vec<Obj<'py>>>;
+
+struct Place<'py> {
+    at: Mark,
+    owner: Obj<'py>,
+    part: Part,
+    written: Written<'py>,
+}
+
+struct Fresh<'py> {
+    at: Mark,
+    object: Obj<'py>,
+    parts: Vec<Obj<'py>>,
+}
+
+struct Open {
+    at: Mark,
+    first_place: usize,
+    places: FxHashSet<(usize, Part)>,
+    reached: FxHashSet<usize>,
+}
+
+#[derive(Default)]
+pub struct Rereads<'py> {
+    open: Option<Open>,
+    places: Vec<Place<'py>>,
+    /// By address, with the first checkpoint that reached it.
+    fresh: FxHashMap<usize, Fresh<'py>>,
+    /// The first checkpoint for which one of those was found changed, when a later one reached it.
+    outdated: Option<Mark>,
+}
+
+fn are_same(left: &[Obj<'_>], right: &[Obj<'_>]) -> bool {
+    let is_same = |(left, right): (&Obj<'_>, &Obj<'_>)| {
+        left.is(right) || stoker_guards::literal_of(left).is_some_and(|it| Some(it) == stoker_guards::literal_of(right))
+    };
+    left.len() == right.len() && left.iter().zip(right).all(is_same)
+}
+
+impl<'py> Tracer<'_, 'py> {
+    /// For the checkpoint that is called `at` a mark, with these objects.
+    pub fn start_noting_reads<'o>(&self, at: Mark, given: impl Iterator<Item = &'o Obj<'py>>) -> PyResult<()>
+    where
+        'py: 'o,
+    {
+        let first_place = self.torch.rereads.borrow().places.len();
+        let open = Open { at, first_place, places: FxHashSet::default(), reached: FxHashSet::default() };
+        self.torch.rereads.borrow_mut().open = Some(open);
+        self.reach(given.cloned().collect())
+    }
+
+    /// Says whether the checkpoint itself has replaced something in a fresh object. To add to one is harmless.
+    pub fn stop_noting_reads(&self) -> PyResult<bool> {
+        let mut rereads = self.torch.rereads.borrow_mut();
+        let Some(Open { first_place, reached, .. }) = rereads.open.take() else { return Ok(false) };
+        // It would fill those places again before it read them.
+        let own = rereads.places.split_off(first_place);
+        for place in own {
+            let now = self.written_part(&place.owner, &place.part)?;
+            if place.written.as_deref().zip(now.as_deref()).map_or(now.is_none(), |(then, now)| are_same(then, now)) {
+                rereads.places.push(place);
+            }
+        }
+        let mut has_replaced = false;
+        for fresh in rereads.fresh.iter_mut().filter(|(address, _)| reached.contains(address)).map(|(_, it)| it) {
+            let now = self.parts_of(&fresh.object)?;
+            has_replaced |= !now.get(..fresh.parts.len()).is_some_and(|start| are_same(start, &fresh.parts));
+            fresh.parts = now;
+        }
+        Ok(has_replaced)
+    }
+
+    /// Also called before a write to a single place, so that a checkpoint's own writes can be told.
+    pub(super) fn note_read(&self, owner: &Obj<'py>, part: impl FnOnce() -> Part) {
+        let mut rereads = self.torch.rereads.borrow_mut();
+        let Some(open) = &mut rereads.open else { return };
+        let (at, part) = (open.at, part());
+        if open.places.insert((address(owner), part.clone())) {
+            // Listing a builtin container fails only for want of memory.
+            let written = self.written_part(owner, &part).unwrap_or_default();
+            let found = written.clone().unwrap_or_default();
+            rereads.places.push(Place { at, owner: owner.clone(), part, written });
+            drop(rereads);
+            _ = self.reach(found);
+        }
+    }
+
+    /// Notes the fresh objects to which these lead.
+    fn reach(&self, mut waiting: Vec<Obj<'py>>) -> PyResult<()> {
+        let Rereads { open: Some(open), fresh, outdated, .. } = &mut *self.torch.rereads.borrow_mut() else {
+            return Ok(());
+        };
+        while let Some(object) = waiting.pop() {
+            if !open.reached.insert(address(&object)) || self.outside(&object).is_some() {
+                continue;
+            }
+            let parts = self.parts_of(&object)?;
+            waiting.extend(parts.iter().cloned());
+            let first = Fresh { at: open.at, object: object.clone(), parts: parts.clone() };
+            let known = fresh.entry(address(&object)).or_insert(first);
+            if !are_same(&std::mem::replace(&mut known.parts, parts), &known.parts) {
+                *outdated = Some(outdated.map_or(known.at, |earlier| earlier.min(known.at)));
+            }
+        }
+        Ok(())
+    }
+
+    /// What a fresh object refers to. Those of a container are in the order of their coming.
+    fn parts_of(&self, object: &Obj<'py>) -> PyResult<Vec<Obj<'py>>> {
+        let is_shared = |it: &Obj<'py>| it.is_instance_of::<PyType>() || it.is_instance_of::<PyModule>();
+        if is_shared(object) || self.is_tensor(object) || self.recorder.symbolic(object).is_some() {
+            return Ok(Vec::new());
+        }
+        if object.is_instance_of::<PyFunction>() {
+            return ["__closure__", "__defaults__", "__kwdefaults__"]
+                .iter()
+                .map(|name| object.getattr(*name))
+                .collect();
+        }
+        let attributes = self.py.get_type::<PyAny>().call_method1("__getattribute__", (object, "__dict__")).ok();
+        let rest: Vec<Obj<'py>> = if self.is_container(object) {
+            self.items_of(object)?
+        } else {
+            // Asking for the dict has made it, so the collector now names that in place of its values.
+            self.py.import("gc")?.call_method1("get_referents", (object,))?.extract()?
+        };
+        Ok(attributes.into_iter().chain(rest).collect())
+    }
+
+    fn items_of(&self, container: &Obj<'py>) -> PyResult<Vec<Obj<'py>>> {
+        let listed: Vec<Obj<'py>> = self.listed_contents(container)?.extract()?;
+        if !container.is_instance_of::<PyDict>() {
+            return Ok(listed);
+        }
+        Ok(listed.iter().filter_map(|pair| pair.cast::<PyTuple>().ok()).flat_map(PyTupleMethods::iter).collect())
+    }
+
+    fn written_part(&self, owner: &Obj<'py>, part: &Part) -> PyResult<Written<'py>> {
+        if let Part::Field(name) = part {
+            return Ok(self.effects.journal.borrow().latest(owner, name).map(Vec::from_iter));
+        }
+        let shadows = self.heap.shadows.borrow();
+        let Some(shadow) = shadows.get(&address(owner)).filter(|shadow| shadow.changed) else { return Ok(None) };
+        Ok(match (part, &shadow.copy) {
+            (Part::Entry(key), None) => shadow.latest.get(key).cloned().map(Vec::from_iter),
+            (Part::Entry(key), Some(copy)) if copy.is_instance_of::<PyDict>() => {
+                let items = self.items_of(copy)?;
+                let entry = items.chunks(2).find(|entry| stoker_guards::literal_of(&entry[0]).as_ref() == Some(key));
+                Some(entry.map_or_else(Vec::new, |entry| entry[1..].to_vec()))
+            }
+            (_, Some(copy)) => Some(self.items_of(copy)?),
+            (_, None) => {
+                let writes = shadow.writes.iter().flat_map(|(key, value)| [key].into_iter().chain(value));
+                Some(writes.chain(&shadow.appended).cloned().collect())
+            }
+        })
+    }
+
+    /// What a single place held when the call began, if the trace has seen that.
+    fn original_part(&self, path: Path, part: &Part) -> Written<'py> {
+        let access = match part {
+            Part::Field(name) => Access::Field(path, name.clone()),
+            Part::Entry(key) => Access::Key(path, key.clone()),
+            Part::Items => return None,
+        };
+        let (path, _) = self.times_read(&access)?;
+        Some(vec![self.reads.borrow().imported[&path].clone()])
+    }
+
+    /// The first checkpoint that would now read something else, or might once the frames of a break have gone on.
+    pub fn first_outdated_read(&self) -> PyResult<Option<Mark>> {
+        let (rereads, rebound) = (self.torch.rereads.borrow(), self.cells_yet_to_be_rebound());
+        let mut found = Vec::from_iter(rereads.outdated);
+        for Place { at, owner, part, written } in &rereads.places {
+            let then = || written.clone().or_else(|| self.original_part(self.origin(owner)?, part));
+            let now = self.written_part(owner, part)?;
+            let has_changed = now.is_some_and(|now| !then().is_some_and(|then| are_same(&then, &now)));
+            found.extend((has_changed || rebound.contains(&address(owner))).then_some(at));
+        }
+        for (address, Fresh { at, object, parts }) in &rereads.fresh {
+            found.extend((rebound.contains(address) || !are_same(parts, &self.parts_of(object)?)).then_some(at));
+        }
+        Ok(found.into_iter().min())
+    }
+
+    fn cells_yet_to_be_rebound(&self) -> FxHashSet<usize> {
+        let frames = self.stack.suspended.borrow();
+        let of_frames = frames.iter().flat_map(|frame| {
+            let slots = stoker_cpython::rebound_cells(&frame.code.decoded, frame.at).into_iter();
+            slots.filter_map(|slot| frame.locals[slot as usize].as_ref().map(address))
+        });
+        of_frames.collect()
+    }
+}

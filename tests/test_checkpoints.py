@@ -1,0 +1,238 @@
+"""Checkpoints whose second run, in the backward, does not meet what the first did."""
+
+import functools
+from types import SimpleNamespace
+
+import pytest
+import stoker
+import torch
+import torch.nn.functional as F
+from conftest import assert_same
+from test_autograd import agrees, leaf
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+again = functools.partial(checkpoint, use_reentrant=False)
+
+
+class Model(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.run, self.scale, self.notes = run, 2.0, [1.0]
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        self.generator = torch.Generator().manual_seed(1)
+        self.register_buffer("shift", torch.randn(4))
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+def loop_variable(model, x):
+    for layer in model.layers:
+        x = again(lambda x: layer(x).tanh(), x)  # noqa: B023
+    return x
+
+
+def loop_variable_past_a_break(model, x):
+    for layer in model.layers:
+        x = again(lambda x: layer(x).tanh(), x)  # noqa: B023
+        torch._dynamo.graph_break()
+    return x
+
+
+def rebound_local(model, x):
+    hidden = x.cos()
+    result = again(lambda: (hidden * 2).sin())
+    hidden = hidden * 2
+    return result + hidden
+
+
+def written_tensor(model, x):
+    hidden = x.cos()
+    result = again(lambda given: (given["hidden"] * 2).sin(), {"hidden": hidden})
+    return result + hidden.mul_(2)
+
+
+def rebound_buffer(model, x):
+    result = again(lambda x: (x + model.shift).sin(), x)
+    model.shift = model.shift * 0.5
+    return result
+
+
+def longer_list(model, x):
+    result = again(lambda x: (x * model.notes[-1]).sin(), x)
+    model.notes.append(model.notes[-1] + 1)
+    return result
+
+
+def changed_object(model, x):
+    settings = SimpleNamespace(scale=2.0)
+    result = again(lambda x, settings: (x * settings.scale).sin(), x, settings)
+    settings.scale = 3.0
+    return result
+
+
+def changed_object_of_the_model(model, x):
+    model.settings = {"scale": 2.0}
+    result = again(lambda x: (x * model.settings["scale"]).sin(), x)
+    model.settings["scale"] = 3.0
+    return result
+
+
+def setting_that_is_taken_back(model, x):
+    model.scale = 3.0
+    result = again(lambda x: (x * model.scale).sin(), x)
+    model.scale = 2.0
+    return result
+
+
+def change_before_a_traced_backward(model, x):
+    scale = 2.0
+    result = again(lambda x: (x * scale).sin(), x)
+    scale = 3.0
+    (slope,) = torch.autograd.grad(result.sum(), x)
+    scale = 2.0
+    return slope * x
+
+
+def unpreserved_dropout(model, x):
+    return again(lambda x: F.dropout(x.cos(), 0.5).sin(), x, preserve_rng_state=False)
+
+
+def own_generator(model, x):
+    return again(lambda x: (x * torch.rand(x.shape, generator=model.generator)).sin(), x)
+
+
+def local_counter(model, x):
+    count = 0
+
+    def block(x):
+        nonlocal count
+        count += 1
+        return (x * count).sin()
+
+    return again(block, x)
+
+
+def train(run, wrap):
+    torch.manual_seed(0)
+    model, seen = Model(run), []
+    function = wrap(model)
+    for _ in range(2):
+        x = leaf(3, 4)
+        function(x).sum().backward()
+        seen.append([x.grad, *(each.grad for each in model.parameters())])
+    return seen
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        *(loop_variable, loop_variable_past_a_break, rebound_local, written_tensor, rebound_buffer, longer_list),
+        *(changed_object, changed_object_of_the_model, setting_that_is_taken_back, change_before_a_traced_backward),
+        *(unpreserved_dropout, own_generator, local_counter),
+    ],
+)
+def test_a_checkpoint_that_does_not_repeat_itself_gives_eagers_gradient(run):
+    assert_same(train(run, functools.partial(stoker.compile, background=False)), train(run, lambda model: model))
+
+
+def test_the_break_says_that_the_gradient_is_wrong():
+    with pytest.raises(stoker.Unsupported, match=r"(?s)B013.*gradient wrong: a variable or object.*in loop_variable"):
+        stoker.compile(Model(loop_variable), fullgraph=True)(leaf(3, 4))
+
+
+def bound_at_once(model, x):
+    for layer in model.layers:
+        x = again(lambda x, layer=layer: layer(x).tanh(), x)
+    return x
+
+
+def collecting(model, x):
+    losses = []
+
+    def block(x, layer):
+        model.latest = layer(x).tanh()
+        losses.append(model.latest.sum())
+        return model.latest
+
+    for layer in model.layers:
+        x = again(block, x, layer)
+    return x + sum(losses)
+
+
+def setting_that_is_put_back(model, x):
+    result = again(lambda x: (x * model.scale).sin(), x)
+    scale, model.scale = model.scale, 3.0
+    result = result * model.scale
+    model.scale = scale
+    return result
+
+
+def unpreserved_without_draws(model, x):
+    def attend(x):
+        return F.dropout(F.scaled_dot_product_attention(*[x[None, None]] * 3), 0.0)
+
+    return again(attend, x, preserve_rng_state=False)
+
+
+def update_after_a_traced_backward(model, x):
+    layer = model.layers[0]
+    (slope,) = torch.autograd.grad(again(lambda x: layer(x).sin() * model.scale, x).sum(), layer.weight)
+    with torch.no_grad():
+        layer.weight.sub_(slope)
+    model.scale = 1.0
+    return x * slope[0]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [bound_at_once, collecting, setting_that_is_put_back, unpreserved_without_draws, update_after_a_traced_backward],
+)
+def test_one_that_does_is_one_graph(run):
+    whole = functools.partial(stoker.compile, background=False, fullgraph=True)
+    assert_same(train(run, whole), train(run, lambda model: model))
+
+
+def saving_products():
+    return create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
+
+BLOCKS = {
+    "interior": lambda x, w: again(lambda x: (x @ w).sin() * 2 + w, x),
+    "own result": lambda x, w: again(lambda x: (x @ w).tanh(), x).sin(),
+    "chain": lambda x, w: again(lambda x: (x + w).sigmoid(), again(lambda x: (x + w).tanh(), x)),
+    "maximum": lambda x, w: again(lambda x: (x - w).sin().amax(0), x),
+    "dropout": lambda x, w: again(lambda x: F.dropout(x + w, 0.5).exp_(), x),
+    "two results": lambda x, w: torch.mul(*again(lambda x: (hidden := x + w, hidden.softmax(0)), x)),
+    "attention": lambda x, w: again(lambda x: ((x + w) @ x.T).softmax(-1) @ x, x),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("is_written_between", [False, True])
+def test_each_backward_follows_a_write_to_a_weight_inside_a_checkpoint(name, is_written_between):
+    def use(function):
+        x, weight = leaf(4, 4), leaf(4, 4)
+        loss = function(x, weight).sum()
+        weight.detach().neg_()
+        first = torch.autograd.grad(loss, [x, weight], retain_graph=True)
+        slope = torch.autograd.grad(loss, weight, create_graph=True)[0].square().sum()
+        if is_written_between:
+            weight.detach().mul_(0.5)
+        return first, torch.autograd.grad(slope, [x, weight])
+
+    agrees(BLOCKS[name], use)
+
+
+def test_a_selective_checkpoint_keeps_what_its_policy_saved_across_a_write():
+    def use(function):
+        x, weight = leaf(4, 4), leaf(4, 4)
+        loss = function(x, weight).sum()
+        weight.detach().neg_()
+        return torch.autograd.grad(loss, [x, weight])
+
+    def block(x, w):
+        return again(lambda x: ((hidden := (x + w).tanh()) @ w + hidden).sin(), x, context_fn=saving_products)
+
+    agrees(block, use)
