@@ -43,6 +43,8 @@ class Jitter(TorchDispatchMode):
             if isinstance(tensor, torch.Tensor) and tensor.dtype in TOLERANCES and has_memory(tensor):
                 # Far below zero, GELU cancels inside the operator, so its errors are as large as its operand's.
                 size = (args[0] if "gelu" in operator.name() else tensor).double().abs().nan_to_num(0, 0)
+                # The logarithm of a sum near 1 is as far off as that sum, however near 0 it is itself.
+                size = size + 1 if operator.name() == "aten::_log_softmax" else size
                 step = torch.finfo(tensor.dtype).eps * (8 if tensor.element_size() > 2 else 1)
                 noise = torch.rand(tensor.shape, generator=self.generator, dtype=torch.float64) * 2 - 1
                 tensor.data.copy_(tensor + noise * step * (size + size.median()) * (size > 0))
