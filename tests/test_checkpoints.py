@@ -114,6 +114,18 @@ def local_counter(model, x):
     return again(block, x)
 
 
+def new_counter(model, x):
+    def block(x):
+        model.calls = getattr(model, "calls", 0) + 1
+        return (x * model.calls).sin()
+
+    return again(block, x)
+
+
+def log(model, x):
+    return again(lambda x: (model.notes.append(2.0), x.sin())[1], x) * len(model.notes)
+
+
 def train(run, wrap):
     torch.manual_seed(0)
     model, seen = Model(run), []
@@ -130,7 +142,7 @@ def train(run, wrap):
     [
         *(loop_variable, loop_variable_past_a_break, rebound_local, written_tensor, rebound_buffer, longer_list),
         *(changed_object, changed_object_of_the_model, setting_that_is_taken_back, change_before_a_traced_backward),
-        *(unpreserved_dropout, own_generator, local_counter),
+        *(unpreserved_dropout, own_generator, local_counter, new_counter, log),
     ],
 )
 def test_a_checkpoint_that_does_not_repeat_itself_gives_eagers_gradient(run):
@@ -169,6 +181,26 @@ def setting_that_is_put_back(model, x):
     return result
 
 
+def setting_for_the_time_of_a_block(model, x):
+    def block(x):
+        scale, model.scale = model.scale, 3.0
+        try:
+            return (x * model.scale).sin()
+        finally:
+            model.scale = scale
+
+    return again(block, again(block, x))
+
+
+def filling_a_cache(model, x):
+    def block(x):
+        if not hasattr(model, "table"):
+            model.table = torch.arange(4.0)
+        return (x + model.table).sin()
+
+    return again(block, again(block, x))
+
+
 def unpreserved_without_draws(model, x):
     def attend(x):
         return F.dropout(F.scaled_dot_product_attention(*[x[None, None]] * 3), 0.0)
@@ -187,7 +219,10 @@ def update_after_a_traced_backward(model, x):
 
 @pytest.mark.parametrize(
     "run",
-    [bound_at_once, collecting, setting_that_is_put_back, unpreserved_without_draws, update_after_a_traced_backward],
+    [
+        *(bound_at_once, collecting, setting_that_is_put_back, setting_for_the_time_of_a_block, filling_a_cache),
+        *(unpreserved_without_draws, update_after_a_traced_backward),
+    ],
 )
 def test_one_that_does_is_one_graph(run):
     whole = functools.partial(stoker.compile, background=False, fullgraph=True)
@@ -223,6 +258,20 @@ def test_each_backward_follows_a_write_to_a_weight_inside_a_checkpoint(name, is_
         return first, torch.autograd.grad(slope, [x, weight])
 
     agrees(BLOCKS[name], use)
+
+
+def test_a_backward_that_torch_cannot_run_under_a_checkpoint_gives_the_gradient_without_it():
+    def block(x):
+        hidden = x + 1
+        hidden[0].tanh_()
+        return hidden
+
+    def use(function):
+        x = torch.linspace(-1, 1, 4).view(2, 2).requires_grad_()
+        loss = function(x).sum()
+        return torch.autograd.grad(loss + torch.autograd.grad(loss, x, create_graph=True)[0].sum(), x)
+
+    assert_same(use(stoker.compile(lambda x: again(block, x), background=False)), use(block))
 
 
 def test_a_selective_checkpoint_keeps_what_its_policy_saved_across_a_write():

@@ -6,6 +6,7 @@ and stoker differs if it is much further from that than eager is. Exits with 1 i
 
 import argparse
 import collections
+import contextlib
 import copy
 import multiprocessing
 import os
@@ -47,9 +48,19 @@ def distance(got, want):
     return torch.stack([error.double() for error in errors]).nan_to_num(torch.inf).max().item()
 
 
-def train(name, autocast):
+def turn_on_checkpoints(model):
+    """Each library has a switch of its own, and some models have none."""
+    switches = ("gradient_checkpointing_enable", "enable_gradient_checkpointing", "set_grad_checkpointing")
+    for switch in (getattr(model, name) for name in switches if hasattr(model, name)):
+        with contextlib.suppress(ValueError, AssertionError):
+            switch()
+
+
+def train(name, autocast, checkpoints):
     torch.manual_seed(0)
     model, draw = ARCHITECTURES[name]()
+    if checkpoints:
+        turn_on_checkpoints(model)
     compiled, optimizer = stoker.compile(model.train()), torch.optim.AdamW(model.parameters(), 1e-4)
     before, problems = stoker.stats(), []
     for step in range(STEPS):
@@ -82,19 +93,19 @@ def time_in_aten(report):
     return {"aten": left}
 
 
-def attempt(name, pipe):
+def attempt(name, checkpoints, pipe):
     warnings.simplefilter("ignore")
     warnings.simplefilter("always", stoker.StokerWarning)
     for autocast in (False, True):
         try:
-            pipe.send(train(name, autocast))
+            pipe.send(train(name, autocast, checkpoints))
         except Exception as error:
             pipe.send({"problems": [f"{type(error).__name__}: {error}"[:300]], "breaks": [], "aten": {}})
 
 
-def in_own_process(name):
+def in_own_process(name, checkpoints):
     reader, writer = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=attempt, args=(name, writer))
+    child = multiprocessing.get_context("fork").Process(target=attempt, args=(name, checkpoints, writer))
     child.start()
     writer.close()
     try:
@@ -108,13 +119,15 @@ def in_own_process(name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", help="a regular expression for the names to run")
-    names = [name for name in ARCHITECTURES if re.search(parser.parse_args().k, name)]
+    parser.add_argument("--checkpoints", action="store_true", help="turn on the models' gradient checkpointing")
+    options = parser.parse_args()
+    names = [name for name in ARCHITECTURES if re.search(options.k, name)]
     # Each child would otherwise import it again.
     import transformers.modeling_utils  # noqa: F401
 
     differing, broken, breaks, aten = 0, 0, collections.Counter(), collections.Counter()
     for name in names:
-        results = in_own_process(name)
+        results = in_own_process(name, options.checkpoints)
         differing += any(result["problems"] for result in results)
         broken += any(result["breaks"] for result in results)
         print(f"{name:40}", *(f"{len(it['breaks'])} breaks, {sum(it['aten'].values()):4.0%} ATen;" for it in results))

@@ -13,7 +13,7 @@ from fuzz.case import Case, swap_options, with_pauses
 PRELUDE = """
 import io, torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 SINK, HEARD, KEPT, KNOWN, LATE = io.StringIO(), {}, [], [], [1.0]
 
@@ -153,6 +153,8 @@ class Story:
         try:
             seen = {"result": getattr(self, action)(*args), "hooks": sorted(HEARD.items(), key=lambda item: item[0])}
             seen["grads"] = [values(each.grad) for each in KNOWN if each.is_leaf or each.retains_grad]
+        except CheckpointError as error:
+            give_up_on_backward(error)
         except RuntimeError:
             # A backward that has two reasons to fail may meet them in another order, so the words are not compared.
             self.is_over, seen = True, {"error": RuntimeError}

@@ -6,7 +6,7 @@ import functools
 import importlib
 import sys
 import types
-from typing import Any
+from typing import Any, NoReturn
 
 import stoker
 import torch
@@ -15,7 +15,7 @@ from fuzz.case import Case
 from fuzz.describe import Description, Fact, values_of
 from fuzz.places import Snapshot
 
-HELPERS = ("call", "probe", "note", "train", "tensor", "wait", "restart", "remember", "restore")
+HELPERS = ("call", "probe", "note", "give_up_on_backward", "train", "tensor", "wait", "restart", "remember", "restore")
 
 
 class UndecidedError(BaseException):
@@ -82,11 +82,15 @@ class Run:
         try:
             gradients = differentiate(outputs[-1:] if backward == "last" else outputs, leaves, backward)
         except RuntimeError as error:
-            if self.compiled:
-                raise
-            raise UndecidedError(f"eager's backward raises: {error}") from None
+            self.give_up_on_backward(error)
         for position, gradient in enumerate(gradients):
             self.description.facts.append((f"gradient {position}", "None" if gradient is None else values_of(gradient)))
+
+    def give_up_on_backward(self, error: RuntimeError) -> NoReturn:
+        """Where torch cannot differentiate a program, there is no gradient to compare with."""
+        if self.compiled:
+            raise error
+        raise UndecidedError(f"eager's backward raises: {error}") from None
 
     def tensor(self, seed: int, shape: list[int], dtype: str = "float32", **form: Any) -> torch.Tensor:
         """`form` may give an `order` of dims, a `gap` around rows, a bound `below`, and `grad` as "leaf" or "inner"."""

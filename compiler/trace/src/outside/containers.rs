@@ -249,6 +249,7 @@ impl<'py> Tracer<'_, 'py> {
     /// Appends to a list or deque, ignoring overrides.
     pub fn append(&self, sequence: &Obj<'py>, item: &Obj<'py>) -> PyResult<()> {
         if let Some(path) = self.unshadowed(sequence) {
+            self.note_read(sequence, || Part::Items);
             self.change_shadow(sequence, path, |shadow| shadow.appended.push(item.clone()));
             return Ok(());
         }
@@ -310,8 +311,6 @@ impl<'py> Tracer<'_, 'py> {
     pub fn dict_write(&self, dict: &Obj<'py>, key: &Obj<'py>, value: Option<&Obj<'py>>) -> PyResult<()> {
         let (key, place) = self.dict_place(dict, key)?;
         if let Some((path, literal)) = place.filter(|(_, literal)| is_exact_key(literal)) {
-            let is_plain_store = !self.was_seen_filled(&Access::Key(path, literal.clone()));
-            self.effects.journal.borrow_mut().plain_stores += u64::from(is_plain_store);
             self.write_entry(dict, path, key, literal, value);
             return Ok(());
         }
@@ -336,7 +335,7 @@ impl<'py> Tracer<'_, 'py> {
             (Literal::Int(position), true) => Access::Index(path, *position as u32),
             _ => Access::Key(path, literal.clone()),
         };
-        self.note_read(container, || Part::Entry(literal.clone()));
+        self.note_overwrite(container, || Part::Entry(literal.clone()));
         self.note_rewrite(Kind::Entry, container, &key, &access, value);
         self.change_shadow(container, path, |shadow| {
             shadow.latest.insert(literal, value.cloned());

@@ -46,8 +46,6 @@ pub struct Journal<'py> {
     pub keys: FxHashMap<isize, Vec<Obj<'py>>>,
     /// Counts writes of every kind, to tell whether some stretch of code made any.
     pub writes: u64,
-    /// Counts those among them that fill a place without having seen what it held, so that making one twice is harmless.
-    pub plain_stores: u64,
     /// Counts the reads that may have seen such a write.
     pub reads_of_writes: u64,
     pub int_keys: IntKeys<'py>,
@@ -101,6 +99,7 @@ impl<'py> Tracer<'_, 'py> {
 
     /// Records a write to a field, and the call that replays it.
     pub fn write_field(&self, owner: &Obj<'py>, name: &str, value: Option<&Obj<'py>>, replay: Effect<'py>) {
+        self.note_overwrite(owner, || Part::Field(name.to_owned()));
         self.written_field(owner, name);
         let mut journal = self.effects.journal.borrow_mut();
         journal.fields.insert((address(owner), name.to_owned()), (owner.clone(), value.cloned()));

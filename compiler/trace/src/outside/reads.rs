@@ -109,12 +109,6 @@ impl<'py> Tracer<'_, 'py> {
         path
     }
 
-    /// Whether this place has been read, and held something other than `None`.
-    pub fn was_seen_filled(&self, access: &Access) -> bool {
-        let path = self.reads.borrow().by_access.get(access).copied();
-        path.and_then(|path| self.found(path)).is_some_and(|found| !found.is_none())
-    }
-
     /// The path of a place that the traced code has read and found filled, and how often it did.
     pub(super) fn times_read(&self, access: &Access) -> Option<(Path, u32)> {
         let reads = self.reads.borrow();

@@ -4,9 +4,9 @@
 //! a checkpoint can reach among them counts as read.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyFunction, PyModule, PyTuple, PyType};
+use pyo3::types::{PyDict, PyFloat, PyFunction, PyInt, PyModule, PyTuple, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
-use stoker_ir::guard::{Access, Literal, Path};
+use stoker_ir::guard::{Access, Literal};
 
 use crate::Obj;
 use crate::known::address;
@@ -28,6 +28,8 @@ struct Place<'py> {
     owner: Obj<'py>,
     part: Part,
     written: Written<'py>,
+    /// The checkpoint filled it before it looked.
+    is_overwritten: bool,
 }
 
 struct Fresh<'py> {
@@ -61,40 +63,56 @@ fn are_same(left: &[Obj<'_>], right: &[Obj<'_>]) -> bool {
 }
 
 impl<'py> Tracer<'_, 'py> {
-    /// For the checkpoint that is called `at` a mark, with these objects.
-    pub fn start_noting_reads<'o>(&self, at: Mark, given: impl Iterator<Item = &'o Obj<'py>>) -> PyResult<()>
+    /// For the checkpoint that is called `at` a mark, with these objects. False if it is inside another.
+    pub fn start_noting_reads<'o>(&self, at: Mark, given: impl Iterator<Item = &'o Obj<'py>>) -> PyResult<bool>
     where
         'py: 'o,
     {
+        if self.torch.rereads.borrow().open.is_some() {
+            return Ok(false);
+        }
         let first_place = self.torch.rereads.borrow().places.len();
         let open = Open { at, first_place, places: FxHashSet::default(), reached: FxHashSet::default() };
         self.torch.rereads.borrow_mut().open = Some(open);
-        self.reach(given.cloned().collect())
+        self.reach(given.cloned().collect()).map(|()| true)
     }
 
-    /// Says whether the checkpoint itself has replaced something in a fresh object. To add to one is harmless.
+    /// Says whether the checkpoint has left something updated. To add to a fresh object is harmless.
     pub fn stop_noting_reads(&self) -> PyResult<bool> {
         let mut rereads = self.torch.rereads.borrow_mut();
         let Some(Open { first_place, reached, .. }) = rereads.open.take() else { return Ok(false) };
-        // It would fill those places again before it read them.
-        let own = rereads.places.split_off(first_place);
-        for place in own {
-            let now = self.written_part(&place.owner, &place.part)?;
-            if place.written.as_deref().zip(now.as_deref()).map_or(now.is_none(), |(then, now)| are_same(then, now)) {
-                rereads.places.push(place);
+        let mut has_updated = false;
+        for place in rereads.places.split_off(first_place).into_iter().filter(|place| !place.is_overwritten) {
+            match self.change_of(&place)? {
+                Some(now) => has_updated |= !self.is_cached(&place, &now),
+                None => rereads.places.push(place),
             }
         }
-        let mut has_replaced = false;
         for fresh in rereads.fresh.iter_mut().filter(|(address, _)| reached.contains(address)).map(|(_, it)| it) {
             let now = self.parts_of(&fresh.object)?;
-            has_replaced |= !now.get(..fresh.parts.len()).is_some_and(|start| are_same(start, &fresh.parts));
+            has_updated |= !now.get(..fresh.parts.len()).is_some_and(|start| are_same(start, &fresh.parts));
             fresh.parts = now;
         }
-        Ok(has_replaced)
+        Ok(has_updated)
     }
 
-    /// Also called before a write to a single place, so that a checkpoint's own writes can be told.
+    /// Whether an entry that was found empty has got what a second run would only read. A number may be a count.
+    fn is_cached(&self, place: &Place<'py>, now: &[Obj<'py>]) -> bool {
+        let is_number = |it: &Obj<'py>| it.is_exact_instance_of::<PyInt>() || it.is_exact_instance_of::<PyFloat>();
+        matches!(place.part, Part::Entry(_))
+            && self.found_in(place).is_none_or(|found| found.iter().all(PyAnyMethods::is_none))
+            && !now.iter().any(is_number)
+    }
+
     pub(super) fn note_read(&self, owner: &Obj<'py>, part: impl FnOnce() -> Part) {
+        self.note_place(owner, part, false);
+    }
+
+    pub(super) fn note_overwrite(&self, owner: &Obj<'py>, part: impl FnOnce() -> Part) {
+        self.note_place(owner, part, true);
+    }
+
+    fn note_place(&self, owner: &Obj<'py>, part: impl FnOnce() -> Part, is_overwritten: bool) {
         let mut rereads = self.torch.rereads.borrow_mut();
         let Some(open) = &mut rereads.open else { return };
         let (at, part) = (open.at, part());
@@ -102,7 +120,7 @@ impl<'py> Tracer<'_, 'py> {
             // Listing a builtin container fails only for want of memory.
             let written = self.written_part(owner, &part).unwrap_or_default();
             let found = written.clone().unwrap_or_default();
-            rereads.places.push(Place { at, owner: owner.clone(), part, written });
+            rereads.places.push(Place { at, owner: owner.clone(), part, written, is_overwritten });
             drop(rereads);
             _ = self.reach(found);
         }
@@ -179,26 +197,31 @@ impl<'py> Tracer<'_, 'py> {
         })
     }
 
-    /// What a single place held when the call began, if the trace has seen that.
-    fn original_part(&self, path: Path, part: &Part) -> Written<'py> {
+    /// What the checkpoint found in a place, if that is known.
+    fn found_in(&self, Place { owner, part, written, .. }: &Place<'py>) -> Written<'py> {
         let access = match part {
-            Part::Field(name) => Access::Field(path, name.clone()),
-            Part::Entry(key) => Access::Key(path, key.clone()),
+            _ if written.is_some() => return written.clone(),
+            Part::Field(name) => Access::Field(self.origin(owner)?, name.clone()),
+            Part::Entry(key) => Access::Key(self.origin(owner)?, key.clone()),
             Part::Items => return None,
         };
         let (path, _) = self.times_read(&access)?;
         Some(vec![self.reads.borrow().imported[&path].clone()])
     }
 
+    /// What a place holds now, if that may be something else.
+    fn change_of(&self, place: &Place<'py>) -> PyResult<Written<'py>> {
+        let now = self.written_part(&place.owner, &place.part)?;
+        Ok(now.filter(|now| !self.found_in(place).is_some_and(|then| are_same(&then, now))))
+    }
+
     /// The first checkpoint that would now read something else, or might once the frames of a break have gone on.
     pub fn first_outdated_read(&self) -> PyResult<Option<Mark>> {
         let (rereads, rebound) = (self.torch.rereads.borrow(), self.cells_yet_to_be_rebound());
         let mut found = Vec::from_iter(rereads.outdated);
-        for Place { at, owner, part, written } in &rereads.places {
-            let then = || written.clone().or_else(|| self.original_part(self.origin(owner)?, part));
-            let now = self.written_part(owner, part)?;
-            let has_changed = now.is_some_and(|now| !then().is_some_and(|then| are_same(&then, &now)));
-            found.extend((has_changed || rebound.contains(&address(owner))).then_some(at));
+        for place in &rereads.places {
+            let is_outdated = self.change_of(place)?.is_some() || rebound.contains(&address(&place.owner));
+            found.extend(is_outdated.then_some(&place.at));
         }
         for (address, Fresh { at, object, parts }) in &rereads.fresh {
             found.extend((rebound.contains(address) || !are_same(parts, &self.parts_of(object)?)).then_some(at));

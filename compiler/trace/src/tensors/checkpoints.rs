@@ -29,19 +29,12 @@ impl<'py> Tracer<'_, 'py> {
             return self.call_as_checkpoint(&function, args, policy, None);
         }
 
-        let updates = || {
-            let journal = self.effects.journal.borrow();
-            journal.writes - journal.plain_stores + self.recorder.writes_to_inputs()
-        };
-        let (updated, drawn, is_outermost) =
-            (updates(), self.recorder.draws_in_checkpoints(), !self.recorder.in_checkpoint());
-        if is_outermost {
-            self.start_noting_reads(at, args.values().chain([&function]))?;
-        }
+        let (written, drawn) = (self.recorder.writes_to_inputs(), self.recorder.draws_in_checkpoints());
+        let is_outermost = self.start_noting_reads(at, args.values().chain([&function]))?;
         let result = self.call_as_checkpoint(&function, args, policy, Some(at));
-        let has_replaced = is_outermost && self.stop_noting_reads()?;
+        let has_updated = is_outermost && self.stop_noting_reads()?;
         let result = result?;
-        if has_replaced || updates() != updated {
+        if has_updated || self.recorder.writes_to_inputs() != written {
             let detail = "a checkpoint updates a buffer or other state, which eager does again in the backward";
             return Err(self.unsupported(breaks::SIDE_EFFECT, detail));
         }
