@@ -1,6 +1,7 @@
 """Checkpoints whose second run, in the backward, does not meet what the first did."""
 
 import functools
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from conftest import assert_same
 from test_autograd import agrees, leaf
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 again = functools.partial(checkpoint, use_reentrant=False)
@@ -45,6 +47,13 @@ def rebound_local(model, x):
     result = again(lambda: (hidden * 2).sin())
     hidden = hidden * 2
     return result + hidden
+
+
+def rebound_noise(model, x):
+    noise = torch.rand(4)
+    result = again(lambda x: (x + noise).sin(), x)
+    noise = torch.rand(4)
+    return result + noise
 
 
 def written_tensor(model, x):
@@ -142,7 +151,7 @@ def train(run, wrap):
     [
         *(loop_variable, loop_variable_past_a_break, rebound_local, written_tensor, rebound_buffer, longer_list),
         *(changed_object, changed_object_of_the_model, setting_that_is_taken_back, change_before_a_traced_backward),
-        *(unpreserved_dropout, own_generator, local_counter, new_counter, log),
+        *(unpreserved_dropout, own_generator, local_counter, new_counter, log, rebound_noise),
     ],
 )
 def test_a_checkpoint_that_does_not_repeat_itself_gives_eagers_gradient(run):
@@ -150,7 +159,7 @@ def test_a_checkpoint_that_does_not_repeat_itself_gives_eagers_gradient(run):
 
 
 def test_the_break_says_that_the_gradient_is_wrong():
-    with pytest.raises(stoker.Unsupported, match=r"(?s)B013.*gradient wrong: a variable or object.*in loop_variable"):
+    with pytest.raises(stoker.Unsupported, match=r"(?s)B013.*gradient wrong: a variable, object.*in loop_variable"):
         stoker.compile(Model(loop_variable), fullgraph=True)(leaf(3, 4))
 
 
@@ -192,6 +201,20 @@ def setting_for_the_time_of_a_block(model, x):
     return again(block, again(block, x))
 
 
+def collector_that_is_taken_away(model, x):
+    def block(x):
+        hidden = F.dropout(model.layers[0](x), 0.5).tanh()
+        if model.notes is not None:
+            model.notes.append(hidden.float().sum())
+        return {"hidden": hidden}
+
+    model.notes = collected = []
+    with torch.autocast("cpu"):
+        x = again(block, again(block, x)["hidden"])["hidden"]
+    model.notes = None
+    return x + sum(collected)
+
+
 def filling_a_cache(model, x):
     def block(x):
         if not hasattr(model, "table"):
@@ -221,7 +244,7 @@ def update_after_a_traced_backward(model, x):
     "run",
     [
         *(bound_at_once, collecting, setting_that_is_put_back, setting_for_the_time_of_a_block, filling_a_cache),
-        *(unpreserved_without_draws, update_after_a_traced_backward),
+        *(collector_that_is_taken_away, unpreserved_without_draws, update_after_a_traced_backward),
     ],
 )
 def test_one_that_does_is_one_graph(run):
@@ -285,3 +308,50 @@ def test_a_selective_checkpoint_keeps_what_its_policy_saved_across_a_write():
         return again(lambda x: ((hidden := (x + w).tanh()) @ w + hidden).sin(), x, context_fn=saving_products)
 
     agrees(block, use)
+
+
+def test_a_checkpoint_that_a_modules_hooks_open():
+    from torch.distributed._composable import checkpoint as attach_checkpoint
+
+    def use(wrap):
+        torch.manual_seed(0)
+        block = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.LayerNorm(4), nn.Sigmoid(), nn.Linear(4, 4))
+        model, x = nn.Sequential(attach_checkpoint(block), nn.Tanh()), leaf(4, 4)
+        return torch.autograd.grad(wrap(model)(x).sum(), [x, *model.parameters()])
+
+    assert_same(use(functools.partial(stoker.compile, background=False)), use(lambda model: model))
+
+
+def by_position(function, x):
+    """A checkpoint as libraries write it: what is saved the second time is paired with the first by its order."""
+    positions, saved = itertools.count(), []
+
+    def unpack(position):
+        if not saved:
+            with torch.enable_grad(), saved_tensors_hooks(lambda each: saved.append(each.detach()), lambda _: None):
+                function(x.detach().requires_grad_())
+        return saved[position]
+
+    with saved_tensors_hooks(lambda _: next(positions), unpack):
+        return function(x)
+
+
+def wavy(x):
+    return (x.sin() * 3).exp().cos() * x
+
+
+def test_a_librarys_own_checkpoint_inside_the_call():
+    x = leaf(5)
+    compiled = stoker.compile(lambda x: by_position(wavy, x * 2).tanh(), background=False)
+    assert_same(torch.autograd.grad(compiled(x).sum(), x), torch.autograd.grad(wavy(x * 2).tanh().sum(), x))
+
+
+def test_a_plan_takes_over_between_steps_under_a_librarys_own_checkpoint():
+    x, compiled = leaf(5), stoker.compile(wavy)
+    want = torch.autograd.grad(wavy(wavy(x)).sum(), x)
+    for expected in (0, 4):
+        before = stoker.stats()
+        hidden = by_position(compiled, x)
+        stoker.wait()
+        assert_same(torch.autograd.grad(by_position(compiled, hidden).sum(), x), want)
+        assert (stoker.stats() - before).calls_compiled == expected

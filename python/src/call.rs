@@ -1,6 +1,6 @@
 //! One call of a compiled callable, through all of its breaks.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -88,6 +88,8 @@ pub struct Call<'a, 'py> {
     /// Some part ran eagerly only because its plan had not taken over yet.
     is_warming_up: Cell<bool>,
     stalled: Cell<Duration>,
+    /// That of the saved-tensor hooks under which the call was made.
+    pack_hook: OnceCell<Option<Obj<'py>>>,
     /// Lasts from the choice of a recomputation's plan until that has run.
     hidden_modes: Cell<Option<HiddenModes<'py>>>,
 }
@@ -107,6 +109,7 @@ impl<'a, 'py> Call<'a, 'py> {
             is_recomputation: false.into(),
             is_warming_up: false.into(),
             stalled: Cell::default(),
+            pack_hook: OnceCell::new(),
             hidden_modes: Cell::default(),
         })
     }
@@ -215,7 +218,14 @@ impl<'a, 'py> Call<'a, 'py> {
         if let Some(reason) = &self.process.unusable {
             return Ok(Err(Eager::Unusable(reason.clone())));
         }
-        let (state, choices) = (State::capture(py)?, Choices::current(py)?);
+        let (state, pack_hook) = (State::capture(py)?, choices::pack_hook(py)?);
+        let (choices, around) = (Choices::under(pack_hook.as_ref())?, self.pack_hook.get_or_init(|| pack_hook.clone()));
+        // A recomputation would not come through this call, and so would save eager's tensors.
+        if !matches!(choices, Choices::Outside)
+            && pack_hook.as_ref().map(Bound::as_ptr) != around.as_ref().map(Bound::as_ptr)
+        {
+            return Ok(Err(Eager::InnerHooks));
+        }
         if let Choices::Recomputation(made) = &choices {
             self.is_recomputation.set(true);
             let Some(site_plan) = choices::next_choice(made)? else { return Ok(Err(Eager::Recomputation)) };
@@ -261,7 +271,12 @@ impl<'a, 'py> Call<'a, 'py> {
         let choice =
             choice.and_then(|hit| if is_recomputed(&hit.0) { Err(Eager::CheckpointedCollectives) } else { Ok(hit) });
         let choice = choice.and_then(|hit| if self.process.runs_kernels { Ok(hit) } else { Err(Eager::OtherTarget) });
-        choices.record(choice.as_ref().ok().map(|(site_plan, _)| site_plan))?;
+        let chosen = choice.as_ref().ok().map(|(site_plan, _)| site_plan);
+        let may_be_recomputed = matches!(choices, Choices::Unknown) && state.grad_enabled();
+        if may_be_recomputed && !choices::admits(py, &slot.site, chosen.map(Arc::as_ref))? {
+            return Ok(choice.and(Err(Eager::AwaitsBackward)));
+        }
+        choices.record(chosen)?;
         Ok(choice)
     }
 }

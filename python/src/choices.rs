@@ -1,12 +1,15 @@
 //! Records each choice between eager and a plan under a checkpoint, and repeats it in the recomputation.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyIterator, PyList};
+use pyo3::types::{PyBool, PyIterator, PyList};
 
+use crate::Obj;
+use crate::site::Site;
 use crate::site_plan::SitePlan;
 
 /// `None` is eager.
@@ -15,21 +18,49 @@ struct Choice(Option<Arc<SitePlan>>);
 
 pub enum Choices<'py> {
     Outside,
+    /// Under hooks of the program's own, which may be a checkpoint too.
+    Unknown,
     Forward(Bound<'py, PyList>),
     Recomputation(Bound<'py, PyIterator>),
 }
 
-impl<'py> Choices<'py> {
-    pub fn current(py: Python<'py>) -> PyResult<Self> {
-        static TOP_HOOKS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let hooks = TOP_HOOKS.import(py, "torch._C._autograd", "_top_saved_tensors_default_hooks")?.call1((false,))?;
-        if hooks.is_none() {
-            return Ok(Self::Outside);
+fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    py.import(intern!(py, "stoker._checkpoint"))
+}
+
+/// That of the innermost saved-tensor hooks.
+pub fn pack_hook(py: Python<'_>) -> PyResult<Option<Obj<'_>>> {
+    static TOP_HOOKS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let hooks = TOP_HOOKS.import(py, "torch._C._autograd", "_top_saved_tensors_default_hooks")?.call1((false,))?;
+    (!hooks.is_none()).then(|| hooks.get_item(0)).transpose()
+}
+
+/// For a call under unknown hooks, whose recomputation cannot be told what its forward chose: whether `plan` may run.
+/// One takes over only once a backward has followed the site's last eager forward.
+pub fn admits(py: Python<'_>, site: &Site, plan: Option<&SitePlan>) -> PyResult<bool> {
+    if plan.is_some_and(|plan| plan.runs_under_hooks.load(Relaxed)) {
+        return Ok(true);
+    }
+    let backwards: Option<i64> = helpers(py)?.call_method0("backwards_so_far")?.extract()?;
+    let last_eager = site.last_eager_under_hooks.load(Relaxed);
+    match (plan, backwards) {
+        (Some(_), None) if last_eager < 0 => return Ok(true),
+        (Some(plan), Some(now)) if now > last_eager => {
+            plan.runs_under_hooks.store(true, Relaxed);
+            return Ok(true);
         }
-        let helpers = py.import(intern!(py, "stoker._checkpoint"))?;
-        let choices = helpers.call_method1(intern!(py, "choices"), (hooks.get_item(0)?,))?;
-        if choices.is_none() {
-            return Ok(Self::Outside);
+        (_, Some(now)) => site.last_eager_under_hooks.store(now, Relaxed),
+        (_, None) => {}
+    }
+    Ok(false)
+}
+
+impl<'py> Choices<'py> {
+    pub fn under(pack_hook: Option<&Obj<'py>>) -> PyResult<Self> {
+        let Some(pack_hook) = pack_hook else { return Ok(Self::Outside) };
+        let choices = helpers(pack_hook.py())?.call_method1(intern!(pack_hook.py(), "choices"), (pack_hook,))?;
+        if let Ok(may_recompute) = choices.cast::<PyBool>() {
+            return Ok(if may_recompute.is_true() { Self::Unknown } else { Self::Outside });
         }
         match choices.cast_into::<PyList>() {
             Ok(made) => Ok(Self::Forward(made)),
@@ -40,7 +71,7 @@ impl<'py> Choices<'py> {
     pub fn record(&self, choice: Option<&Arc<SitePlan>>) -> PyResult<()> {
         match self {
             Self::Forward(made) => made.append(Choice(choice.cloned())),
-            Self::Outside | Self::Recomputation(_) => Ok(()),
+            Self::Outside | Self::Unknown | Self::Recomputation(_) => Ok(()),
         }
     }
 }

@@ -29,6 +29,10 @@ pub enum Eager {
     Recomputation,
     #[error("it has collectives, and a checkpoint is around the compiled call")]
     CheckpointedCollectives,
+    #[error("saved-tensor hooks were pushed inside the compiled call, and may compute this again outside it")]
+    InnerHooks,
+    #[error("under saved-tensor hooks, its plan takes over after the next backward")]
+    AwaitsBackward,
     #[error("the setting `target` builds for wider vectors than this processor has")]
     OtherTarget,
     #[error("another thread changed what its guards read")]

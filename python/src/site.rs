@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::mem::Discriminant;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 
 use pyo3::prelude::*;
 use stoker_actors::Ledger;
@@ -42,6 +42,8 @@ pub struct Site {
     plans: GilCell<Arc<[Arc<SitePlan>]>>,
     pub ledger: GilCell<Ledger>,
     pub state: GilCell<SiteState>,
+    /// How many backwards had begun by its last eager forward under unknown saved-tensor hooks. -1 before the first.
+    pub last_eager_under_hooks: AtomicI64,
 }
 
 pub struct Place {
@@ -79,6 +81,7 @@ impl Site {
         let lowering = (kernels, freezing, autotune, cuda_graphs);
         let key = stoker_ir::digest(&(code.map(stoker_cpython::code_hash), classes, entry, dynamic, lowering));
         let site = Arc::new(Self {
+            last_eager_under_hooks: AtomicI64::new(-1),
             key,
             entry: entry.clone(),
             dynamic,

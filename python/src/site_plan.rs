@@ -35,6 +35,8 @@ pub struct SitePlan {
     fault: OnceLock<String>,
     /// A caller has spent its stall budget waiting for this plan to load.
     pub stalled: AtomicBool,
+    /// It has taken over under unknown saved-tensor hooks too.
+    pub runs_under_hooks: AtomicBool,
 }
 
 pub struct Built {
@@ -48,6 +50,7 @@ impl SitePlan {
     pub fn new(py: Python<'_>, job: &Job, capture: &Capture, origin: Origin) -> PyResult<Self> {
         let is_traced = origin == Origin::Trace;
         Ok(Self {
+            runs_under_hooks: AtomicBool::new(false),
             guards: Linked::new(py, &capture.guards)?,
             input_names: stoker_guards::input_names(&capture.entry, &job.sample(py).inputs(py)),
             origin,

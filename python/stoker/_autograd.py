@@ -42,7 +42,7 @@ def raise_freed() -> None:
     with torch.enable_grad():
         leaf = torch.empty(0, requires_grad=True)
         result = leaf.exp()
-        _run_backward([result], [leaf.detach()], [leaf], False)
+        run_backward([result], [leaf.detach()], [leaf], False)
     result.grad_fn._saved_result  # type: ignore[union-attr]  # noqa: B018
 
 
@@ -182,7 +182,7 @@ class _Nothing(torch.autograd.Function):
         return (None,) * ctx.count
 
 
-def _run_backward(roots: Sequence[Tensor], seeds: Sequence[Tensor], ends: Sequence[Tensor], create_graph: bool) -> Any:
+def run_backward(roots: Sequence[Tensor], seeds: Sequence[Tensor], ends: Sequence[Tensor], create_graph: bool) -> Any:
     """`torch.autograd.grad` would import sympy."""
     engine: Any = torch.autograd.Variable._execution_engine
     return engine.run_backward(tuple(roots), tuple(seeds), create_graph, create_graph, tuple(ends), True, False)
@@ -201,7 +201,7 @@ def differentiate(
         with torch.enable_grad():
             starts = [(_Nothing.apply(*roots), torch.empty(0))]
     wanted = [stop for stop in stops if stop is not None]
-    found = iter(_run_backward([root for root, _ in starts], [seed for _, seed in starts], wanted, create_graph))
+    found = iter(run_backward([root for root, _ in starts], [seed for _, seed in starts], wanted, create_graph))
     if detour is not None:
         detour.open(roots)
     return [None if stop is None else next(found) for stop in stops]

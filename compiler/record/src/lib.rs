@@ -7,7 +7,7 @@
 mod arguments;
 mod builtins;
 mod changing;
-mod checkpoints;
+pub mod checkpoints;
 mod copies;
 mod custom;
 mod dispatch;

@@ -36,6 +36,8 @@ enum Outcome {
     Unjoined,
     /// Start afresh, and hold no view as a copy.
     Uncopied,
+    /// Run again, and take the checkpoints up to this mark to repeat themselves.
+    Trusted(Mark),
 }
 
 /// Traces a call. Breaks and the user's exceptions are no faults: they come as [`Capture::stop`].
@@ -43,14 +45,15 @@ pub fn trace(py: Python<'_>, request: &Request) -> Result<Capture, Fault> {
     let known = Known::new(py)?;
     let joining = Joining::default();
     joining.is_off.set(!request.joins_functions);
-    let (mut cut, mut run, mut copies) = (None, 0, true);
+    let (mut cut, mut run, mut copies, mut trusted_until) = (None, 0, true, 0);
     while run < RUN_LIMIT {
         run += 1;
-        match attempt(request, &known, &joining, cut.as_deref(), copies, run == RUN_LIMIT)? {
+        match attempt(request, &known, &joining, cut.as_deref(), copies, trusted_until, run == RUN_LIMIT)? {
             Outcome::Captured(capture) => return Ok(*capture),
             Outcome::Again(earlier) => cut = Some(earlier),
             Outcome::Unjoined => (cut, run) = (None, 0),
             Outcome::Uncopied => (cut, run, copies) = (None, 0, false),
+            Outcome::Trusted(mark) => (trusted_until, run) = (mark, run - 1),
         }
     }
     Err(Fault("the last run of a trace asked for another".to_owned()))
@@ -62,13 +65,14 @@ fn attempt(
     joining: &Joining,
     cut: Option<&Cut>,
     copies: bool,
+    trusted_until: Mark,
     last: bool,
 ) -> Result<Outcome, Fault> {
     let py = known.builtins.py();
     let enabled = Enabled::of(py, &request.state)?;
     let recorder = Recorder::start(py, &request.state)?;
     recorder.refuse_copies(!copies);
-    let tracer = Tracer::new(request, known, &recorder, joining, cut.map(|cut| cut.at));
+    let tracer = Tracer::new(request, known, &recorder, joining, cut.map(|cut| cut.at), trusted_until);
     let ending = callbacks::serving(&tracer, || tracer.run_entry(enabled, cut.is_some_and(|cut| cut.rest_eagerly)));
     if recorder.shows_a_copy() {
         return Ok(Outcome::Uncopied);
@@ -77,6 +81,7 @@ fn attempt(
     let (ending, stop) = match (ending, tracer.stack.halt.take()) {
         (_, Some(Halt::Fault(detail))) => return Err(Fault(detail)),
         (_, Some(Halt::Unjoined)) => return Ok(Outcome::Unjoined),
+        (_, Some(Halt::Trusted(mark))) => return Ok(Outcome::Trusted(mark)),
         (Ok(ending), None) => {
             let resumes = matches!(ending, Ending::Resume { .. });
             // Trouble that showed only once the frames had returned is placed where the graph now breaks.

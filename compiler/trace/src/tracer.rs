@@ -21,6 +21,7 @@ use crate::outside::journal::Journal;
 use crate::outside::reads::Reads;
 use crate::outside::rereads::Rereads;
 use crate::script::Builder;
+use crate::tensors::checkpoints::Checkpointed;
 use crate::tensors::functions::Joining;
 use crate::tensors::gradients::Gradients;
 use crate::tensors::overrides::Overrides;
@@ -53,6 +54,8 @@ pub enum Halt {
     Arrived,
     /// The backward of a Function cannot join its graph after all, so the trace must start again.
     Unjoined,
+    /// The checkpoints up to this mark repeat themselves. Trying that has spoilt this run.
+    Trusted(Mark),
     Fault(String),
 }
 
@@ -174,6 +177,7 @@ pub struct TorchState<'py> {
     pub wrappers: RefCell<Wrappers<'py>>,
     /// That of the innermost open checkpoint.
     pub policy: RefCell<Option<Obj<'py>>>,
+    pub checkpoints: RefCell<Vec<Checkpointed<'py>>>,
     pub rereads: RefCell<Rereads<'py>>,
     /// Set while the backward of a Function is traced for joining: whether the innermost frame is the user's.
     pub in_joined_backward: Cell<Option<bool>>,
@@ -204,6 +208,8 @@ pub struct Stack<'py> {
 pub struct Progress {
     pub mark: Cell<Mark>,
     pub stop_at: Option<Mark>,
+    /// An earlier run has tried the checkpoints up to here.
+    pub trusted_until: Mark,
     pub tensor_calls: Cell<u64>,
     /// The script is written, and only backwards are still to be recorded.
     pub has_ended: Cell<bool>,
@@ -217,6 +223,7 @@ impl<'a, 'py> Tracer<'a, 'py> {
         recorder: &'a Recorder,
         joining: &'a Joining,
         stop_at: Option<Mark>,
+        trusted_until: Mark,
     ) -> Self {
         let py = known.builtins.py();
         Tracer {
@@ -230,7 +237,7 @@ impl<'a, 'py> Tracer<'a, 'py> {
             effects: Effects::default(),
             torch: TorchState::default(),
             stack: Stack::default(),
-            progress: Progress { stop_at, ..Progress::default() },
+            progress: Progress { stop_at, trusted_until, ..Progress::default() },
         }
     }
 

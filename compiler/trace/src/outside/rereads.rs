@@ -215,26 +215,43 @@ impl<'py> Tracer<'_, 'py> {
         Ok(now.filter(|now| !self.found_in(place).is_some_and(|then| are_same(&then, now))))
     }
 
-    /// The first checkpoint that would now read something else, or might once the frames of a break have gone on.
+    /// The first checkpoint that would now read something else.
     pub fn first_outdated_read(&self) -> PyResult<Option<Mark>> {
-        let (rereads, rebound) = (self.torch.rereads.borrow(), self.cells_yet_to_be_rebound());
+        let rereads = self.torch.rereads.borrow();
         let mut found = Vec::from_iter(rereads.outdated);
         for place in &rereads.places {
-            let is_outdated = self.change_of(place)?.is_some() || rebound.contains(&address(&place.owner));
-            found.extend(is_outdated.then_some(&place.at));
+            found.extend(self.change_of(place)?.map(|_| place.at));
         }
-        for (address, Fresh { at, object, parts }) in &rereads.fresh {
-            found.extend((rebound.contains(address) || !are_same(parts, &self.parts_of(object)?)).then_some(at));
+        for Fresh { at, object, parts } in rereads.fresh.values() {
+            found.extend((!are_same(parts, &self.parts_of(object)?)).then_some(at));
         }
         Ok(found.into_iter().min())
     }
 
-    fn cells_yet_to_be_rebound(&self) -> FxHashSet<usize> {
-        let frames = self.stack.suspended.borrow();
-        let of_frames = frames.iter().flat_map(|frame| {
-            let slots = stoker_cpython::rebound_cells(&frame.code.decoded, frame.at).into_iter();
-            slots.filter_map(|slot| frame.locals[slot as usize].as_ref().map(address))
-        });
-        of_frames.collect()
+    /// The first checkpoint that has read a cell which the frames of a break may go on to rebind.
+    pub fn first_read_of_what_will_be_rebound(&self) -> Option<Mark> {
+        let (frames, rereads) = (self.stack.suspended.borrow(), self.torch.rereads.borrow());
+        let places = rereads.places.iter().map(|place| (&place.owner, place.at));
+        let read = places.chain(rereads.fresh.values().map(|fresh| (&fresh.object, fresh.at)));
+        let cells =
+            frames.iter().filter(|_| !rereads.fresh.is_empty() || !rereads.places.is_empty()).flat_map(|frame| {
+                let slots = stoker_cpython::rebound_cells(&frame.code.decoded, frame.at).into_iter();
+                slots.filter_map(|slot| frame.locals[slot as usize].as_ref().map(address))
+            });
+        let cells: FxHashSet<usize> = cells.collect();
+        read.filter(|(object, _)| cells.contains(&address(object))).map(|(_, at)| at).min()
+    }
+
+    /// The stand-ins in a result, through fresh objects.
+    pub fn tensors_within(&self, result: &Obj<'py>) -> PyResult<Vec<Obj<'py>>> {
+        let (mut waiting, mut seen, mut tensors) = (vec![result.clone()], FxHashSet::default(), Vec::new());
+        while let Some(object) = waiting.pop() {
+            if self.is_tensor(&object) {
+                tensors.push(object);
+            } else if self.outside(&object).is_none() && seen.insert(address(&object)) {
+                waiting.extend(self.parts_of(&object)?);
+            }
+        }
+        Ok(tensors)
     }
 }

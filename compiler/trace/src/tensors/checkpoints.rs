@@ -2,11 +2,25 @@
 //!
 //! Eager calls the function a second time in the backward, while a plan repeats the operators of the first call. So
 //! the graph breaks at a checkpoint whose second call could do something else.
+//!
+//! If state that it read has changed, the tracer makes that second call to see. This spoils the run, so another follows.
 
 use pyo3::prelude::*;
 
+use stoker_record::checkpoints::Outcome;
+
 use crate::tracer::{Args, Halt, Mark, Tracer};
 use crate::{Obj, breaks};
+
+/// A call of an outermost checkpoint that a backward may repeat.
+pub struct Checkpointed<'py> {
+    at: Mark,
+    function: Obj<'py>,
+    args: Args<'py>,
+    /// The setters of the state that eager restores, with their arguments.
+    autocast: Vec<(&'static str, [Obj<'py>; 2])>,
+    outcome: Option<Outcome>,
+}
 
 impl<'py> Tracer<'_, 'py> {
     /// The reentrant kind is a Function like any other.
@@ -31,7 +45,7 @@ impl<'py> Tracer<'_, 'py> {
 
         let (written, drawn) = (self.recorder.writes_to_inputs(), self.recorder.draws_in_checkpoints());
         let is_outermost = self.start_noting_reads(at, args.values().chain([&function]))?;
-        let result = self.call_as_checkpoint(&function, args, policy, Some(at));
+        let result = self.call_as_checkpoint(&function, args.clone(), policy, Some(at));
         let has_updated = is_outermost && self.stop_noting_reads()?;
         let result = result?;
         if has_updated || self.recorder.writes_to_inputs() != written {
@@ -43,7 +57,35 @@ impl<'py> Tracer<'_, 'py> {
         {
             return Err(self.unrepeatable(at, "it draws other random numbers each time"));
         }
+        if is_outermost {
+            let (autocast, outcome) = (self.autocast_settings()?, self.outcome(&result)?);
+            self.torch.checkpoints.borrow_mut().push(Checkpointed { at, function, args, autocast, outcome });
+        }
         Ok(result)
+    }
+
+    fn autocast_settings(&self) -> PyResult<Vec<(&'static str, [Obj<'py>; 2])>> {
+        let mut settings = Vec::new();
+        for device in ["cpu", "cuda"].map(|device| self.text(device)) {
+            for (getter, setter) in
+                [("is_autocast_enabled", "set_autocast_enabled"), ("get_autocast_dtype", "set_autocast_dtype")]
+            {
+                settings.push((setter, [device.clone(), self.thread_state(getter, std::slice::from_ref(&device))?]));
+            }
+        }
+        Ok(settings)
+    }
+
+    fn outcome(&self, result: &Obj<'py>) -> PyResult<Option<Outcome>> {
+        Ok(self.recorder.checkpoint_outcome(&self.tensors_within(result)?))
+    }
+
+    /// Calls a checkpoint's function as a backward would now.
+    fn repeats_itself(&self, call: &Checkpointed<'py>) -> PyResult<bool> {
+        self.thread_state("_set_grad_enabled", &[self.boolean(true)])?;
+        call.autocast.iter().try_for_each(|(setter, args)| self.thread_state(setter, args).map(drop))?;
+        let second = self.outcome(&self.call_as_checkpoint(&call.function, call.args.clone(), None, None)?)?;
+        Ok(call.outcome.as_ref().zip(second).is_some_and(|(first, second)| self.recorder.are_alike(first, &second)))
     }
 
     /// `rerun` is where it is called, if a backward may call it again.
@@ -78,17 +120,33 @@ impl<'py> Tracer<'_, 'py> {
         self.truth(&self.call_model("is_saved", &[&torch, &policy, &operator, &args, &kwargs, &result])?)
     }
 
-    /// For wherever a backward may come next: moves the break back to the first checkpoint whose inputs have changed.
+    /// For wherever a backward may come next: moves the break back to the first checkpoint that would not repeat itself.
     pub fn check_checkpoints(&self) -> PyResult<()> {
-        let written = self.recorder.outdated_checkpoint().map(|at| (at, "a tensor that it reads is written later"));
-        let changed = self.first_outdated_read()?.map(|at| (at, "a variable or object that it reads changes later"));
-        written.into_iter().chain(changed).min().map_or(Ok(()), |(at, cause)| Err(self.unrepeatable(at, cause)))
+        if let Some(at) = self.first_read_of_what_will_be_rebound() {
+            return Err(self.unrepeatable(at, "a variable that it reads is rebound later"));
+        }
+        let now = self.progress.mark.get();
+        if now <= self.progress.trusted_until {
+            return Ok(());
+        }
+        let Some(first) = self.recorder.outdated_checkpoint().into_iter().chain(self.first_outdated_read()?).min()
+        else {
+            return Ok(());
+        };
+        let calls = self.torch.checkpoints.take();
+        let differing = calls.iter().find(|call| call.at >= first && !self.repeats_itself(call).unwrap_or(false));
+        self.stack.halt.take();
+        Err(match differing {
+            Some(call) => self.unrepeatable(call.at, "a variable, object or tensor that it reads changes later"),
+            None => self.stop(Halt::Trusted(now)),
+        })
     }
 
     /// For once a backward has used them up, after which an optimizer may write their weights.
     pub(super) fn forget_checkpoints(&self) {
         self.recorder.forget_checkpoints();
         self.torch.rereads.take();
+        self.torch.checkpoints.take();
     }
 
     fn unrepeatable(&self, at: Mark, cause: &str) -> PyErr {

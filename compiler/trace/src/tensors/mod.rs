@@ -3,7 +3,7 @@
 mod attention;
 mod autograd;
 mod call_outs;
-mod checkpoints;
+pub mod checkpoints;
 mod composites;
 mod control;
 mod definitions;
