@@ -712,3 +712,11 @@ def test_a_second_derivative_uses_up_a_write_through_a_view():
         return second
 
     agrees(scaled_through_a_view, use)
+
+
+def test_an_input_may_be_saved_after_its_sizes_were_changed_in_place():
+    def use(function):
+        mask, weight = torch.randn(3), leaf(3, 3)
+        return torch.autograd.grad(function(mask, weight).sum(), weight), mask
+
+    agrees(lambda mask, weight: (mask.unsqueeze_(1) * weight).sin(), use)

@@ -49,6 +49,13 @@ def rebound_local(model, x):
     return result + hidden
 
 
+def rebound_transpose(model, x):
+    weight = model.layers[0].weight * 1
+    result = again(lambda x: (x @ weight.T).sin(), x)
+    weight = weight * 2
+    return result
+
+
 def rebound_noise(model, x):
     noise = torch.rand(4)
     result = again(lambda x: (x + noise).sin(), x)
@@ -151,7 +158,7 @@ def train(run, wrap):
     [
         *(loop_variable, loop_variable_past_a_break, rebound_local, written_tensor, rebound_buffer, longer_list),
         *(changed_object, changed_object_of_the_model, setting_that_is_taken_back, change_before_a_traced_backward),
-        *(unpreserved_dropout, own_generator, local_counter, new_counter, log, rebound_noise),
+        *(unpreserved_dropout, own_generator, local_counter, new_counter, log, rebound_noise, rebound_transpose),
     ],
 )
 def test_a_checkpoint_that_does_not_repeat_itself_gives_eagers_gradient(run):
@@ -159,7 +166,7 @@ def test_a_checkpoint_that_does_not_repeat_itself_gives_eagers_gradient(run):
 
 
 def test_the_break_says_that_the_gradient_is_wrong():
-    with pytest.raises(stoker.Unsupported, match=r"(?s)B013.*gradient wrong: a variable, object.*in loop_variable"):
+    with pytest.raises(stoker.Unsupported, match=r"(?s)B013.*gradient wrong: a variable or object.*in loop_variable"):
         stoker.compile(Model(loop_variable), fullgraph=True)(leaf(3, 4))
 
 
@@ -205,14 +212,14 @@ def collector_that_is_taken_away(model, x):
     def block(x):
         hidden = F.dropout(model.layers[0](x), 0.5).tanh()
         if model.notes is not None:
-            model.notes.append(hidden.float().sum())
+            model.notes.append(hidden)
         return {"hidden": hidden}
 
     model.notes = collected = []
     with torch.autocast("cpu"):
         x = again(block, again(block, x)["hidden"])["hidden"]
     model.notes = None
-    return x + sum(collected)
+    return x + sum(collected).float()
 
 
 def filling_a_cache(model, x):

@@ -11,7 +11,7 @@ import random
 from fuzz.case import Case, swap_options, with_pauses
 
 PRELUDE = """
-import io, torch
+import io, itertools, torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
@@ -73,6 +73,22 @@ def late_bound(x, y):
 def packed(function, *args):
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach() * 2, lambda held: held / 2):
         return function(*args)
+
+def by_position(function, x):
+    positions, saved, hooks = itertools.count(), [], torch.autograd.graph.saved_tensors_hooks
+
+    def unpack(position):
+        if not saved:
+            with torch.enable_grad(), hooks(lambda each: saved.append(each.detach()), lambda _: None):
+                function(copy)
+        return saved[position]
+
+    copy = x.detach().clone().requires_grad_(x.requires_grad)
+    with hooks(lambda _: next(positions), unpack):
+        return function(x)
+
+def turned(x):
+    return x if x.requires_grad else x.t_()
 
 def slope(x, y):
     x = x if x.requires_grad else x.detach().requires_grad_()
@@ -232,6 +248,7 @@ FORMS = """
     torch.where({b} > 0.123, {a}, {b}.sin()) | ({a} * 1).masked_fill_({b} > 0.123, 2) | ({a} * 1).copy_({b}.sin())
     {a}.detach().requires_grad_().sin() * {b} | ({a}.sin() * 1).detach_() * {b} | Doubled.apply({a} + 1)
     Masked.apply({a})[0] * {b} | {a}.float().tanh().double() | {a}.clamp(-0.71, 0.93) * {b} | slope({a}, {b})
+    by_position(lambda x: (x.sin() * 3).tanh() * x, {a}) | turned({b}) * {a} | ({a} * 1).t_().sin() | turned({a}.detach()) @ {b}
     torch.linalg.solve({a} * 0.1 + torch.eye(len({a})) * 3, {b})
 """
 VALUES = [form.strip() for line in FORMS.strip().splitlines() for form in line.split("|")]

@@ -3,9 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
-use stoker_ir::graph::{Arg, Effect, Op, Value};
-use stoker_ir::{Size, TensorType};
+use rustc_hash::FxHashMap;
+use stoker_ir::graph::{Arg, Effect, Op};
 
 use crate::TensorId;
 use crate::tape::{StorageId, Tape};
@@ -34,14 +33,6 @@ pub struct Checkpoint {
 pub struct Draws {
     pub by_default: usize,
     pub from_generators: usize,
-}
-
-/// What one call of a checkpoint's function gave.
-pub struct Outcome {
-    segment: usize,
-    nodes: Range<usize>,
-    /// For each tensor, the contents of its storage and its place in that.
-    results: Vec<(Value, TensorType, Size)>,
 }
 
 #[derive(Default)]
@@ -121,53 +112,6 @@ impl Tape {
             }
         }
         graph.recompute.push(*first_node..end);
-    }
-
-    /// For the checkpoint that has just ended. `None` if its results do not all lie in this segment.
-    pub fn outcome(&self, results: &[TensorId]) -> Option<Outcome> {
-        let graph = &self.drafts[self.segment].graph;
-        let contents = |tensor: &TensorId| {
-            let window = self.window(self.window_of(*tensor));
-            let storage = Some(self.storage(window.storage)).filter(|storage| storage.segment == self.segment)?;
-            Some((storage.value, window.ty.clone(), window.offset.clone()))
-        };
-        let start = graph.recompute.get(self.checkpoints.first_range).map_or(graph.nodes.len(), |range| range.start);
-        let results = results.iter().map(contents).collect::<Option<_>>()?;
-        Some(Outcome { segment: self.segment, nodes: start..graph.nodes.len(), results })
-    }
-
-    /// Whether two calls made their results by the same operators from the same values.
-    pub fn are_alike(&self, first: &Outcome, second: &Outcome) -> bool {
-        let results = || first.results.iter().zip(&second.results);
-        if (first.segment, first.results.len()) != (second.segment, second.results.len())
-            || results().any(|(left, right)| (&left.1, &left.2) != (&right.1, &right.2))
-        {
-            return false;
-        }
-        let nodes = &self.drafts[first.segment].graph.nodes;
-        let mut makers = FxHashMap::default();
-        for (position, node) in nodes.iter().enumerate() {
-            makers.extend(node.results.iter().enumerate().filter_map(|(at, value)| Some(((*value)?, (position, at)))));
-        }
-        let mut waiting: Vec<_> = results().map(|(left, right)| (left.0, right.0)).collect();
-        let mut seen = FxHashSet::default();
-        while let Some((left, right)) = waiting.pop() {
-            if left == right || !seen.insert((left, right)) {
-                continue;
-            }
-            let Some((left, right)) = makers.get(&left).zip(makers.get(&right)) else { return false };
-            let [(op, args), other] = [left, right].map(|(position, result)| {
-                let args: Vec<_> = nodes[*position].args.iter().map(|arg| arg.map_tensors(&mut |_| ())).collect();
-                ((&nodes[*position].op, result), args)
-            });
-            // Only the draws of the checkpoint itself are repeated.
-            let is_own = first.nodes.contains(&left.0) && second.nodes.contains(&right.0);
-            if (op, args) != other || nodes[left.0].has_effect(false) && !is_own {
-                return false;
-            }
-            waiting.extend(nodes[left.0].operands().into_iter().zip(nodes[right.0].operands()));
-        }
-        true
     }
 
     /// Whether a storage was there before the checkpoint that starts from `restart`.

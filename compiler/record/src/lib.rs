@@ -7,7 +7,7 @@
 mod arguments;
 mod builtins;
 mod changing;
-pub mod checkpoints;
+mod checkpoints;
 mod copies;
 mod custom;
 mod dispatch;

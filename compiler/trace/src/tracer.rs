@@ -178,6 +178,8 @@ pub struct TorchState<'py> {
     /// That of the innermost open checkpoint.
     pub policy: RefCell<Option<Obj<'py>>>,
     pub checkpoints: RefCell<Vec<Checkpointed<'py>>>,
+    /// What a checkpoint has asked of torch so far, while one is open.
+    pub transcript: RefCell<Option<Vec<Obj<'py>>>>,
     pub rereads: RefCell<Rereads<'py>>,
     /// Set while the backward of a Function is traced for joining: whether the innermost frame is the user's.
     pub in_joined_backward: Cell<Option<bool>>,

@@ -9,7 +9,8 @@ from typing import Any
 
 from stoker._models.base import ABSENT, MODELS, model, refuse, same
 
-SET_KINDS: Any = (set, frozenset, type({}.keys()), type({}.items()))
+VIEW_KINDS: Any = (type({}.keys()), type({}.items()))
+SET_KINDS: Any = (set, frozenset, *VIEW_KINDS)
 
 
 def mapping_items(mapping: Any) -> list[tuple[Any, Any]]:
@@ -163,7 +164,16 @@ def unequal_items(left: Any, right: Any) -> Any:
     return not equal_items(left, right) if isinstance(right, SET_KINDS) else NotImplemented
 
 
-MODELS["builtins.dict_items.__and__"] = lambda left, right: {pair for pair in right if pair in left}
+@model("builtins.dict_items.__and__")
+def common_items(left: Any, right: Any) -> Any:
+    """Of two equal pairs, such as those with 1 and True, the result has the one from the side that is walked."""
+    if type(right) is set and len(left) <= len(right):
+        return right.intersection(left)
+    if isinstance(right, VIEW_KINDS) and len(right) > len(left):
+        left, right = right, left
+    return {pair for pair in right if pair in left}
+
+
 MODELS["builtins.dict_items.__or__"] = lambda left, right: set(left).union(right)
 MODELS["builtins.dict_items.__sub__"] = lambda left, right: set(left).difference(right)
 MODELS["builtins.dict_items.__le__"] = lambda left, right: (

@@ -15,7 +15,7 @@ use stoker_ir::{Real, RealSym, Sym, TensorType};
 use stoker_torch::{Entered, State, TensorRef};
 
 use crate::arguments::{Operand, type_of};
-use crate::checkpoints::{Draws, Outcome};
+use crate::checkpoints::Draws;
 use crate::numbers::{self, Number, Scope, Symbols, from_python, not, to_python};
 use crate::renumber::{Renumberer, drop_unused_inputs};
 use crate::roles::Roles;
@@ -204,15 +204,9 @@ impl Recorder {
         self.session.get().tape().checkpoints.is_open()
     }
 
-    /// What the outermost checkpoint that has just ended gave, if that can be compared.
-    pub fn checkpoint_outcome(&self, results: &[Obj<'_>]) -> Option<Outcome> {
-        let tape = self.session.get().tape();
-        let plain = |result| tape.find(result).filter(|id| !tape.is_shell(*id));
-        tape.outcome(&results.iter().map(plain).collect::<Option<Vec<_>>>()?)
-    }
-
-    pub fn are_alike(&self, first: &Outcome, second: &Outcome) -> bool {
-        self.session.get().tape().are_alike(first, second)
+    /// Whether one of this segment's inputs has been given other sizes or strides.
+    pub fn has_restrided_an_input(&self) -> bool {
+        self.session.get().tape().draft().has_restrided_an_input
     }
 
     /// Up to the end of the latest outermost one.

@@ -55,11 +55,12 @@ pub struct Rereads<'py> {
     outdated: Option<Mark>,
 }
 
+pub fn is_same(left: &Obj<'_>, right: &Obj<'_>) -> bool {
+    left.is(right) || stoker_guards::literal_of(left).is_some_and(|it| Some(it) == stoker_guards::literal_of(right))
+}
+
 fn are_same(left: &[Obj<'_>], right: &[Obj<'_>]) -> bool {
-    let is_same = |(left, right): (&Obj<'_>, &Obj<'_>)| {
-        left.is(right) || stoker_guards::literal_of(left).is_some_and(|it| Some(it) == stoker_guards::literal_of(right))
-    };
-    left.len() == right.len() && left.iter().zip(right).all(is_same)
+    left.len() == right.len() && left.iter().zip(right).all(|(left, right)| is_same(left, right))
 }
 
 impl<'py> Tracer<'_, 'py> {
@@ -240,18 +241,5 @@ impl<'py> Tracer<'_, 'py> {
             });
         let cells: FxHashSet<usize> = cells.collect();
         read.filter(|(object, _)| cells.contains(&address(object))).map(|(_, at)| at).min()
-    }
-
-    /// The stand-ins in a result, through fresh objects.
-    pub fn tensors_within(&self, result: &Obj<'py>) -> PyResult<Vec<Obj<'py>>> {
-        let (mut waiting, mut seen, mut tensors) = (vec![result.clone()], FxHashSet::default(), Vec::new());
-        while let Some(object) = waiting.pop() {
-            if self.is_tensor(&object) {
-                tensors.push(object);
-            } else if self.outside(&object).is_none() && seen.insert(address(&object)) {
-                waiting.extend(self.parts_of(&object)?);
-            }
-        }
-        Ok(tensors)
     }
 }

@@ -7,8 +7,7 @@
 
 use pyo3::prelude::*;
 
-use stoker_record::checkpoints::Outcome;
-
+use super::transcript::Transcript;
 use crate::tracer::{Args, Halt, Mark, Tracer};
 use crate::{Obj, breaks};
 
@@ -19,7 +18,7 @@ pub struct Checkpointed<'py> {
     args: Args<'py>,
     /// The setters of the state that eager restores, with their arguments.
     autocast: Vec<(&'static str, [Obj<'py>; 2])>,
-    outcome: Option<Outcome>,
+    transcript: Transcript<'py>,
 }
 
 impl<'py> Tracer<'_, 'py> {
@@ -45,7 +44,13 @@ impl<'py> Tracer<'_, 'py> {
 
         let (written, drawn) = (self.recorder.writes_to_inputs(), self.recorder.draws_in_checkpoints());
         let is_outermost = self.start_noting_reads(at, args.values().chain([&function]))?;
-        let result = self.call_as_checkpoint(&function, args.clone(), policy, Some(at));
+        let call = || self.call_as_checkpoint(&function, args.clone(), policy, Some(at));
+        let (result, transcript) = if is_outermost {
+            let (result, transcript) = self.with_transcript(call);
+            (result, Some(transcript))
+        } else {
+            (call(), None)
+        };
         let has_updated = is_outermost && self.stop_noting_reads()?;
         let result = result?;
         if has_updated || self.recorder.writes_to_inputs() != written {
@@ -57,9 +62,9 @@ impl<'py> Tracer<'_, 'py> {
         {
             return Err(self.unrepeatable(at, "it draws other random numbers each time"));
         }
-        if is_outermost {
-            let (autocast, outcome) = (self.autocast_settings()?, self.outcome(&result)?);
-            self.torch.checkpoints.borrow_mut().push(Checkpointed { at, function, args, autocast, outcome });
+        if let Some(transcript) = transcript {
+            let autocast = self.autocast_settings()?;
+            self.torch.checkpoints.borrow_mut().push(Checkpointed { at, function, args, autocast, transcript });
         }
         Ok(result)
     }
@@ -76,16 +81,13 @@ impl<'py> Tracer<'_, 'py> {
         Ok(settings)
     }
 
-    fn outcome(&self, result: &Obj<'py>) -> PyResult<Option<Outcome>> {
-        Ok(self.recorder.checkpoint_outcome(&self.tensors_within(result)?))
-    }
-
     /// Calls a checkpoint's function as a backward would now.
     fn repeats_itself(&self, call: &Checkpointed<'py>) -> PyResult<bool> {
         self.thread_state("_set_grad_enabled", &[self.boolean(true)])?;
         call.autocast.iter().try_for_each(|(setter, args)| self.thread_state(setter, args).map(drop))?;
-        let second = self.outcome(&self.call_as_checkpoint(&call.function, call.args.clone(), None, None)?)?;
-        Ok(call.outcome.as_ref().zip(second).is_some_and(|(first, second)| self.recorder.are_alike(first, &second)))
+        let again = || self.call_as_checkpoint(&call.function, call.args.clone(), None, None);
+        let (result, transcript) = self.with_transcript(again);
+        result.map(|_| self.are_alike(&call.transcript, &transcript))
     }
 
     /// `rerun` is where it is called, if a backward may call it again.
@@ -125,19 +127,18 @@ impl<'py> Tracer<'_, 'py> {
         if let Some(at) = self.first_read_of_what_will_be_rebound() {
             return Err(self.unrepeatable(at, "a variable that it reads is rebound later"));
         }
-        let now = self.progress.mark.get();
-        if now <= self.progress.trusted_until {
-            return Ok(());
+        if let Some(at) = self.recorder.outdated_checkpoint() {
+            return Err(self.unrepeatable(at, "a tensor that it reads is written later"));
         }
-        let Some(first) = self.recorder.outdated_checkpoint().into_iter().chain(self.first_outdated_read()?).min()
-        else {
+        let now = self.progress.mark.get();
+        let Some(first) = self.first_outdated_read()?.filter(|_| now > self.progress.trusted_until) else {
             return Ok(());
         };
         let calls = self.torch.checkpoints.take();
         let differing = calls.iter().find(|call| call.at >= first && !self.repeats_itself(call).unwrap_or(false));
         self.stack.halt.take();
         Err(match differing {
-            Some(call) => self.unrepeatable(call.at, "a variable, object or tensor that it reads changes later"),
+            Some(call) => self.unrepeatable(call.at, "a variable or object that it reads changes later"),
             None => self.stop(Halt::Trusted(now)),
         })
     }

@@ -13,6 +13,7 @@ mod module_hooks;
 pub mod overrides;
 mod process;
 mod ranges;
+mod transcript;
 mod treatments;
 mod values;
 pub mod wrappers;
@@ -67,6 +68,9 @@ impl<'py> Tracer<'_, 'py> {
         let (args, wrappers) = (args.try_map(|value| self.torch_argument(value))?, self.wrappers_among(&args)?);
         if let Some(result) = self.inline_composite(callee, &args)? {
             return Ok(result);
+        }
+        if matches!(role, Role::Operator) {
+            self.transcribe(callee, &args)?;
         }
         let (positional, keywords) = args.to_python(self.py)?;
         let call = || self.recorder.call(callee, &positional, keywords.as_ref());
@@ -225,6 +229,9 @@ impl<'py> Tracer<'_, 'py> {
             return Ok(self.written_field(tensor, name).flatten().unwrap_or_else(|| self.none()));
         }
         let found = self.recorded(self.recorder.get(tensor, name))?;
+        if self.is_tensor(&found) {
+            self.transcribe(&self.text(name), &Args::of(&[tensor]))?;
+        }
         if name == "grad_fn" && !found.is_none() {
             self.note_birth(&found);
         }
