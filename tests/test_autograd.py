@@ -720,3 +720,15 @@ def test_an_input_may_be_saved_after_its_sizes_were_changed_in_place():
         return torch.autograd.grad(function(mask, weight).sum(), weight), mask
 
     agrees(lambda mask, weight: (mask.unsqueeze_(1) * weight).sin(), use)
+
+
+def test_to_transpose_an_alias_of_an_input_in_place_counts_as_a_write():
+    def use(function):
+        x, weight = leaf(3, 3), leaf(3, 3)
+        earlier = x.sin().sum()
+        gradient = torch.autograd.grad(function(x, weight).sum(), weight)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            earlier.backward()
+        return gradient, x._version
+
+    agrees(lambda x, weight: x.detach().t_() * weight, use)

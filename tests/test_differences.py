@@ -357,3 +357,13 @@ def test_nested_partials_are_merged_only_where_cpython_merges_them():
     compiled = stoker.compile(nest, background=False, backend="eager")
     inners = [functools.partial(max, 2), named, Twice(max, 2)]
     assert [compiled(inner) for inner in inners] == [nest(inner) for inner in inners]
+
+
+def test_common_items_are_taken_from_the_side_that_cpython_takes_them_from():
+    def common(left, right):
+        return [type(value) for _, value in left.items() & right]
+
+    compiled = stoker.compile(common, background=False, backend="eager")
+    small, large = {"k": True}, {"k": 1, "j": 2}
+    for left, right in [(small, large.items()), (large, small.items()), (small, set(large.items()))]:
+        assert compiled(left, right) == common(left, right)

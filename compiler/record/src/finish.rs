@@ -57,13 +57,14 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
     let backward = history::record(this, &closer.results, &closer.views, &closer.counters)?;
     session.tape().draft().graph.backward = backward;
 
+    let touched = closer.touched_inputs()?;
     let mut draft = std::mem::take(session.tape().draft());
     let tape = session.tape();
     let moved = draft.inputs.iter().filter(|input| tape.window_of(input.stand_in) != tape.storage(input.storage).whole);
     let restrided = moved.map(|input| (input.handle, Operand::of(&tape, input.stand_in).ty)).collect();
     draft.graph.inputs = draft.inputs.iter().map(|input| input.value).collect();
     let inputs = draft.inputs.iter().map(|input| input.handle).collect();
-    Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided })
+    Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided, touched })
 }
 
 impl<'py> Closer<'_, 'py> {
@@ -165,6 +166,19 @@ impl<'py> Closer<'_, 'py> {
         }
         self.counters.insert(storage, counters);
         Ok(())
+    }
+
+    /// The inputs whose versions have moved, though neither their contents nor their own sizes have changed.
+    fn touched_inputs(&self) -> PyResult<Vec<TensorId>> {
+        let (tape, mut touched) = (self.session.tape(), Vec::new());
+        for input in &tape.drafts[tape.segment].inputs {
+            let storage = tape.storage(input.storage);
+            let is_unchanged = storage.version == 0 && tape.window_of(input.stand_in) == storage.whole;
+            if is_unchanged && unseen::version(&tape.object(self.this.py(), input.stand_in))? > Some(0) {
+                touched.push(input.handle);
+            }
+        }
+        Ok(touched)
     }
 
     fn add_writes(&mut self) -> Result<(), Failure> {

@@ -146,4 +146,6 @@ pub struct Segment {
     pub outputs: Vec<TensorId>,
     /// Tensors from outside the graph that must then get these sizes and strides, by `as_strided_`.
     pub restrided: Vec<(TensorId, TensorType)>,
+    /// Those whose versions must move first, as the graph changes the sizes of a view of them in place.
+    pub touched: Vec<TensorId>,
 }

@@ -422,6 +422,13 @@ impl Tape {
         self.segment += 1;
     }
 
+    pub fn check_write_for_hooks(&self, storage: StorageId) -> Result<(), Failure> {
+        if self.hooked_views.iter().any(|view| self.family_of(*view) == self.storage(storage).family) {
+            return unsupported("a write to a view that has a hook");
+        }
+        Ok(())
+    }
+
     /// Replaces the window's elements by a value of its sizes and dtype.
     pub fn write(&mut self, window: WindowId, new: Value) -> Result<(), Failure> {
         let id = self.window(window).storage;
@@ -433,9 +440,7 @@ impl Tape {
         if storage.input.is_some() && self.in_backward {
             return unsupported("a backward that writes to an input");
         }
-        if self.hooked_views.iter().any(|view| self.family_of(*view) == storage.family) {
-            return unsupported("a write to a view that has a hook");
-        }
+        self.check_write_for_hooks(id)?;
         let is_exposed = self.overlapping.contains(&storage.family) && !self.is_isolated;
         if storage.input.is_some() && (is_exposed || self.rivals(id).next().is_some()) {
             return unsupported("a write to an input that shares memory with another input");

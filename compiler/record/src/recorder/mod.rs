@@ -281,6 +281,7 @@ impl Recorder {
             let mut segment = finish::close(this, &needed)?;
             drop_unused_inputs(&mut segment);
             needed.extend(segment.inputs.iter().chain(segment.restrided.iter().map(|(tensor, _)| tensor)));
+            needed.extend(&segment.touched);
             segments.insert(0, segment);
         }
         let (conditions, known, late, hints) = self.symbols().outcome();

@@ -86,6 +86,14 @@ impl<'py> Builder<'py> {
         self.emit(Make::Call { callee, args, keywords: Vec::new() });
     }
 
+    /// To count a write that eager then makes again is harmless, so this commits to nothing.
+    fn count_write(&mut self, id: TensorId) {
+        let args = vec![self.tensor(id)];
+        let callee =
+            self.emit(Make::Global { module: "torch.autograd.graph".to_owned(), name: "increment_version".to_owned() });
+        self.emit(Make::Call { callee, args, keywords: Vec::new() });
+    }
+
     fn tensor(&mut self, id: TensorId) -> Var {
         if let Some((path, _)) = self.inputs.get(&id) {
             return self.emit(Make::Found(*path));
@@ -119,6 +127,8 @@ impl<'py> Draft<'py> {
         blocks.push(std::mem::take(&mut builder.current));
         let (mut actions, mut graphs) = (Vec::new(), Vec::new());
         for (segment, block) in recording.segments.into_iter().zip(blocks) {
+            segment.touched.iter().for_each(|id| builder.count_write(*id));
+            actions.append(&mut builder.current);
             if !(segment.graph.nodes.is_empty() && segment.graph.outputs.is_empty() && segment.graph.writes.is_empty())
             {
                 let mut objects = Vec::new();
