@@ -732,3 +732,23 @@ def test_to_transpose_an_alias_of_an_input_in_place_counts_as_a_write():
         return gradient, x._version
 
     agrees(lambda x, weight: x.detach().t_() * weight, use)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_saved_view_keeps_its_memory_when_the_data_of_its_base_is_assigned(is_traced):
+    def halve(weights):
+        for weight in weights:
+            weight.data = weight.data * 0.5
+
+    def block(x, viewed, whole):
+        result = (F.linear(x, viewed) @ whole).tanh()
+        halve([viewed, whole] if is_traced else [])
+        return result
+
+    def use(function):
+        x, *weights = leaf(4, 4), leaf(4, 4), leaf(4, 4)
+        loss = function(x, *weights).sum()
+        halve([] if is_traced else weights)
+        return torch.autograd.grad(loss, [x, *weights])
+
+    agrees(block, use)

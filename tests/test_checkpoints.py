@@ -56,6 +56,13 @@ def rebound_transpose(model, x):
     return result
 
 
+def turned_tensor(model, x):
+    shift = model.layers[0].weight.detach() * 1
+    result = again(lambda x: (x @ shift).sin(), x)
+    shift.t_()
+    return result
+
+
 def rebound_noise(model, x):
     noise = torch.rand(4)
     result = again(lambda x: (x + noise).sin(), x)
@@ -158,6 +165,7 @@ def train(run, wrap):
     [
         *(loop_variable, loop_variable_past_a_break, rebound_local, written_tensor, rebound_buffer, longer_list),
         *(changed_object, changed_object_of_the_model, setting_that_is_taken_back, change_before_a_traced_backward),
+        turned_tensor,
         *(unpreserved_dropout, own_generator, local_counter, new_counter, log, rebound_noise, rebound_transpose),
     ],
 )

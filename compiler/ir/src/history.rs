@@ -44,6 +44,8 @@ pub struct Slot {
     pub saved: Option<Value>,
     /// The caller's tensor in whose memory that lay, by position in [`Member::watches`].
     pub watch: Option<usize>,
+    /// It is a view of that tensor, and so stays on this memory if the tensor's `.data` is assigned.
+    pub is_view: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]

@@ -192,6 +192,10 @@ pub fn rebind(session: &Session, py: Python<'_>, tensor: TensorId, window: Windo
         tape.written.insert(family);
         tape.draft().has_restrided_an_input = true;
     }
+    if !tape.checkpoints.is_open() {
+        let family = tape.storage(storage).family;
+        tape.checkpoints.note_write(family);
+    }
     tape.rebind(tensor, window);
     tape.note_change(storage);
     drop(tape);

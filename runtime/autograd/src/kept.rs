@@ -22,6 +22,8 @@ struct Place {
     is_own: bool,
     /// Its history comes to lead to this node, so holding it as it is would make a cycle.
     leads_here: bool,
+    /// Eager saved a view of it, which keeps its memory if the caller assigns its `.data`.
+    is_viewed: bool,
 }
 
 /// What a part holds: the saved tensors of its programs, and then those that are only watched for writes.
@@ -63,9 +65,14 @@ impl Keeping {
                     all.len() - 1
                 })
             };
-            let watches =
+            let watches: Vec<Vec<usize>> =
                 part.members.iter().map(|member| member.watches.iter().map(&mut place_of).collect()).collect();
-            let place = |saved: Saved| Place {
+            let viewed = part.members.iter().zip(&watches).flat_map(|(member, places)| {
+                member.slots().into_iter().filter(|slot| slot.is_view).filter_map(|slot| Some(places[slot.watch?]))
+            });
+            let viewed: rustc_hash::FxHashSet<usize> = viewed.collect();
+            let place = |(place, saved): (usize, Saved)| Place {
+                is_viewed: viewed.contains(&place) && place < lowered.parts[position].saved.len(),
                 saved,
                 is_shown: !matches!(saved, Saved::Output(output) if output >= graph.results.len()),
                 is_own: makers.get(&saved) == Some(&position),
@@ -75,7 +82,7 @@ impl Keeping {
             let is_unheld = |result: &usize| !lowered.parts[position].saved.contains(&Saved::Output(*result));
             Keeping {
                 hollow: part.saved_results().into_iter().flatten().filter(is_unheld).collect(),
-                places: all.into_iter().map(place).collect(),
+                places: all.into_iter().enumerate().map(place).collect(),
                 saved: lowered.parts[position].saved.len(),
                 watches,
             }
@@ -194,7 +201,7 @@ impl Keeping {
 
 impl Place {
     fn hold(&self, object: &Obj<'_>) -> PyResult<Kept> {
-        let held = if self.leads_here { detach(object)? } else { object.clone() };
+        let held = if self.leads_here || self.is_viewed { detach(object)? } else { object.clone() };
         Ok(Kept::Held(held.unbind(), self.is_shown.then(|| version(object)).transpose()?))
     }
 }

@@ -98,6 +98,8 @@ pub fn describe(
             watch: window
                 .filter(|_| !uncounted.contains(&tensor.operand.id))
                 .and_then(|it| watches.binary_search(&shown.get(&tape.window(it).storage)?.0).ok()),
+            is_view: rerun.is_none()
+                && shown.get(&tape.storage_of(tensor.operand.id)).is_some_and(|(_, own)| own[0] != tensor.operand.id),
             saved: window.map(|it| tape.read(it)),
         }
     };
