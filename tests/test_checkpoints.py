@@ -370,3 +370,13 @@ def test_a_plan_takes_over_between_steps_under_a_librarys_own_checkpoint():
         stoker.wait()
         assert_same(torch.autograd.grad(by_position(compiled, hidden).sum(), x), want)
         assert (stoker.stats() - before).calls_compiled == expected
+
+
+@pytest.mark.skipif(not hasattr(torch.utils.checkpoint, "_CheckpointedFunction"), reason="torch has no such decorator")
+def test_checkpoint_as_a_decorator():
+    @checkpoint(use_reentrant=False)
+    def block(x, scale=1):
+        return wavy(x * scale)
+
+    x = leaf(5)
+    agrees(lambda x: block(x.cos(), scale=2).sin(), lambda function: torch.autograd.grad(function(x).sum(), x))

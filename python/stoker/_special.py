@@ -115,6 +115,8 @@ def special_functions() -> Iterator[tuple[Any, str]]:
     # This one only keeps a dataclass that holds itself from printing for ever, by a set of thread ids.
     yield inspect.getattr_static(dataclasses.make_dataclass("Example", []), "__repr__").__code__, "unwrap"
     yield inspect.unwrap(torch.utils.checkpoint.checkpoint), "checkpoint"
+    if decorated := getattr(torch.utils.checkpoint, "_CheckpointedFunction", None):
+        yield decorated.__call__, "model call_checkpointed"
     yield type(typing.Optional).__getitem__.__code__, "annotation"
     yield type(collections.abc.Callable[[], None]).__new__, "annotation"
     for treatment, names in _DRAWS.items():

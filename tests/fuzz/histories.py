@@ -248,7 +248,8 @@ FORMS = """
     torch.where({b} > 0.123, {a}, {b}.sin()) | ({a} * 1).masked_fill_({b} > 0.123, 2) | ({a} * 1).copy_({b}.sin())
     {a}.detach().requires_grad_().sin() * {b} | ({a}.sin() * 1).detach_() * {b} | Doubled.apply({a} + 1)
     Masked.apply({a})[0] * {b} | {a}.float().tanh().double() | {a}.clamp(-0.71, 0.93) * {b} | slope({a}, {b})
-    by_position(lambda x: (x.sin() * 3).tanh() * x, {a}) | turned({b}) * {a} | ({a} * 1).t_().sin() | turned({a}.detach()) @ {b}
+    by_position(lambda x: (x.sin() * 3).tanh() * x, {a}) | turned({b}) * {a} | ({a} * 1).t_().sin()
+    turned({a}.detach()) @ {b}
     torch.linalg.solve({a} * 0.1 + torch.eye(len({a})) * 3, {b})
 """
 VALUES = [form.strip() for line in FORMS.strip().splitlines() for form in line.split("|")]

@@ -25,7 +25,15 @@ from stoker._models.optimizers import step_count, unfused, unstacked, without_br
 from stoker._models.patterns import match_class, match_keys
 from stoker._models.sequences import search
 from stoker._models.sparse import sparse_bags, sparse_product
-from stoker._models.subclasses import dispatch, facts_of_mesh, is_saved, no_contexts, policy_of, selective_contexts
+from stoker._models.subclasses import (
+    call_checkpointed,
+    dispatch,
+    facts_of_mesh,
+    is_saved,
+    no_contexts,
+    policy_of,
+    selective_contexts,
+)
 from stoker._models.tensors import call_region, run_backward_of, run_forward, switched_attention
 from stoker._models.text import format_part
 

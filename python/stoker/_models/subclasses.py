@@ -47,6 +47,13 @@ def no_contexts(_torch: Any) -> Any:
     return _Policy(None), None
 
 
+def call_checkpointed(torch: Any, decorated: Any, /, *args: Any, **keywords: Any) -> Any:
+    """For a function that `checkpoint` has decorated."""
+    if any([name in decorated.checkpoint_kwargs for name in keywords]):
+        refuse("a checkpointed function takes a keyword that checkpoint has too")
+    return torch.utils.checkpoint.checkpoint(decorated.function, *args, **decorated.checkpoint_kwargs, **keywords)
+
+
 def policy_of(contexts: Any) -> Any:
     if type(contexts[0]) is not _Policy:
         refuse("a checkpoint has contexts of its own")
