@@ -752,3 +752,15 @@ def test_a_saved_view_keeps_its_memory_when_the_data_of_its_base_is_assigned(is_
         return torch.autograd.grad(loss, [x, *weights])
 
     agrees(block, use)
+
+
+def test_a_weight_whose_data_is_swapped_for_the_forward_gives_eagers_gradients():
+    def use(function):
+        x, weight = leaf(256, 256), nn.Parameter(torch.randn(256))
+        original = weight.data.clone()
+        weight.data.sign_()
+        result = function(x, weight)
+        weight.data.copy_(original)
+        return torch.autograd.grad(result, [x, weight], torch.ones_like(result))
+
+    agrees(lambda x, weight: (x * weight).sin(), use)

@@ -63,6 +63,8 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
     let moved = draft.inputs.iter().filter(|input| tape.window_of(input.stand_in) != tape.storage(input.storage).whole);
     let restrided = moved.map(|input| (input.handle, Operand::of(&tape, input.stand_in).ty)).collect();
     draft.graph.inputs = draft.inputs.iter().map(|input| input.value).collect();
+    draft.graph.weights =
+        draft.inputs.iter().filter(|it| tape.weights.contains(&it.handle)).map(|it| it.value).collect();
     let inputs = draft.inputs.iter().map(|input| input.handle).collect();
     Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided, touched })
 }

@@ -110,6 +110,8 @@ pub struct Tape {
     /// Families with several of the caller's tensors in them. No guard keeps other tensors apart from these.
     pub overlapping: FxHashSet<StorageId>,
     pub written: FxHashSet<StorageId>,
+    /// The caller's tensors that are parameters.
+    pub weights: FxHashSet<TensorId>,
     pub writes_to_inputs: u64,
     pub copies: Copies,
     /// The earliest storage that has been written since this was last taken.
@@ -160,6 +162,7 @@ impl Tape {
             overlapping: FxHashSet::default(),
             hooked_views: Vec::new(),
             written: FxHashSet::default(),
+            weights: FxHashSet::default(),
             writes_to_inputs: 0,
             copies: Copies::default(),
             earliest_written: None,

@@ -137,8 +137,12 @@ impl<'g> Holding<'g> {
             let own = &self.usage[*result];
             own.in_forward && own.viewed.is_none() && (own.checkpoint.is_none() || own.leaves_checkpoint)
         };
+        let is_held_weight = |operand| {
+            let base = self.usage.base(operand);
+            self.usage[base].is_weight && self.held.contains_key(&base)
+        };
         node.results.iter().flatten().any(is_kept_by_eager)
-            && node.operands().into_iter().any(|operand| self.is_peeked(operand))
+            && node.operands().into_iter().any(|operand| self.is_peeked(operand) || is_held_weight(operand))
     }
 
     /// Whether this lies in a tensor that some member reads as it is by then.

@@ -21,6 +21,7 @@ pub struct Use {
     /// What it is a view of.
     pub viewed: Option<Value>,
     pub in_forward: bool,
+    pub is_weight: bool,
     /// The forward puts it in memory of its own anyway.
     pub is_stored: bool,
     /// The user's `checkpoint` under which it was made, by number, and whether anything outside that uses it.
@@ -59,6 +60,7 @@ impl<'g> Usage<'g> {
         let classes = graph.nodes.iter().map(|node| classify(graph, node, facts, options)).collect();
         let mut usage = Usage { graph, facts, classes, uses: vec![Use::default(); graph.types.len()] };
         graph.inputs.iter().for_each(|input| usage.uses[input.index()].in_forward = true);
+        graph.weights.iter().for_each(|weight| usage.uses[weight.index()].is_weight = true);
         let mut checkpoints = vec![None; graph.nodes.len()];
         for (number, range) in graph.recompute.iter().enumerate() {
             checkpoints[range.clone()].fill(Some(number));

@@ -117,7 +117,13 @@ impl Reader {
         let inputs = (0..graph.inputs.len()).filter(|at| is_read(graph.inputs[*at])).map(Base::Input);
         let results = (0..graph.results.len()).filter(|at| is_read(graph.results[*at])).map(Base::Result);
         let slot = |value: &Value| {
-            Arg::Tensor(Slot { ty: graph.ty(*value).clone(), source: None, saved: Some(*value), watch: None, is_view: false })
+            Arg::Tensor(Slot {
+                ty: graph.ty(*value).clone(),
+                source: None,
+                saved: Some(*value),
+                watch: None,
+                is_view: false,
+            })
         };
         let member = Member {
             checkpoint: None,

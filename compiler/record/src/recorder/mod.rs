@@ -195,6 +195,10 @@ impl Recorder {
         self.session.get().tape().leave_checkpoint();
     }
 
+    pub fn note_weight(&self, tensor: TensorId) {
+        self.session.get().tape().weights.insert(tensor);
+    }
+
     /// Counts the writes to the caller's tensors.
     pub fn writes_to_inputs(&self) -> u64 {
         self.session.get().tape().writes_to_inputs

@@ -178,7 +178,8 @@ impl<'py> Tracer<'_, 'py> {
     fn import_tensor(&self, path: Path, tensor: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
         let Some(real) = stoker_torch::TensorRef::of(tensor).filter(|real| real.is_plain()) else { return Ok(None) };
         let mut changing = self.observe(path, Observed::Sizes, real.sizes());
-        if self.request.dynamic == Some(true) && !is_kind(tensor, &self.known.parameter) {
+        let is_weight = is_kind(tensor, &self.known.parameter);
+        if self.request.dynamic == Some(true) && !is_weight {
             changing.fill(true);
         }
         self.apply_size_marks(tensor, &mut changing);
@@ -186,6 +187,9 @@ impl<'py> Tracer<'_, 'py> {
             Err(Failure::Unsupported(_)) => Ok(None),
             input => {
                 let (stand_in, id, spec) = self.recorded(input)?;
+                if is_weight {
+                    self.recorder.note_weight(id);
+                }
                 let guards = &mut self.reads.borrow_mut().guards;
                 for size in spec.ty.sizes.iter().chain(&spec.ty.strides) {
                     size.visit_symbols(&mut |sym| guards.int_symbols = guards.int_symbols.max(sym.0 + 1));
