@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -126,6 +127,10 @@ def own_generator(model, x):
     return again(lambda x: (x * torch.rand(x.shape, generator=model.generator)).sin(), x)
 
 
+def pythons_random(model, x):
+    return again(lambda x: (x * random.random()).sin(), x)
+
+
 def local_counter(model, x):
     count = 0
 
@@ -150,6 +155,7 @@ def log(model, x):
 
 
 def train(run, wrap):
+    random.seed(0)
     torch.manual_seed(0)
     model, seen = Model(run), []
     function = wrap(model)
@@ -165,7 +171,7 @@ def train(run, wrap):
     [
         *(loop_variable, loop_variable_past_a_break, rebound_local, written_tensor, rebound_buffer, longer_list),
         *(changed_object, changed_object_of_the_model, setting_that_is_taken_back, change_before_a_traced_backward),
-        turned_tensor,
+        *(turned_tensor, pythons_random),
         *(unpreserved_dropout, own_generator, local_counter, new_counter, log, rebound_noise, rebound_transpose),
     ],
 )

@@ -55,6 +55,13 @@ pub struct Rereads<'py> {
     outdated: Option<Mark>,
 }
 
+impl Rereads<'_> {
+    /// Whether the traced code is in a checkpoint that a backward may run again.
+    pub fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+}
+
 pub fn is_same(left: &Obj<'_>, right: &Obj<'_>) -> bool {
     left.is(right) || stoker_guards::literal_of(left).is_some_and(|it| Some(it) == stoker_guards::literal_of(right))
 }
@@ -69,7 +76,7 @@ impl<'py> Tracer<'_, 'py> {
     where
         'py: 'o,
     {
-        if self.torch.rereads.borrow().open.is_some() {
+        if self.torch.rereads.borrow().is_open() {
             return Ok(false);
         }
         let first_place = self.torch.rereads.borrow().places.len();
@@ -234,11 +241,10 @@ impl<'py> Tracer<'_, 'py> {
         let (frames, rereads) = (self.stack.suspended.borrow(), self.torch.rereads.borrow());
         let places = rereads.places.iter().map(|place| (&place.owner, place.at));
         let read = places.chain(rereads.fresh.values().map(|fresh| (&fresh.object, fresh.at)));
-        let cells =
-            frames.iter().filter(|_| !rereads.fresh.is_empty() || !rereads.places.is_empty()).flat_map(|frame| {
-                let slots = stoker_cpython::rebound_cells(&frame.code.decoded, frame.at).into_iter();
-                slots.filter_map(|slot| frame.locals[slot as usize].as_ref().map(address))
-            });
+        let cells = frames.iter().flat_map(|frame| {
+            let slots = stoker_cpython::rebound_cells(&frame.code.decoded, frame.at).into_iter();
+            slots.filter_map(|slot| frame.locals[slot as usize].as_ref().map(address))
+        });
         let cells: FxHashSet<usize> = cells.collect();
         read.filter(|(object, _)| cells.contains(&address(object))).map(|(_, at)| at).min()
     }

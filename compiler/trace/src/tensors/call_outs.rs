@@ -103,6 +103,9 @@ impl<'py> Tracer<'_, 'py> {
 
     /// One number from Python's `random`. All are drawn, in order, before the first graph, which reads them as data.
     pub fn draw(&self, method: &Obj<'py>, args: &Args<'py>, is_int: bool) -> PyResult<Obj<'py>> {
+        if self.torch.rereads.borrow().is_open() {
+            return Err(self.unsupported(breaks::UNREPEATABLE, "it draws other numbers from `random` each time"));
+        }
         let source = &args.positional[0];
         if self.outside(source).is_none() {
             return Err(self.opaque(source));
