@@ -367,3 +367,52 @@ def test_common_items_are_taken_from_the_side_that_cpython_takes_them_from():
     small, large = {"k": True}, {"k": 1, "j": 2}
     for left, right in [(small, large.items()), (large, small.items()), (small, set(large.items()))]:
         assert compiled(left, right) == common(left, right)
+
+
+def test_an_object_of_the_programs_own_class_is_no_count_for_a_repetition_in_place():
+    class Count:
+        def __index__(self):
+            return 2
+
+    def repeat(count, items):
+        try:
+            count *= items
+        except TypeError:
+            return None
+        return count
+
+    compiled = stoker.compile(repeat, background=False, backend="eager")
+    assert [compiled(count, [1]) for count in (2, Count())] == [[1, 1], None]
+
+
+def test_a_traceback_does_not_keep_the_operands_of_a_broken_call_alive():
+    closed = []
+
+    def items():
+        try:
+            print(end="", flush=True)
+            yield "text"
+        finally:
+            closed.append(True)
+
+    compiled = stoker.compile(lambda: sum(items()), background=False)
+    with pytest.raises(TypeError) as caught:
+        compiled()
+    assert caught.value.__traceback__ and closed == [True]
+
+
+def test_a_constructor_refuses_a_wrong_class_before_it_reads_its_items():
+    asked = []
+
+    class Items:
+        def __iter__(self):
+            asked.append("iter")
+            raise KeyError
+
+    def build():
+        try:
+            tuple.__new__(list, Items())
+        except (TypeError, KeyError) as error:
+            return type(error)
+
+    assert (stoker.compile(build, background=False)(), asked) == (TypeError, [])

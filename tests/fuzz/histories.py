@@ -7,6 +7,7 @@ to some others. It ends at the first error.
 from __future__ import annotations
 
 import random
+import re
 
 from fuzz.case import Case, swap_options, with_pauses
 
@@ -198,6 +199,11 @@ class Story:
     def overwrite(self, position):
         KNOWN[position % len(KNOWN)].detach().mul_(0.75)
 
+    def scribble(self):
+        for each in KNOWN:
+            if isinstance(each, torch.nn.Parameter):
+                each.data.mul_(0.75)
+
     def backward(self, roots, inputs, retain):
         roots, inputs = self.pick(roots), self.pick(inputs)
         if roots:
@@ -285,7 +291,7 @@ def program(chance: random.Random, inputs: int) -> str:
     return "\n    ".join([f"def main({', '.join(names[:inputs])}):", *lines, f"return [{', '.join(results)}]"])
 
 
-def action(chance: random.Random) -> str:
+def action(chance: random.Random, may_scribble: bool) -> str:
     def some(fewest: int, most: int) -> list[int]:
         return [chance.randrange(chance.choice([3, 12])) for _ in range(chance.randint(fewest, most))]
 
@@ -298,8 +304,9 @@ def action(chance: random.Random) -> str:
         ("backward", some(1, 2), some(0, 3) if chance.random() < 0.3 else [], retains),
         ("grad", some(1, 2), some(1, 4), retains, False),
         ("grad", some(1, 2), [-1 - at for at in some(2, 4)], True, True),
+        ("scribble",),
     ]
-    return f"story{chance.choices(actions, [3, 2, 1, 1, 4, 3, 3])[0]!r}"
+    return f"story{chance.choices(actions, [3, 2, 1, 1, 4, 3, 3, 2 * may_scribble])[0]!r}"
 
 
 def generate(chance: random.Random) -> Case:
@@ -307,9 +314,12 @@ def generate(chance: random.Random) -> Case:
     source = program(chance, count)
     tracking = [chance.choice(["leaf", "leaf", "inner", "inner", None]) for _ in range(count - 1)]
     tracking.append(chance.choice(["leaf", "inner"]))
+    wrapper = chance.choice(["{}", "torch.nn.Parameter({})"])
+    may_scribble = wrapper != "{}" and not re.search("checkpoint|again|enclosing|late_bound", source)
     for _ in range(chance.randint(3, 6)):
         size = chance.choice([3, 3, 3, 3, 3, 4, 5, 24])
         inputs = [f"tensor({chance.randrange(1000)}, [{size}, {size}], 'float64', grad={grad!r})" for grad in tracking]
+        inputs = [wrapper.format(each) if "'leaf'" in each else each for each in inputs]
         steps += with_pauses(chance, [f"story.begin({', '.join(inputs)})"])
-        steps += [action(chance) for _ in range(chance.randint(2, 7))]
+        steps += [action(chance, may_scribble) for _ in range(chance.randint(2, 7))]
     return Case(source, steps, swap_options(chance), prelude="histories")

@@ -32,10 +32,15 @@ pub struct Inferred {
 }
 
 pub fn infer(session: &Session, py: Python<'_>, operator: &Schema, args: &[Arg<Operand>]) -> Result<Inferred, Failure> {
-    if let Some(inferred) = by_rule(session, py, operator, args)? {
+    // Autograd calls some backward operators even if no gradient has come, and they then return none.
+    let lacks_gradient = matches!(args.first(), Some(Arg::None));
+    if !lacks_gradient && let Some(inferred) = by_rule(session, py, operator, args)? {
         return Ok(inferred);
     }
     if operator.id.has(Trait::GpuAttention) {
+        if lacks_gradient {
+            return Ok(Inferred { types: vec![None; operator.returns.len()], binds: Vec::new(), by_rule: true });
+        }
         let types = gpu::attention(session, operator, args, |args| {
             let hinted_type = |ty: &TensorType| {
                 let all = |sizes: &[Size]| sizes.iter().map(|size| session.symbols.hint(size).into()).collect();

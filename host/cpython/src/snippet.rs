@@ -22,7 +22,15 @@ pub fn run_snippet<'py>(function: &Obj<'py>, line: u32, body: &str, operands: &[
     let code = function.getattr(pyo3::intern!(py, "__code__"))?;
     let make = |_: &_| compile(&code, line, body, operands.len()).map(Arc::new);
     let snippet = notes(&code)?.snippets.get_or_make((line, body.to_owned()), make)?;
-    function_like(function, snippet.bind(py))?.call1(PyTuple::new(py, operands)?)
+    let result = function_like(function, snippet.bind(py))?.call1(PyTuple::new(py, operands)?);
+    // In the user's own frame the operands would be gone from the stack, and a traceback could not keep them alive.
+    if let Some(traceback) = result.as_ref().err().and_then(|error| error.traceback(py)) {
+        let frame = traceback.getattr("tb_frame")?;
+        if frame.getattr("f_code")?.is(snippet.bind(py)) {
+            frame.call_method0("clear")?;
+        }
+    }
+    result
 }
 
 /// Makes a call from such a frame. The last arguments go by the names in `keywords`.

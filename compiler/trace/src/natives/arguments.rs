@@ -46,6 +46,12 @@ impl<'py> Tracer<'_, 'py> {
         let (mut prepared, mut has_drained) = (Args::default(), false);
         let fails_half_way = || self.unsupported(breaks::SIDE_EFFECT, format!("{} fails half way", call.method));
         // C code checks its arguments in an order of its own, and may never have asked for what preparing them did.
+        if let ("__new__", Some(class)) = (call.method, call.args.positional.first()) {
+            let owner = call.callee.getattr("__self__")?;
+            if !class.cast::<PyType>().is_ok_and(|class| class.is_subclass(&owner).unwrap_or(false)) {
+                return Err(self.opaque(class));
+            }
+        }
         let at_first = self.activity();
         let has_acted = || self.activity() != at_first;
         for (position, value) in call.args.positional.iter().enumerate() {

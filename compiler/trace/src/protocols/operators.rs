@@ -178,7 +178,13 @@ impl<'py> Tracer<'_, 'py> {
         if in_place {
             candidates.insert(0, (left, format!("__i{stem}__"), right));
         }
-        if !left_class.is(&right_class) {
+        // `*=` turns to a sequence on its right only if the class on its left could have no methods of one.
+        let is_repetition_barred = in_place
+            && op == BinaryOp::Multiply
+            && self.native_name(&left_class).is_none()
+            && self.is_builtin_sequence_operator(op, &right_class)?
+            && self.class_attr(&right_class, &reflected)?.is_some_and(|method| self.native_name(&method).is_some());
+        if !left_class.is(&right_class) && !is_repetition_barred {
             let yields =
                 self.is_builtin_sequence_operator(op, &left_class)? && self.native_name(&right_class).is_none();
             let position = if yields || self.is_symbol_before_tensor(left, right) {
