@@ -401,7 +401,8 @@ def test_a_traceback_does_not_keep_the_operands_of_a_broken_call_alive():
     assert caught.value.__traceback__ and closed == [True]
 
 
-def test_a_constructor_refuses_a_wrong_class_before_it_reads_its_items():
+@pytest.mark.parametrize("misuse", [lambda odd: tuple.__new__(list, odd), lambda odd: [1].insert(odd)])
+def test_a_builtin_refuses_a_wrong_call_before_it_asks_anything_of_an_argument(misuse):
     asked = []
 
     class Items:
@@ -409,9 +410,11 @@ def test_a_constructor_refuses_a_wrong_class_before_it_reads_its_items():
             asked.append("iter")
             raise KeyError
 
+        __index__ = __iter__
+
     def build():
         try:
-            tuple.__new__(list, Items())
+            misuse(Items())
         except (TypeError, KeyError) as error:
             return type(error)
 

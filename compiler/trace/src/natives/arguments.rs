@@ -46,12 +46,6 @@ impl<'py> Tracer<'_, 'py> {
         let (mut prepared, mut has_drained) = (Args::default(), false);
         let fails_half_way = || self.unsupported(breaks::SIDE_EFFECT, format!("{} fails half way", call.method));
         // C code checks its arguments in an order of its own, and may never have asked for what preparing them did.
-        if let ("__new__", Some(class)) = (call.method, call.args.positional.first()) {
-            let owner = call.callee.getattr("__self__")?;
-            if !class.cast::<PyType>().is_ok_and(|class| class.is_subclass(&owner).unwrap_or(false)) {
-                return Err(self.opaque(class));
-            }
-        }
         let at_first = self.activity();
         let has_acted = || self.activity() != at_first;
         for (position, value) in call.args.positional.iter().enumerate() {
@@ -65,7 +59,7 @@ impl<'py> Tracer<'_, 'py> {
             // C code takes such items one by one, and all before the bad one would have left their mark.
             let leaves_marks = signature.positional(0) == Use::Changed || has_drained;
             let has_more = position + 1 < call.args.positional.len() || !call.args.keywords.is_empty();
-            if ready.is_err() && (follows_action || has_more && has_acted() || usage == Use::Keys && leaves_marks) {
+            if ready.is_err() && (has_acted() || usage == Use::Keys && leaves_marks) {
                 return Err(fails_half_way());
             }
             if usage == Use::Index && follows_action && before != self.activity() {
