@@ -419,3 +419,15 @@ def test_a_builtin_refuses_a_wrong_call_before_it_asks_anything_of_an_argument(m
             return type(error)
 
     assert (stoker.compile(build, background=False)(), asked) == (TypeError, [])
+
+
+def test_a_plan_for_any_length_does_not_give_a_convolution_of_length_1_other_strides():
+    weight = torch.randn(16, 8, 3)
+
+    def convolve(x):
+        return torch.nn.functional.conv1d(x, weight, padding=2)
+
+    compiled = stoker.compile(convolve, background=False)
+    for length in (2, 16, 1):
+        x = torch.randn(length, 1, 8).permute(1, 2, 0)
+        assert compiled(x).stride()[1:] == convolve(x).stride()[1:]

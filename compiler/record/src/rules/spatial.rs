@@ -69,6 +69,10 @@ fn convolution_format(call: &Call<'_>) -> Option<Format> {
             image.strides.insert(2, &ty.sizes[2] * &ty.strides[2]);
             image
         };
+        // A length of 1 makes channels that lie side by side contiguous too, so it needs a plan of its own.
+        if input.strides[1] == Size::ONE {
+            call.symbols.decide(&eq(&input.sizes[2], 1))?;
+        }
         let keeps_strides = || layout::is_in_format(call.symbols, input, Format::Contiguous);
         looks_last(&as_image(weight)) || looks_last(&as_image(input)) && keeps_strides()
     } else {
