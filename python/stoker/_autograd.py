@@ -80,16 +80,20 @@ class Rerun:
         self.node, self.sources = node, [source.detach() for source in sources]
         self.watched = [[None if tensor is None else tensor.detach() for tensor in own] for own in watched]
         self.saved: list[Tensor] = []
+        # The backward that `saved` serves. None until the one that made the nodes has ended.
         self.backward: int | None = None
 
     def add(self, tensor: Tensor) -> int:
         self.saved.append(tensor.detach())
         return len(self.saved) - 1
 
+    def expire(self) -> None:
+        self.saved, self.backward = [], -1
+
     def get(self, position: int) -> Tensor:
-        previous, self.backward = self.backward, torch._C._current_graph_task_id()
-        if previous not in (None, self.backward):
-            self.saved = []
+        running = torch._C._current_graph_task_id()
+        if self.backward is not None and (self.backward != running or not self.saved):
+            self.saved, self.backward = [], running
             self.node.unfold_again(self, self.sources, self.watched)
         return self.saved[position]
 

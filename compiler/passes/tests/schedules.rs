@@ -309,6 +309,7 @@ fn a_checkpoint_saves_only_what_enters_it() {
     let saved = |graph: &_| lower(graph, &Bindings::default(), &Options::default()).unwrap().parts.remove(0).saved;
     assert_eq!(saved(&graph), [Saved::Output(1), Saved::Output(2)]);
     graph.recompute.push(0..3);
+    graph.backward.as_mut().unwrap().parts[0].members.iter_mut().for_each(|member| member.checkpoint = Some(0..1));
     assert_eq!(saved(&graph), [Saved::Input(0), Saved::Input(1)]);
 }
 
