@@ -781,3 +781,28 @@ def test_an_attention_to_which_no_gradient_comes():
         return torch.autograd.grad(function(x).sum(), x)
 
     agrees(lambda x: First.apply(x.sin(), F.scaled_dot_product_attention(x, x, x)), use)
+
+
+class Dirtied(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(_ctx, gradient):
+        return gradient * 2
+
+
+@pytest.mark.parametrize("renew", [Tensor.squeeze_, Tensor.t_, Dirtied.apply])
+def test_a_view_of_an_input_that_has_only_got_a_new_history(renew):
+    def use(function):
+        x = torch.arange(3.0, requires_grad=True)
+        inner = x * 1
+        view = function(inner)
+        return view.detach().clone(), torch.autograd.grad(view.sum() + inner.sum(), x)
+
+    def function(x):
+        return renew(x)[1:]
+
+    assert_same(use(stoker.compile(function, background=False)), use(function))

@@ -202,6 +202,8 @@ impl<'py> Closer<'_, 'py> {
                     Write::Tracked { input, result: self.add_result(stand_in)? }
                 };
                 self.session.tape().draft().graph.writes.push(write);
+            } else if self.history(stand_in)?.as_ptr() != before && !self.history(stand_in)?.is_none() {
+                return unsupported("an input gets a new history without being written");
             }
         }
         Ok(())

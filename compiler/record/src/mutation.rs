@@ -177,6 +177,11 @@ fn same_sizes(symbols: &Symbols, left: &[Size], right: &[Size]) -> bool {
 pub fn rebind(session: &Session, py: Python<'_>, tensor: TensorId, window: WindowId) -> Result<(), Failure> {
     let mut tape = session.tape();
     if tape.window_of(tensor) == window {
+        // Autograd gives the tensor a new history all the same.
+        let is_input = tape.draft().inputs.iter().any(|input| input.stand_in == tensor);
+        if is_input && session.is_tracked(&tape.object(py, tensor)) {
+            return unsupported("changing the sizes of an input that requires grad in place");
+        }
         return Ok(());
     }
     let (object, (ty, offset)) = (tape.object(py, tensor), tape.geometry(window));
