@@ -716,10 +716,21 @@ def test_a_second_derivative_uses_up_a_write_through_a_view():
 
 def test_an_input_may_be_saved_after_its_sizes_were_changed_in_place():
     def use(function):
+        torch.manual_seed(0)
         mask, weight = torch.randn(3), leaf(3, 3)
         return torch.autograd.grad(function(mask, weight).sum(), weight), mask
 
-    agrees(lambda mask, weight: (mask.unsqueeze_(1) * weight).sin(), use)
+    def masked(mask, weight):
+        return (mask.unsqueeze_(1) * weight).sin()
+
+    assert_same(use(stoker.compile(masked, background=False)), use(masked))
+
+
+def test_a_write_after_a_change_of_sizes_outlasts_a_bad_index():
+    x = torch.zeros(2, 3)
+    with pytest.raises(IndexError):
+        compiled(lambda x, index: x.t_().add_(2).flatten()[index])(x, torch.tensor([9]))
+    assert torch.equal(x, torch.full((3, 2), 2.0))
 
 
 def test_to_transpose_an_alias_of_an_input_in_place_counts_as_a_write():

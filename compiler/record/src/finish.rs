@@ -11,7 +11,7 @@ use crate::arguments::{Operand, requires_grad};
 use crate::history::{self, Shown, ShownView};
 use crate::numbers::eq;
 use crate::session::Session;
-use crate::tape::StorageId;
+use crate::tape::{Input, StorageId};
 use crate::{Failure, Obj, Segment, TensorId, layout, unseen, unsupported};
 
 struct Closer<'a, 'py> {
@@ -60,8 +60,19 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
     let touched = closer.touched_inputs()?;
     let mut draft = std::mem::take(session.tape().draft());
     let tape = session.tape();
-    let moved = draft.inputs.iter().filter(|input| tape.window_of(input.stand_in) != tape.storage(input.storage).whole);
-    let restrided = moved.map(|input| (input.handle, Operand::of(&tape, input.stand_in).ty)).collect();
+    let is_moved = |input: &&Input| tape.window_of(input.stand_in) != tape.storage(input.storage).whole;
+    // The script changes its sizes after the graph, which would spoil it for the backward.
+    let members = draft.graph.backward.iter().flat_map(|backward| &backward.parts).flat_map(|part| &part.members);
+    let mut held = members.flat_map(|member| member.watches.iter().chain(&member.peeks));
+    if held.any(|base| matches!(base, Base::Input(input) if is_moved(&&draft.inputs[*input]))) {
+        return unsupported("an input whose sizes are changed in place is needed for the backward");
+    }
+    let restrided = draft
+        .inputs
+        .iter()
+        .filter(is_moved)
+        .map(|input| (input.handle, Operand::of(&tape, input.stand_in).ty))
+        .collect();
     draft.graph.inputs = draft.inputs.iter().map(|input| input.value).collect();
     draft.graph.weights =
         draft.inputs.iter().filter(|it| tape.weights.contains(&it.handle)).map(|it| it.value).collect();

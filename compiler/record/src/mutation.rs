@@ -195,7 +195,6 @@ pub fn rebind(session: &Session, py: Python<'_>, tensor: TensorId, window: Windo
         // The guard on written tensors also rules out that it is another input under a second name.
         let family = tape.storage(storage).family;
         tape.written.insert(family);
-        tape.draft().has_restrided_an_input = true;
     }
     if !tape.checkpoints.is_open() {
         let family = tape.storage(storage).family;

@@ -77,7 +77,6 @@ pub struct Draft {
     pub graph: Graph,
     pub inputs: Vec<Input>,
     pub objects: Vec<Py<PyAny>>,
-    pub has_restrided_an_input: bool,
     /// The traced code has run a backward in it.
     pub is_differentiated: bool,
     pub origins: Origins,

@@ -208,11 +208,6 @@ impl Recorder {
         self.session.get().tape().checkpoints.is_open()
     }
 
-    /// Whether one of this segment's inputs has been given other sizes or strides.
-    pub fn has_restrided_an_input(&self) -> bool {
-        self.session.get().tape().draft().has_restrided_an_input
-    }
-
     /// Up to the end of the latest outermost one.
     pub fn draws_in_checkpoints(&self) -> Draws {
         self.session.get().tape().checkpoints.draws

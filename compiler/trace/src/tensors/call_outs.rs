@@ -220,9 +220,7 @@ impl<'py> Tracer<'_, 'py> {
         // A write must reach memory before any tensor is read that may share it through an array.
         let may_write =
             || name.ends_with('_') || name.contains("_.") || args.keywords.iter().any(|(name, _)| name == "out");
-        let is_awaited = self.torch.shares_memory_with_numpy.get() && may_write();
-        // The script changes an input's sizes after the graph, which would spoil it for a backward that saved it since.
-        if is_awaited || self.recorder.has_restrided_an_input() { self.end_graph() } else { Ok(()) }
+        if self.torch.shares_memory_with_numpy.get() && may_write() { self.end_graph() } else { Ok(()) }
     }
 }
 
