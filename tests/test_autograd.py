@@ -778,15 +778,6 @@ def test_a_weight_whose_data_is_swapped_for_the_forward_gives_eagers_gradients()
 
 
 def test_an_attention_to_which_no_gradient_comes():
-    class First(torch.autograd.Function):
-        @staticmethod
-        def forward(_ctx, first, second):
-            return first + second
-
-        @staticmethod
-        def backward(_ctx, gradient):
-            return gradient, None
-
     def use(function):
         x = leaf(1, 1, 4, 4)
         return torch.autograd.grad(function(x).sum(), x)
