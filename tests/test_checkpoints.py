@@ -123,6 +123,10 @@ def unpreserved_dropout(model, x):
     return again(lambda x: F.dropout(x.cos(), 0.5).sin(), x, preserve_rng_state=False)
 
 
+def unpreserved_dropout_within_another(model, x):
+    return again(lambda x: unpreserved_dropout(model, x * 2).tanh(), x)
+
+
 def own_generator(model, x):
     return again(lambda x: (x * torch.rand(x.shape, generator=model.generator)).sin(), x)
 
@@ -173,6 +177,7 @@ def train(run, wrap):
         *(changed_object, changed_object_of_the_model, setting_that_is_taken_back, change_before_a_traced_backward),
         *(turned_tensor, pythons_random),
         *(unpreserved_dropout, own_generator, local_counter, new_counter, log, rebound_noise, rebound_transpose),
+        unpreserved_dropout_within_another,
     ],
 )
 def test_a_checkpoint_that_does_not_repeat_itself_gives_eagers_gradient(run):
@@ -365,6 +370,18 @@ def test_a_librarys_own_checkpoint_inside_the_call():
     x = leaf(5)
     compiled = stoker.compile(lambda x: by_position(wavy, x * 2).tanh(), background=False)
     assert_same(torch.autograd.grad(compiled(x).sum(), x), torch.autograd.grad(wavy(x * 2).tanh().sum(), x))
+
+
+def test_a_plan_waits_for_a_pipeline_to_drain_under_a_librarys_own_checkpoint():
+    x, compiled = leaf(7), stoker.compile(wavy)
+    want = torch.autograd.grad(wavy(x).sum(), x)
+    for expected in (0, 8):
+        before, waiting = stoker.stats(), [by_position(compiled, x)]
+        stoker.wait()
+        for is_last in (False, False, False, True):
+            waiting += [] if is_last else [by_position(compiled, x)]
+            assert_same(torch.autograd.grad(waiting.pop(0).sum(), x), want)
+        assert (stoker.stats() - before).calls_compiled == expected
 
 
 def test_a_plan_takes_over_between_steps_under_a_librarys_own_checkpoint():

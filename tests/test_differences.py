@@ -47,6 +47,8 @@ def assert_agrees(body, *changes, **options):
         "list(itertools.takewhile(None, xs))",
         "(queue, None) in d.items()",
         "'no field' % slots",
+        "'no field' % queue",
+        "'no field' % type('Label', (str,), {})('a')",
         "bisect.bisect(d, 5)",
         "bisect.insort(int, 5)",
         "bisect.bisect(xs, 5, r)",

@@ -1,7 +1,9 @@
 //! One call of a compiled callable, through all of its breaks.
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyRuntimeError;
@@ -13,7 +15,7 @@ use stoker_script::{Match, Outcome};
 use stoker_torch::State;
 
 use crate::callable::{Compiled, Slot, helpers};
-use crate::choices::{self, Choices, HiddenModes};
+use crate::choices::{self, Choices, EagerForward, HiddenModes};
 use crate::eager::Eager;
 use crate::miss::{Miss, Purpose};
 use crate::process::Process;
@@ -92,6 +94,8 @@ pub struct Call<'a, 'py> {
     pack_hook: OnceCell<Option<Obj<'py>>>,
     /// Lasts from the choice of a recomputation's plan until that has run.
     hidden_modes: Cell<Option<HiddenModes<'py>>>,
+    /// One for each part that has run eagerly under unknown hooks. They end in reverse order.
+    eager_forwards: RefCell<VecDeque<EagerForward<'py>>>,
 }
 
 /// What one entry, the call's own or one after a break, is to do.
@@ -111,6 +115,7 @@ impl<'a, 'py> Call<'a, 'py> {
             stalled: Cell::default(),
             pack_hook: OnceCell::new(),
             hidden_modes: Cell::default(),
+            eager_forwards: RefCell::default(),
         })
     }
 
@@ -255,7 +260,11 @@ impl<'a, 'py> Call<'a, 'py> {
             choices.record(None)?;
             return Ok(Err(Eager::Forced));
         }
-        let choice = match slot.site.plans(py).iter().filter(at_full_speed).find_map(matching) {
+        let may_be_recomputed = matches!(choices, Choices::Unknown) && state.grad_enabled();
+        // A newer plan must not take the recomputation of an older one's forward.
+        let has_taken_over = |plan: &&Arc<SitePlan>| may_be_recomputed && plan.runs_under_hooks.load(Relaxed);
+        let plans = slot.site.plans(py);
+        let choice = match plans.iter().filter(has_taken_over).chain(&*plans).filter(at_full_speed).find_map(matching) {
             Some(hit) => Ok(hit),
             None => {
                 let purpose = if self.report.is_some() { Purpose::Explain } else { Purpose::Call };
@@ -272,8 +281,11 @@ impl<'a, 'py> Call<'a, 'py> {
             choice.and_then(|hit| if is_recomputed(&hit.0) { Err(Eager::CheckpointedCollectives) } else { Ok(hit) });
         let choice = choice.and_then(|hit| if self.process.runs_kernels { Ok(hit) } else { Err(Eager::OtherTarget) });
         let chosen = choice.as_ref().ok().map(|(site_plan, _)| site_plan);
-        let may_be_recomputed = matches!(choices, Choices::Unknown) && state.grad_enabled();
         if may_be_recomputed && !choices::admits(py, &slot.site, chosen.map(Arc::as_ref))? {
+            let mut forwards = self.eager_forwards.borrow_mut();
+            if !forwards.iter().any(|forward| forward.is_of(&slot.site)) {
+                EagerForward::begin(py, &slot.site)?.into_iter().for_each(|forward| forwards.push_front(forward));
+            }
             return Ok(choice.and(Err(Eager::AwaitsBackward)));
         }
         choices.record(chosen)?;

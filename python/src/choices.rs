@@ -28,15 +28,65 @@ fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     py.import(intern!(py, "stoker._checkpoint"))
 }
 
-/// That of the innermost saved-tensor hooks.
-pub fn pack_hook(py: Python<'_>) -> PyResult<Option<Obj<'_>>> {
+/// The innermost saved-tensor hooks: for packing, and for unpacking.
+fn top_hooks(py: Python<'_>) -> PyResult<Option<(Obj<'_>, Obj<'_>)>> {
     static TOP_HOOKS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let hooks = TOP_HOOKS.import(py, "torch._C._autograd", "_top_saved_tensors_default_hooks")?.call1((false,))?;
-    (!hooks.is_none()).then(|| hooks.get_item(0)).transpose()
+    TOP_HOOKS.import(py, "torch._C._autograd", "_top_saved_tensors_default_hooks")?.call1((false,))?.extract()
+}
+
+fn replace_top_hooks(pack: &Obj<'_>, unpack: &Obj<'_>) -> PyResult<()> {
+    let autograd = pack.py().import("torch._C._autograd")?;
+    autograd.call_method0("_pop_saved_tensors_default_hooks")?;
+    autograd.call_method1("_push_saved_tensors_default_hooks", (pack, unpack)).map(drop)
+}
+
+pub fn pack_hook(py: Python<'_>) -> PyResult<Option<Obj<'_>>> {
+    Ok(top_hooks(py)?.map(|(pack, _)| pack))
+}
+
+/// The program's hook for unpacking, for one eager forward. Autograd keeps it for as long as anything that was saved there.
+#[pyclass(frozen)]
+struct CountedUnpack {
+    unpack: Py<PyAny>,
+    forward: Arc<()>,
+}
+
+#[pymethods]
+impl CountedUnpack {
+    fn __call__<'py>(&self, packed: Obj<'py>) -> PyResult<Obj<'py>> {
+        self.unpack.bind(packed.py()).call1((packed,))
+    }
+}
+
+/// Has [`Site::eager_forwards`] count what is saved until it is dropped, for as long as a backward can ask for that.
+pub struct EagerForward<'py>(Bound<'py, CountedUnpack>);
+
+impl<'py> EagerForward<'py> {
+    pub fn begin(py: Python<'py>, site: &Site) -> PyResult<Option<Self>> {
+        let Some((pack, unpack)) = top_hooks(py)? else { return Ok(None) };
+        let counted = Bound::new(py, CountedUnpack { unpack: unpack.unbind(), forward: site.eager_forwards.clone() })?;
+        replace_top_hooks(&pack, &counted)?;
+        Ok(Some(Self(counted)))
+    }
+
+    pub fn is_of(&self, site: &Site) -> bool {
+        Arc::ptr_eq(&self.0.get().forward, &site.eager_forwards)
+    }
+}
+
+impl Drop for EagerForward<'_> {
+    fn drop(&mut self) {
+        let py = self.0.py();
+        let restored = top_hooks(py).and_then(|hooks| match hooks {
+            Some((pack, unpack)) if unpack.is(&self.0) => replace_top_hooks(&pack, self.0.get().unpack.bind(py)),
+            _ => Ok(()),
+        });
+        restored.unwrap_or_else(|error| error.write_unraisable(py, None));
+    }
 }
 
 /// For a call under unknown hooks, whose recomputation cannot be told what its forward chose: whether `plan` may run.
-/// One takes over only once a backward has followed the site's last eager forward.
+/// One takes over only once a backward has followed the site's last eager forward, and none of those awaits another.
 pub fn admits(py: Python<'_>, site: &Site, plan: Option<&SitePlan>) -> PyResult<bool> {
     if plan.is_some_and(|plan| plan.runs_under_hooks.load(Relaxed)) {
         return Ok(true);
@@ -45,7 +95,7 @@ pub fn admits(py: Python<'_>, site: &Site, plan: Option<&SitePlan>) -> PyResult<
     let last_eager = site.last_eager_under_hooks.load(Relaxed);
     match (plan, backwards) {
         (Some(_), None) if last_eager < 0 => return Ok(true),
-        (Some(plan), Some(now)) if now > last_eager => {
+        (Some(plan), Some(now)) if now > last_eager && Arc::strong_count(&site.eager_forwards) == 1 => {
             plan.runs_under_hooks.store(true, Relaxed);
             return Ok(true);
         }

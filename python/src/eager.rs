@@ -31,7 +31,7 @@ pub enum Eager {
     CheckpointedCollectives,
     #[error("saved-tensor hooks were pushed inside the compiled call, and may compute this again outside it")]
     InnerHooks,
-    #[error("under saved-tensor hooks, its plan takes over after the next backward")]
+    #[error("under saved-tensor hooks, its plan takes over once the eager forwards have had their backward")]
     AwaitsBackward,
     #[error("the setting `target` builds for wider vectors than this processor has")]
     OtherTarget,

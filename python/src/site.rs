@@ -44,6 +44,8 @@ pub struct Site {
     pub state: GilCell<SiteState>,
     /// How many backwards had begun by its last eager forward under unknown saved-tensor hooks. -1 before the first.
     pub last_eager_under_hooks: AtomicI64,
+    /// Shared with each such forward whose saved tensors are still there.
+    pub eager_forwards: Arc<()>,
 }
 
 pub struct Place {
@@ -82,6 +84,7 @@ impl Site {
         let key = stoker_ir::digest(&(code.map(stoker_cpython::code_hash), classes, entry, dynamic, lowering));
         let site = Arc::new(Self {
             last_eager_under_hooks: AtomicI64::new(-1),
+            eager_forwards: Arc::default(),
             key,
             entry: entry.clone(),
             dynamic,

@@ -46,7 +46,8 @@ pub struct Checkpoints {
     readers: FxHashMap<StorageId, u64>,
     /// The first call that has read a tensor from outside which has been written since.
     pub outdated: Option<u64>,
-    pub draws: Draws,
+    /// Those of the ranges that have ended.
+    draws: Draws,
 }
 
 impl Checkpoints {
@@ -103,15 +104,27 @@ impl Tape {
     }
 
     fn end_range(&mut self, end: usize) {
-        let (graph, Checkpoints { first_node, draws, .. }) =
-            (&mut self.drafts[self.segment].graph, &mut self.checkpoints);
-        for node in &graph.nodes[*first_node..end] {
+        self.checkpoints.draws = self.draws_before(end);
+        self.drafts[self.segment].graph.recompute.push(self.checkpoints.first_node..end);
+    }
+
+    pub fn draws_in_checkpoints(&self) -> Draws {
+        match self.checkpoints.is_open() {
+            true => self.draws_before(self.drafts[self.segment].graph.nodes.len()),
+            false => self.checkpoints.draws,
+        }
+    }
+
+    /// With those of the open range, up to this node.
+    fn draws_before(&self, end: usize) -> Draws {
+        let mut draws = self.checkpoints.draws;
+        for node in &self.drafts[self.segment].graph.nodes[self.checkpoints.first_node..end] {
             if matches!(&node.op, Op::Aten(aten) if aten.effect == Effect::Random) {
                 let has_generator = node.args.iter().any(|arg| matches!(arg, Arg::Object(_)));
                 *(if has_generator { &mut draws.from_generators } else { &mut draws.by_default }) += 1;
             }
         }
-        graph.recompute.push(*first_node..end);
+        draws
     }
 
     /// Whether a storage was there before the checkpoint that starts from `restart`.

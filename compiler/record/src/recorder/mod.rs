@@ -210,7 +210,7 @@ impl Recorder {
 
     /// Up to the end of the latest outermost one.
     pub fn draws_in_checkpoints(&self) -> Draws {
-        self.session.get().tape().checkpoints.draws
+        self.session.get().tape().draws_in_checkpoints()
     }
 
     /// The first that has read a tensor from outside which has been written since.

@@ -164,7 +164,7 @@ impl<'py> Tracer<'_, 'py> {
                 self.for_formatting(&self.tuple(&value.cast::<PyTuple>()?.iter().collect::<Vec<_>>())?)
             }
             // Its stand-in would pass for a mapping, which `%` may leave unused.
-            Use::TextParts if self.special(value, "__getitem__")?.is_none() => {
+            Use::TextParts if !self.is_mapping_for_percent(value)? => {
                 self.for_formatting(&self.tuple(std::slice::from_ref(value))?)
             }
             Use::Text | Use::TextParts => self.for_formatting(value),
@@ -260,6 +260,18 @@ impl<'py> Tracer<'_, 'py> {
             _ => return otherwise(value),
         };
         parts.map(|parts| class.call1((parts,))).transpose()
+    }
+
+    /// C has a slot for mappings and one for sequences, which Python both calls `__getitem__`.
+    fn is_mapping_for_percent(&self, value: &Obj<'py>) -> PyResult<bool> {
+        let class = value.get_type();
+        let is_binary = class.is_subclass_of::<PyBytes>()? || class.is_subclass_of::<PyByteArray>()?;
+        // Those are mappings for a string's `%` alone.
+        if is_binary && self.native_name(&class).is_none() {
+            return Err(self.opaque(value));
+        }
+        let is_sequence = class.is(&self.known.deque) || class.is_subclass_of::<PyString>()?;
+        Ok(self.special(value, "__getitem__")?.is_some() && !is_sequence)
     }
 
     /// As [`Self::plain`], but an instance of a subclass of a number or string gives its builtin value.
