@@ -629,6 +629,27 @@ def test_a_write_to_data_that_the_caller_gets_is_not_counted(of_input):
     agrees(with_data, use)
 
 
+def with_a_view_of_data(x):
+    y = x + 1
+    return y @ x, y.data[1]
+
+
+def with_a_view_of_what_a_checkpoint_reads(x):
+    y = x.detach() * 2
+    return checkpoint(lambda x: (x * y).sin(), x, use_reentrant=False), y[1]
+
+
+@pytest.mark.parametrize("function", [with_a_view_of_data, with_a_view_of_what_a_checkpoint_reads])
+def test_an_unchecked_write_through_a_view_reaches_the_backward(function):
+    def gradient(function):
+        torch.manual_seed(0)
+        result, view = function(x := leaf(3, 3))
+        view.mul_(0.5)
+        return torch.autograd.grad(result.sum(), x)
+
+    assert_same(gradient(stoker.compile(function, background=False)), gradient(function))
+
+
 def test_a_node_that_saved_data_reads_what_was_written_since():
     def use(function):
         x, y = leaf(256, 256), leaf(256, 256)
