@@ -636,7 +636,7 @@ def with_a_view_of_data(x):
 
 def with_a_view_of_what_a_checkpoint_reads(x):
     y = x.detach() * 2
-    return checkpoint(lambda x: (x * y).sin(), x, use_reentrant=False), y[1]
+    return checkpoint(lambda x: (x + y).sin(), x, use_reentrant=False), y[1]
 
 
 @pytest.mark.parametrize("function", [with_a_view_of_data, with_a_view_of_what_a_checkpoint_reads])
@@ -648,6 +648,22 @@ def test_an_unchecked_write_through_a_view_reaches_the_backward(function):
         return torch.autograd.grad(result.sum(), x)
 
     assert_same(gradient(stoker.compile(function, background=False)), gradient(function))
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_a_checkpoint_follows_a_later_write_to_an_input_that_the_call_wrote(is_tracked):
+    def block(x, weight):
+        with torch.set_grad_enabled(is_tracked):
+            weight.mul_(2)
+        return checkpoint(lambda x: (x + weight).tanh(), x, use_reentrant=False)
+
+    def gradient(function):
+        torch.manual_seed(0)
+        result = function(x := leaf(3), weight := leaf(3) * 1)
+        weight.detach().mul_(0.5)
+        return torch.autograd.grad(result.sum(), x)
+
+    assert_same(gradient(stoker.compile(block, background=False)), gradient(block))
 
 
 def test_a_node_that_saved_data_reads_what_was_written_since():

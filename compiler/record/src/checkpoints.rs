@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::graph::{Arg, Effect, Op};
 
 use crate::TensorId;
@@ -44,7 +44,9 @@ pub struct Checkpoints {
     restart: Arc<Restart>,
     /// By family, the first call that has read it from outside.
     readers: FxHashMap<StorageId, u64>,
-    /// The first call that has read a tensor from outside which has been written since.
+    /// Those of them that it was not given as arguments.
+    unchecked: FxHashSet<StorageId>,
+    /// The first call that has read a tensor from outside which has been written since, or an input that had been.
     pub outdated: Option<u64>,
     /// Those of the ranges that have ended.
     draws: Draws,
@@ -61,7 +63,7 @@ impl Checkpoints {
 
     /// For once a backward has used them up.
     pub fn forget_reads(&mut self) {
-        (self.readers, self.outdated) = Default::default();
+        (self.readers, self.unchecked, self.outdated) = Default::default();
     }
 }
 
@@ -134,8 +136,22 @@ impl Tape {
 
     pub fn note_read_for_checkpoint(&mut self, storage: StorageId) {
         let (family, restart) = (self.storage(storage).family, &self.checkpoints.restart);
-        if let Some(call) = restart.call.filter(|_| self.checkpoints.is_open() && self.precedes(family, restart)) {
-            self.checkpoints.readers.entry(family).or_insert(call);
+        let Some(call) = restart.call.filter(|_| self.checkpoints.is_open() && self.precedes(family, restart)) else {
+            return;
+        };
+        let is_argument = restart.arguments.iter().any(|(it, _)| self.storage(self.storage_of(*it)).family == family);
+        self.checkpoints.readers.entry(family).or_insert(call);
+        if !is_argument {
+            self.checkpoints.unchecked.insert(family);
+            // The backward would have a copy of what was written, and would miss a write after the call.
+            if self.storage(storage).input.is_some() && self.storage(storage).version > 0 {
+                self.checkpoints.note_write(family);
+            }
         }
+    }
+
+    /// Whether a checkpoint's second run would read it as it is by then.
+    pub fn is_read_unchecked(&self, storage: StorageId) -> bool {
+        self.checkpoints.unchecked.contains(&self.storage(storage).family)
     }
 }

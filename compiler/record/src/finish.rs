@@ -61,11 +61,16 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
     let mut draft = std::mem::take(session.tape().draft());
     let tape = session.tape();
     let is_moved = |input: &&Input| tape.window_of(input.stand_in) != tape.storage(input.storage).whole;
+    let members = || draft.graph.backward.iter().flat_map(|backward| &backward.parts).flat_map(|part| &part.members);
     // The script changes its sizes after the graph, which would spoil it for the backward.
-    let members = draft.graph.backward.iter().flat_map(|backward| &backward.parts).flat_map(|part| &part.members);
-    let mut held = members.flat_map(|member| member.watches.iter().chain(&member.peeks));
+    let mut held = members().flat_map(|member| member.watches.iter().chain(&member.peeks));
     if held.any(|base| matches!(base, Base::Input(input) if is_moved(&&draft.inputs[*input]))) {
         return unsupported("an input whose sizes are changed in place is needed for the backward");
+    }
+    // The backward has a copy of what was written there, and would miss a later write.
+    let is_peeked = |input: usize| members().any(|member| member.peeks.contains(&Base::Input(input)));
+    if draft.graph.writes.iter().any(|write| matches!(write, Write::Tracked { input, .. } if is_peeked(*input))) {
+        return unsupported("an input that is written with gradients, and that the backward reads unchecked");
     }
     let restrided = draft
         .inputs
@@ -131,6 +136,7 @@ impl<'py> Closer<'_, 'py> {
         if let (None, &[only]) = (input, tensors)
             && bases[0].is_none_or(|base| base == only || is_elsewhere(base))
             && layout::is_dense(symbols, &self.operand(only).ty)
+            && !self.session.tape().is_read_unchecked(storage)
         {
             let output = Output::Is(Base::Result(self.add_result(only)?));
             self.session.tape().draft().graph.outputs.push(output);
@@ -202,8 +208,9 @@ impl<'py> Closer<'_, 'py> {
             let (stand_in, before, storage) = (own.stand_in, own.history.as_ptr(), tape.storage(own.storage));
             let (id, value, is_written) = (own.storage, storage.value, storage.version > 0);
             drop(tape);
+            let history = self.history(stand_in)?;
             if is_written {
-                let write = if self.history(stand_in)?.as_ptr() == before {
+                let write = if history.as_ptr() == before {
                     Write::Direct {
                         input,
                         value,
@@ -213,7 +220,7 @@ impl<'py> Closer<'_, 'py> {
                     Write::Tracked { input, result: self.add_result(stand_in)? }
                 };
                 self.session.tape().draft().graph.writes.push(write);
-            } else if self.history(stand_in)?.as_ptr() != before && !self.history(stand_in)?.is_none() {
+            } else if history.as_ptr() != before && !history.is_none() {
                 return unsupported("an input gets a new history without being written");
             }
         }

@@ -213,7 +213,7 @@ impl Recorder {
         self.session.get().tape().draws_in_checkpoints()
     }
 
-    /// The first that has read a tensor from outside which has been written since.
+    /// The first that has read a tensor from outside which the traced code writes.
     pub fn outdated_checkpoint(&self) -> Option<u64> {
         self.session.get().tape().checkpoints.outdated
     }

@@ -128,7 +128,7 @@ impl<'py> Tracer<'_, 'py> {
             return Err(self.unrepeatable(at, "a variable that it reads is rebound later"));
         }
         if let Some(at) = self.recorder.outdated_checkpoint() {
-            return Err(self.unrepeatable(at, "a tensor that it reads is written later"));
+            return Err(self.unrepeatable(at, "a tensor that it reads is written outside it"));
         }
         let now = self.progress.mark.get();
         let Some(first) = self.first_outdated_read()?.filter(|_| now > self.progress.trusted_until) else {
