@@ -8,6 +8,7 @@ import argparse
 import collections
 import contextlib
 import copy
+import itertools
 import multiprocessing
 import os
 import re
@@ -29,10 +30,10 @@ def outcome(run, model, batch, seed, autocast):
     """The output, the loss and the gradients of one step."""
     model.zero_grad()
     torch.manual_seed(seed)
-    with torch.autocast("cpu", enabled=autocast):
+    with torch.autocast(next(model.parameters()).device.type, torch.bfloat16, enabled=autocast):
         output = run(*batch[0], **batch[1])
     output = output if isinstance(output, torch.Tensor) else output[0]
-    loss = (output - torch.randn(output.shape, dtype=torch.float32)).square().mean()
+    loss = (output - torch.randn(output.shape).to(output.device)).square().mean()
     loss.backward()
     return [output.detach(), loss.detach()], {name: weight.grad for name, weight in model.named_parameters()}
 
@@ -56,10 +57,14 @@ def turn_on_checkpoints(model):
             switch()
 
 
-def train(name, autocast, checkpoints):
+def train(name, autocast, options):
+    def draw():
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(options.device), draw_on_cpu())
+
     torch.manual_seed(0)
-    model, draw = ARCHITECTURES[name]()
-    if checkpoints:
+    model, draw_on_cpu = ARCHITECTURES[name]()
+    model.to(options.device)
+    if options.checkpoints:
         turn_on_checkpoints(model)
     compiled, optimizer = stoker.compile(model.train()), torch.optim.AdamW(model.parameters(), 1e-4)
     before, problems = stoker.stats(), []
@@ -80,7 +85,7 @@ def train(name, autocast, checkpoints):
     counts, (args, keywords) = stoker.stats() - before, draw()
     if counts.failures or not counts.calls_compiled:
         problems.append(f"{counts.failures} failures, and {counts.calls_compiled} compiled calls")
-    with torch.autocast("cpu", enabled=autocast):
+    with torch.autocast(options.device, torch.bfloat16, enabled=autocast):
         report = stoker.explain(compiled)(*args, **keywords)
     return {"problems": problems, "breaks": [str(it).splitlines()[0] for it in report.breaks], **time_in_aten(report)}
 
@@ -93,21 +98,32 @@ def time_in_aten(report):
     return {"aten": left}
 
 
-def attempt(name, checkpoints, pipe):
+def attempt(name, options, pipe):
+    torch.backends.cudnn.allow_tf32 = False
     warnings.simplefilter("ignore")
     warnings.simplefilter("always", stoker.StokerWarning)
     for autocast in (False, True):
         try:
-            pipe.send(train(name, autocast, checkpoints))
+            pipe.send(train(name, autocast, options))
         except Exception as error:
             pipe.send({"problems": [f"{type(error).__name__}: {error}"[:300]], "breaks": [], "aten": {}})
 
 
-def in_own_process(name, checkpoints):
-    reader, writer = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=attempt, args=(name, checkpoints, writer))
-    child.start()
-    writer.close()
+def in_own_processes(names, options):
+    """Yields each name's results in order, with up to `options.jobs` under way."""
+    running = collections.deque()
+    for name in names:
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        child = multiprocessing.get_context("fork").Process(target=attempt, args=(name, options, writer))
+        child.start()
+        writer.close()
+        running.append((child, reader))
+        if len(running) == options.jobs:
+            yield results_of(*running.popleft())
+    yield from itertools.starmap(results_of, running)
+
+
+def results_of(child, reader):
     try:
         return [reader.recv(), reader.recv()]
     except EOFError:
@@ -120,14 +136,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", help="a regular expression for the names to run")
     parser.add_argument("--checkpoints", action="store_true", help="turn on the models' gradient checkpointing")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
     names = [name for name in ARCHITECTURES if re.search(options.k, name)]
     # Each child would otherwise import it again.
     import transformers.modeling_utils  # noqa: F401
 
     differing, broken, breaks, aten = 0, 0, collections.Counter(), collections.Counter()
-    for name in names:
-        results = in_own_process(name, options.checkpoints)
+    for name, results in zip(names, in_own_processes(names, options), strict=True):
         differing += any(result["problems"] for result in results)
         broken += any(result["breaks"] for result in results)
         print(f"{name:40}", *(f"{len(it['breaks'])} breaks, {sum(it['aten'].values()):4.0%} ATen;" for it in results))
