@@ -166,8 +166,11 @@ impl<'py> Unfolding<'_, 'py> {
         let arguments = (roots, tangents.to_vec(), stops, create_graph, detour);
         let gradients = skin.call_method1(intern!(py, "differentiate"), arguments)?;
         rerun.iter().try_for_each(|rerun| rerun.call_method0("expire").map(drop))?;
-        for ((member, holder), node) in holders.into_iter().zip(graph_for.iter().cycle()) {
-            holder.call_method1(intern!(py, "register_prehook"), (Twin { node: (*node).clone().unbind(), member },))?;
+        if let Some(node) = graph_for {
+            for (member, holder) in holders {
+                holder
+                    .call_method1(intern!(py, "register_prehook"), (Twin { node: node.clone().unbind(), member },))?;
+            }
         }
         gradients.extract()
     }

@@ -240,7 +240,8 @@ impl<'py> Tracer<'_, 'py> {
     pub fn first_read_of_what_will_be_rebound(&self) -> Option<Mark> {
         let (frames, rereads) = (self.stack.suspended.borrow(), self.torch.rereads.borrow());
         let places = rereads.places.iter().map(|place| (&place.owner, place.at));
-        let read = places.chain(rereads.fresh.values().map(|fresh| (&fresh.object, fresh.at)));
+        let mut read = places.chain(rereads.fresh.values().map(|fresh| (&fresh.object, fresh.at))).peekable();
+        read.peek()?;
         let cells = frames.iter().flat_map(|frame| {
             let slots = stoker_cpython::rebound_cells(&frame.code.decoded, frame.at).into_iter();
             slots.filter_map(|slot| frame.locals[slot as usize].as_ref().map(address))
