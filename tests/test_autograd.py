@@ -666,6 +666,15 @@ def test_a_checkpoint_follows_a_later_write_to_an_input_that_the_call_wrote(is_t
     assert_same(gradient(stoker.compile(block, background=False)), gradient(block))
 
 
+def test_a_written_result_of_a_checkpoint_is_not_taken_for_a_freed_one():
+    def block(x):
+        y = checkpoint(torch.tanh, x, use_reentrant=False).add_(1)
+        return y * torch.autograd.grad(y.sin().sum(), y, retain_graph=True)[0]
+
+    x = leaf(3)
+    assert_same(*(torch.autograd.grad(it(x).sum(), x) for it in (stoker.compile(block, background=False), block)))
+
+
 def test_a_node_that_saved_data_reads_what_was_written_since():
     def use(function):
         x, y = leaf(256, 256), leaf(256, 256)

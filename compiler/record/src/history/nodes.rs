@@ -215,7 +215,9 @@ impl SavedNames {
                 Maker::Function(_) | Maker::SubclassFunction => "saved_tensors",
                 Maker::Operator(_) | Maker::OnSubclass => &name["_raw".len()..],
             };
-            if may_be_spent && Session::record(this, || Ok(object.getattr(shown).is_err()))? {
+            // It also raises if what was saved has been written since.
+            let says_freed = |error: PyErr| error.to_string().contains("a second time");
+            if may_be_spent && Session::record(this, || Ok(object.getattr(shown).is_err_and(says_freed)))? {
                 node.is_spent = true;
                 return Ok(());
             }
