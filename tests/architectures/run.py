@@ -140,6 +140,8 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
     names = [name for name in ARCHITECTURES if re.search(options.k, name)]
+    # Asking the driver whether there is a GPU, as imports do, would spoil it for a forked child.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     # Each child would otherwise import it again.
     import transformers.modeling_utils  # noqa: F401
 
