@@ -811,8 +811,23 @@ def test_a_saved_view_keeps_its_memory_when_the_data_of_its_base_is_assigned(is_
     agrees(block, use)
 
 
-def test_a_weight_whose_data_is_swapped_for_the_forward_gives_eagers_gradients():
+def with_a_hook_on_a_view(x, weight):
+    (view := weight[None]).register_hook(lambda gradient: gradient * 2)
+    return (x * view).sin()
+
+
+def with_a_break_after_a_view(x, weight):
+    view = weight[None]
+    torch._dynamo.graph_break()
+    return (x * view).sin()
+
+
+@pytest.mark.parametrize(
+    "block", [lambda x, weight: (x * weight).sin(), with_a_hook_on_a_view, with_a_break_after_a_view]
+)
+def test_a_weight_whose_data_is_swapped_for_the_forward_gives_eagers_gradients(block):
     def use(function):
+        torch.manual_seed(0)
         x, weight = leaf(256, 256), nn.Parameter(torch.randn(256))
         original = weight.data.clone()
         weight.data.sign_()
@@ -820,7 +835,7 @@ def test_a_weight_whose_data_is_swapped_for_the_forward_gives_eagers_gradients()
         weight.data.copy_(original)
         return torch.autograd.grad(result, [x, weight], torch.ones_like(result))
 
-    agrees(lambda x, weight: (x * weight).sin(), use)
+    assert_same(use(stoker.compile(block, background=False)), use(block))
 
 
 def test_an_attention_to_which_no_gradient_comes():

@@ -79,8 +79,8 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
         .map(|input| (input.handle, Operand::of(&tape, input.stand_in).ty))
         .collect();
     draft.graph.inputs = draft.inputs.iter().map(|input| input.value).collect();
-    draft.graph.weights =
-        draft.inputs.iter().filter(|it| tape.weights.contains(&it.handle)).map(|it| it.value).collect();
+    let weights = draft.inputs.iter().filter(|input| tape.weights.contains(&tape.storage(input.storage).family));
+    draft.graph.weights = weights.map(|input| input.value).collect();
     let inputs = draft.inputs.iter().map(|input| input.handle).collect();
     Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided, touched })
 }

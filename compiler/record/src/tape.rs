@@ -109,8 +109,8 @@ pub struct Tape {
     /// Families with several of the caller's tensors in them. No guard keeps other tensors apart from these.
     pub overlapping: FxHashSet<StorageId>,
     pub written: FxHashSet<StorageId>,
-    /// The caller's tensors that are parameters.
-    pub weights: FxHashSet<TensorId>,
+    /// The families of the caller's parameters.
+    pub weights: FxHashSet<StorageId>,
     pub writes_to_inputs: u64,
     pub copies: Copies,
     /// The earliest storage that has been written since this was last taken.

@@ -196,7 +196,9 @@ impl Recorder {
     }
 
     pub fn note_weight(&self, tensor: TensorId) {
-        self.session.get().tape().weights.insert(tensor);
+        let mut tape = self.session.get().tape();
+        let family = tape.storage(tape.storage_of(tensor)).family;
+        tape.weights.insert(family);
     }
 
     /// Counts the writes to the caller's tensors.

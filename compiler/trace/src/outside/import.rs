@@ -187,7 +187,8 @@ impl<'py> Tracer<'_, 'py> {
             Err(Failure::Unsupported(_)) => Ok(None),
             input => {
                 let (stand_in, id, spec) = self.recorded(input)?;
-                if is_weight {
+                let is_ordinary = tensor.get_type().is(&self.known.tensor);
+                if is_weight || is_ordinary && is_kind(&tensor.getattr("_base")?, &self.known.parameter) {
                     self.recorder.note_weight(id);
                 }
                 let guards = &mut self.reads.borrow_mut().guards;
