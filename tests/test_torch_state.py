@@ -28,6 +28,22 @@ def test_an_operator_that_is_defined_anew_is_traced_anew(spelling, counted):
     assert (counted().traces, counted().calls_compiled) == (2, 3)
 
 
+def test_operators_are_called_by_name_under_a_default_device():
+    with torch.device("cpu"):
+        check(lambda x: torch.ops.aten.sin(x) * torch.ops.aten.cos.default(x), torch.randn(4, requires_grad=True))
+
+
+def test_a_set_of_operators_is_guarded():
+    chosen = {torch.ops.aten.sin, torch.ops.aten.cos.default}
+    compiled = stoker.compile(lambda op, x: op(x) * (2 if op in chosen else 3), fullgraph=True, background=False)
+    x = torch.randn(4)
+    for _ in range(2):
+        for op in (torch.ops.aten.sin, torch.ops.aten.cos, torch.ops.aten.cos.default):
+            assert_same(compiled(op, x), op(x) * (2 if op in chosen else 3))
+        chosen.discard(torch.ops.aten.sin)
+        chosen.add(torch.ops.aten.cos)
+
+
 FAKES = {2: lambda x: x.new_empty(2 * len(x)), 3: lambda x: x.new_empty(3 * len(x))}
 
 

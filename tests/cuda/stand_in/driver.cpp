@@ -160,8 +160,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
   for (const char *letter = IS_HOLLOW ? "" : function->entry->signature; *letter; letter++) {
     void **const words = (void **)*arguments++;
     values.insert(values.end(), words, words + (*letter == 'l' ? LIST_BYTES / 8 : 1));
-    const bool is_unused_workspace = !letter[1] && !values.back();
-    if (*letter == 'p' && !is_unused_workspace && device_of(values.back()) != device) {
+    // An empty tensor and an unused workspace have no address.
+    if (*letter == 'p' && values.back() && device_of(values.back()) != device) {
       return refuse("address_outside_the_device", CUDA_ERROR_ILLEGAL_ADDRESS);
     }
   }

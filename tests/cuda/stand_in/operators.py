@@ -38,7 +38,10 @@ def on_host(value: Any) -> Any:
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
     span = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
     memory = (ctypes.c_char * (span * value.element_size())).from_address(value.data_ptr())
-    return torch.frombuffer(memory, dtype=value.dtype).as_strided(value.shape, value.stride())
+    hosted = torch.frombuffer(memory, dtype=value.dtype).as_strided(value.shape, value.stride())
+    torch._C._set_conj(hosted, value.is_conj())
+    torch._C._set_neg(hosted, value.is_neg())
+    return hosted
 
 
 def drawing(function: Callable[..., Any], generator: torch.Generator) -> Callable[..., Any]:
@@ -129,7 +132,7 @@ def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    with torch._C.DisableTorchFunction(), torch.no_grad():
+    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
         return run(operator, *args, **kwargs)
 
 

@@ -369,6 +369,8 @@ impl<'py> Tracer<'_, 'py> {
             }
             Some(_) if self.outside(value).is_none() => {}
             Some(_) => return Err(self.opaque(value)),
+            // An operator hashes the C function that it wraps, and is equal only to itself.
+            None if has_type(&hash, &self.known.function) && hash.getattr("__module__")?.eq("torch._ops")? => {}
             None => {
                 self.vet(value, || self.call(&hash, Args::of(&[value])))?;
                 // The real method meets any symbol that the object holds, and fails on it.
