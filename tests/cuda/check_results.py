@@ -56,6 +56,44 @@ def test_half_types_round_as_eager_does():
     check(lambda x: [(x.to(dtype) * 3).float() for dtype in (torch.float16, torch.bfloat16)], x, tolerance=0)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
+def test_rms_norm_is_fused_at_any_size(dtype, tolerance, counted):
+    def function(x, weight):
+        # The last is so small that the default epsilon counts.
+        return (
+            F.rms_norm(x, (24,), weight, 1e-2),
+            F.rms_norm(x.mT, (24, 3)),
+            F.rms_norm(x.detach() / 4096, (24,), weight),
+        )
+
+    compiled, traces = stoker.compile(function, fullgraph=True, background=False), []
+    for rows in (5, 7, 2):
+        args = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((rows, 3, 24), (24,))]
+        assert_same(observe(compiled, *args), observe(function, *args), tolerance)
+        traces.append(counted().traces)
+    assert (traces[2] - traces[1], counted().calls_compiled, counted().failures) == (0, 3, 0)
+    assert "aten._fused_rms_norm" not in "".join(stoker.explain(compiled)(*args).schedules)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_group_norm_in_half_types(dtype):
+    check(nn.GroupNorm(2, 6, dtype=dtype), torch.randn(3, 6, 5, 5, dtype=dtype, requires_grad=True), tolerance=1e-1)
+
+
+def test_entering_the_current_gpu_is_no_break():
+    def function(x):
+        with torch.cuda.device(x.device):
+            return x.sin() + torch.ones(4, device="cuda")
+
+    check(function, *leaves("cuda:0", (4,)))
+    last = torch.cuda.device_count() - 1
+    check(function, torch.randn(4, device=f"cuda:{last}"), fullgraph=False)
+    compiled, x = stoker.compile(function, background=False), torch.randn(4, device="cuda:0")
+    for current in (0, last):
+        with torch.cuda.device(current):
+            assert_same((compiled(x), torch.cuda.current_device()), (function(x), current))
+
+
 def test_integers_and_bools():
     def function(a, b):
         return a // 3, a % -5, a.to(torch.int8) * 7, (a > b).any(0), (a ^ b).sum(1), a.amin(), a // (b | 1)

@@ -93,6 +93,16 @@ def is_padded_on_the_right(_source: Any, kept: Any) -> bool:
     return True
 
 
+@model("torch._C._cuda_exchangeDevice", "torch._C._cuda_maybeExchangeDevice")
+def exchange_gpu(index: int) -> int:
+    """Kernels' wrappers enter `torch.cuda.device`, mostly for the GPU that is current already."""
+    import torch
+
+    if index >= 0 and index != torch._C._cuda_getDevice():
+        refuse("it makes another GPU the current one")
+    return max(index, -1)
+
+
 @model("torch._C._VariableFunctionsClass.ctc_loss")
 def ctc_loss(log_probs: Any, targets: Any, input_lengths: Any, target_lengths: Any, *args: Any, **keywords: Any) -> Any:
     """Given lists of lengths, torch would fill a tensor with them itself."""

@@ -24,6 +24,20 @@ def layer_norm_backward(gradient: Tensor, *rest: Any) -> Any:
     return tuple(None if each is None else each.to(gradient.dtype) for each in gradients)
 
 
+def rms_norm(x: Tensor, shape: list[int], weight: Any, epsilon: float | None) -> Any:
+    wide, gain = widened(x, 1 if weight is None else weight)
+    squares = wide.square().mean(tuple(range(-len(shape), 0)), keepdim=True)
+    scale = (squares + (torch.finfo(wide.dtype).eps if epsilon is None else epsilon)).rsqrt()
+    return (wide * scale * gain).to(x.dtype).contiguous(), scale.contiguous()
+
+
+def rms_norm_backward(gradient: Tensor, x: Tensor, shape: list[int], scale: Tensor, weight: Any, mask: Any) -> Any:
+    gradient, wide, gain = widened(gradient, x, 1 if weight is None else weight)
+    through_scale = (gradient * gain * wide).mean(tuple(range(-len(shape), 0)), keepdim=True) * scale**3
+    gradients = gradient * gain * scale - wide * through_scale, (gradient * wide * scale).sum_to_size(shape)
+    return tuple(it.to(x.dtype).contiguous() if wanted else None for it, wanted in zip(gradients, mask, strict=True))
+
+
 def softmax(x: Tensor, dim: int, to_float: bool) -> Tensor:
     return aten._softmax(x.float() if to_float else x, dim, False)
 
@@ -115,6 +129,8 @@ GPU_ONLY = {
     "_softmax_backward_data": softmax_backward,
     "native_layer_norm": layer_norm,
     "native_layer_norm_backward": layer_norm_backward,
+    "_fused_rms_norm": rms_norm,
+    "_fused_rms_norm_backward": rms_norm_backward,
     "native_batch_norm": batch_norm,
     "cudnn_batch_norm": lambda *args: (*batch_norm(*args), torch.empty(0, dtype=torch.uint8)),
     "cudnn_batch_norm_backward": cudnn_batch_norm_backward,

@@ -170,6 +170,9 @@ declare_operators! {
             OUTPUT_MASK) LayerNormBackward;
         LogSoftmax "_log_softmax" (SELF DIM HALF_TO_FLOAT) ContiguousFirst;
         LogSoftmaxBackwardData "_log_softmax_backward_data" (GRAD_OUTPUT OUTPUT DIM INPUT_DTYPE) SoftmaxBackward;
+        RmsNorm "_fused_rms_norm" (INPUT NORMALIZED_SHAPE WEIGHT EPS) RmsNorm;
+        RmsNormBackward "_fused_rms_norm_backward" (GRAD_OUT INPUT NORMALIZED_SHAPE RSTD WEIGHT OUTPUT_MASK)
+            RmsNormBackward;
         SafeSoftmax "_safe_softmax" (SELF DIM DTYPE) ContiguousFirst;
         Softmax "_softmax" (SELF DIM HALF_TO_FLOAT) ContiguousFirst;
         SoftmaxBackwardData "_softmax_backward_data" (GRAD_OUTPUT OUTPUT DIM INPUT_DTYPE) SoftmaxBackward;
@@ -404,8 +407,6 @@ declare_operators! {
         FlashAttentionQuantized "_scaled_dot_product_flash_attention.quantized" (QUERY KEY VALUE Q_DESCALE K_DESCALE
             V_DESCALE DROPOUT_P IS_CAUSAL RETURN_DEBUG_MASK SCALE) Tried [Capturable GpuAttention];
         FrexpTensor "frexp.Tensor" (SELF) LikeFirst;
-        FusedRmsNormBackward "_fused_rms_norm_backward" (GRAD_OUT INPUT NORMALIZED_SHAPE RSTD WEIGHT OUTPUT_MASK) Tried
-            [Capturable];
         GeometricInPlace "geometric_" (SELF P GENERATOR) RandomFill;
         GluBackward "glu_backward" (GRAD_OUTPUT SELF DIM) ContiguousSelf;
         GridSampler2d "grid_sampler_2d" (INPUT GRID INTERPOLATION_MODE PADDING_MODE ALIGN_CORNERS) GridSample;
@@ -577,9 +578,9 @@ declare_shapes! {
     LayerNormBackward Ldexp LikeFirst Linspace LogSigmoidBackward Loss LossBackward Lstm LstmBackward MaskedFill
     MaskedScatter MaskedScatterBackward MaskedSelect NllLoss Nonzero Norm Normal Patches Permute PixelShuffle Pointwise
     Pool PoolBackward Power Product RandomFill Randperm Reduction Repeat RepeatInterleave Resample ResampleBackward
-    Reshape Roll ScalarTensor Scatter Select Sized SizedLike Slice SoftmaxBackward Split SplitWithSizes Squeeze Stack
-    Strided Take ThresholdBackward Topk Transpose TransposeMatrix Unbind Unfold Unique Unsqueeze Variance ViewAsComplex
-    ViewAsReal ViewBackward ViewDtype ViewScatter
+    Reshape RmsNorm RmsNormBackward Roll ScalarTensor Scatter Select Sized SizedLike Slice SoftmaxBackward Split
+    SplitWithSizes Squeeze Stack Strided Take ThresholdBackward Topk Transpose TransposeMatrix Unbind Unfold Unique
+    Unsqueeze Variance ViewAsComplex ViewAsReal ViewBackward ViewDtype ViewScatter
 }
 
 declare_parameters! {

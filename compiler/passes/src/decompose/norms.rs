@@ -1,9 +1,9 @@
-//! Softmax, and layer, batch and group normalisation.
+//! Softmax, and layer, RMS, batch and group normalisation.
 
 use stoker_ir::Operator::*;
-use stoker_ir::Size;
 use stoker_ir::loops::Reduce;
 use stoker_ir::operators::parameters::*;
+use stoker_ir::{DType, Size};
 
 use super::Results;
 use super::args::Args;
@@ -45,6 +45,8 @@ pub fn decompose_several<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
     match args.operator {
         LayerNorm => layer_norm(args),
         LayerNormBackward => layer_norm_backward(args),
+        RmsNorm => rms_norm(args),
+        RmsNormBackward => rms_norm_backward(args),
         BatchNorm | BatchNormLegit => batch_norm(args, args.flag(TRAINING)?),
         BatchNormEvaluating => batch_norm(args, false),
         BatchNormBackward => batch_norm_backward(args),
@@ -92,6 +94,28 @@ fn layer_norm_backward<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
     let normal = (x - args.float(MEAN)?) * scale;
     let grad_x = through_normal(affine(grad, args.optional_float(WEIGHT)?, None), normal, scale, dims);
     Some(vec![Some(grad_x), as_result(args, 1, (grad * normal).sum(rows)), as_result(args, 2, grad.sum(rows))])
+}
+
+fn rms_norm<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
+    let x = args.float(INPUT)?;
+    let dims: Vec<usize> = (x.rank().checked_sub(args.list(NORMALIZED_SHAPE)?.len())?..x.rank()).collect();
+    let squares = (x * x).mean(&dims);
+    let scale = match x.dtype() {
+        _ if !args.is_none(EPS) => squares + args.beside(EPS, x)?,
+        DType::F64 => squares + f64::EPSILON,
+        _ => squares + f64::from(f32::EPSILON),
+    }
+    .rsqrt();
+    Some(vec![Some(affine(x * scale, args.optional_float(WEIGHT)?, None)), Some(scale)])
+}
+
+fn rms_norm_backward<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
+    let (grad, x, scale) = (args.float(GRAD_OUT)?, args.float(INPUT)?, args.float(RSTD)?);
+    let all = x.all_dims();
+    let (rows, dims) = all.split_at(x.rank().checked_sub(args.list(NORMALIZED_SHAPE)?.len())?);
+    let (normal, weighted) = (x * scale, affine(grad, args.optional_float(WEIGHT)?, None));
+    let grad_x = (weighted - normal * (weighted * normal).mean(dims)) * scale;
+    Some(vec![Some(grad_x), as_result(args, 1, (grad * normal).sum(rows))])
 }
 
 fn all_but_channels(x: Tensor<'_>) -> Option<Vec<usize>> {

@@ -17,6 +17,13 @@ pub const RULES: Table = &[
         let parameter = |name| call.tensor(name).map(|ty| layout::contiguous(ty, ty.sizes.clone()));
         Some(masked(call, [Some(layout::contiguous(input, input.sizes.clone())), parameter(WEIGHT), parameter(BIAS)]))
     }),
+    (Shape::RmsNorm, Ruled, rms_norm),
+    (Shape::RmsNormBackward, Ruled, |call| {
+        let gradient = |(position, name)| {
+            call.tensor(name).filter(|_| call.wants(position)).map(|ty| layout::contiguous(ty, ty.sizes.clone()))
+        };
+        Some([INPUT, WEIGHT].into_iter().enumerate().map(gradient).collect())
+    }),
     (Shape::GroupNorm, Ruled, group_norm),
     (Shape::BatchNorm, Ruled, batch_norm),
     (Shape::ChannelNormBackward, Ruled, |call| {
@@ -86,12 +93,21 @@ fn layer_norm(call: &Call<'_>) -> Option<Types> {
     Some(vec![Some(layout::contiguous(input, input.sizes.clone())), statistics.clone(), statistics])
 }
 
+/// Only a GPU has this kernel, which takes no weight of another dtype.
+fn rms_norm(call: &Call<'_>) -> Option<Types> {
+    let input = call.first()?;
+    require(input.device != Device::Cpu && call.tensor(WEIGHT).is_none_or(|weight| weight.dtype == input.dtype))?;
+    Some(layer_norm(call)?[..2].to_vec())
+}
+
 fn group_norm(call: &Call<'_>) -> Option<Types> {
     let (input, batch, channels, groups) = (call.first()?, call.size(N)?, call.size(C)?, call.int(GROUP)?);
     require(groups > 0)?;
     call.expect(eq(channels.modulo(&groups.into()), 0))?;
     call.expect(eq(&batch * &channels * call.size(HXW)?, input.numel()))?;
-    let statistics = Some(statistics(call, &[channels], vec![batch, groups.into()])?);
+    let statistics = statistics(call, &[channels], vec![batch, groups.into()])?;
+    // Unlike a GPU's other norms, this one does not widen them.
+    let statistics = Some(TensorType { dtype: call.tensors().last()?.dtype, ..statistics });
     Some(vec![Some(call.in_format_of(input, input.sizes.clone())), statistics.clone(), statistics])
 }
 
