@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 import stoker
 import torch
-from conftest import assert_same, check
+from conftest import assert_same, check, observe
 from einops_exts import rearrange_many
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -328,6 +328,18 @@ def test_a_tensor_assertion_stays_in_the_graph_and_raises_as_eager_does(counted)
     with pytest.raises(ValueError, match="bad batch"):
         function(torch.tensor([1.0, torch.inf]))
     assert counted().traces == 1
+
+
+def test_a_layer_that_is_never_skipped_is_no_branch():
+    def function(x, rate):
+        for _ in range(6):
+            x = x if torch.rand([]) < rate else x.cos()
+        return x, torch.rand(2)
+
+    check(function, torch.randn(3), 0.0)
+    compiled, x = stoker.compile(function, background=False), torch.randn(3)
+    for rate in (0.0, 0.5, 0, 0.9):
+        assert_same(observe(compiled, x, rate), observe(function, x, rate))
 
 
 def test_thread_locals_are_read_on_the_calling_thread(counted):

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyTuple};
 use stoker_ir::Operator;
-use stoker_ir::graph::{Arg, Aten, Binds, Effect, Op, Value, View};
+use stoker_ir::graph::{Arg, Aten, Binds, Effect, Graph, Op, Value, View};
 use stoker_ir::operators::Shape;
 use stoker_ir::operators::parameters::MEMORY_FORMAT;
 use stoker_ir::{Cond, DType, Real, Size};
@@ -365,6 +365,18 @@ fn same_size<'py>(session: &Session, py: Python<'py>, args: &[Arg<Operand>]) -> 
     Ok(PyBool::new(py, same).to_owned().into_any())
 }
 
+/// Code that skips layers at random asks `torch.rand([]) < rate` even when the rate is zero.
+fn is_draw_below_zero(graph: &Graph, value: Value) -> bool {
+    let maker = |value: Value| graph.nodes.iter().rfind(|node| node.results.contains(&Some(value)));
+    let Some(test) = maker(value).filter(|node| node.calls(Operator::LtScalar)) else { return false };
+    let is_zero = |rate: &Arg<Value>| match rate {
+        Arg::Real(Real::Const(rate)) => rate.get() == 0.0,
+        other => matches!(other, Arg::Int(Size::Const(0))),
+    };
+    matches!(&test.args[..], [Arg::Tensor(draw), rate]
+        if is_zero(rate) && maker(*draw).is_some_and(|node| node.calls(Operator::Rand)))
+}
+
 /// A tensor's one element, as a Python number.
 pub fn item<'py>(session: &Session, py: Python<'py>, source: &Operand) -> Result<Obj<'py>, Failure> {
     let symbols = &session.symbols;
@@ -376,6 +388,10 @@ pub fn item<'py>(session: &Session, py: Python<'py>, source: &Operand) -> Result
             let _below = session.torch.below_autograd();
             return Ok(flat.get_item(*offset)?.call_method0("item")?);
         }
+    }
+    let value = tape.read_tensor(source.id);
+    if is_draw_below_zero(&tape.draft().graph, value) {
+        return Ok(PyBool::new(py, false).to_owned().into_any());
     }
     let (binds, number) = match source.ty.dtype {
         _ if source.ty.device == stoker_ir::Device::Meta => return unsupported("the value of a meta tensor"),
@@ -395,7 +411,6 @@ pub fn item<'py>(session: &Session, py: Python<'py>, source: &Operand) -> Result
             (Binds::Int(sym), Number::Int(sym.into()))
         }
     };
-    let value = tape.read_tensor(source.id);
     let op = Op::Aten(Aten { binds: vec![binds], ..Aten::pure(Operator::LocalScalarDense) });
     tape.emit(op, vec![Arg::Tensor(value)], Vec::new());
     Ok(to_python(py, symbols, &number)?)
