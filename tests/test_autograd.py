@@ -760,6 +760,21 @@ def test_a_second_derivative_uses_up_a_write_through_a_view():
     agrees(scaled_through_a_view, use)
 
 
+def test_a_backward_frees_a_write_through_a_view_but_not_the_operator_inside_it():
+    def block(x):
+        y = x + 1
+        y[:, 1].tanh_()
+        return y
+
+    def use(function):
+        x = leaf(3, 3)
+        result = function(x)
+        (slope,) = torch.autograd.grad(result.sum(), x, create_graph=True)
+        return torch.autograd.grad(result.sum(), x), torch.autograd.grad(slope.sum(), x)
+
+    agrees(block, use)
+
+
 def test_an_input_may_be_saved_after_its_sizes_were_changed_in_place():
     def use(function):
         torch.manual_seed(0)

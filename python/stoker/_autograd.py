@@ -112,12 +112,13 @@ class Saving:
         torch._C._autograd._pop_saved_tensors_default_hooks()
 
     def register_prehook(self, hook: Callable[[object], None]) -> None:
-        """It is called when the node asks for what it saved."""
+        """It is called when the node asks for what it saved, unless the node of a write through a view runs it."""
         self.prehooks.append(hook)
 
     def _get(self, packed: Any) -> Any:
-        for hook in self.prehooks:
-            hook(packed)
+        if self.prehooks and type(torch._C._current_autograd_node()).__name__ != "CopySlices":
+            for hook in self.prehooks:
+                hook(packed)
         return self.rerun.get(packed) if self.rerun else packed
 
 

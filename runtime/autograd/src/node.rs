@@ -25,6 +25,8 @@ struct Held {
     kept: Vec<Kept>,
     /// By member: the backward that has freed what it saved, by its number. Empty until one has.
     spent: Vec<Option<i64>>,
+    /// The same, for those members whose hidden node has been run by itself.
+    hidden_spent: Vec<(usize, i64)>,
 }
 
 /// The running backward's number, if it frees what it has used.
@@ -38,6 +40,8 @@ fn freeing_task(py: Python<'_>) -> PyResult<Option<i64>> {
 pub struct Twin {
     pub node: Py<Node>,
     pub member: usize,
+    /// It is for the operator's own node inside that of a write through a view, which is not freed along with that.
+    pub is_hidden: bool,
 }
 
 #[pymethods]
@@ -46,8 +50,14 @@ impl Twin {
         let (py, node) = (any.py(), self.node.get());
         let (task, members) = (freeing_task(py)?, 0..node.of().part.members.len());
         let running: Vec<bool> = members.map(|member| member == self.member).collect();
-        node.of().linked.keeping.check(py, &node.kept_for(py, &running, task)?, &running)?;
-        task.into_iter().for_each(|task| _ = node.spend(Some(&running), task));
+        let is_gone = |&(member, by): &(usize, i64)| member == self.member && Some(by) != task;
+        let is_checked = !self.is_hidden || node.held(|held| held.hidden_spent.iter().any(is_gone));
+        let looking: Vec<bool> = running.iter().map(|runs| *runs && is_checked).collect();
+        node.of().linked.keeping.check(py, &node.kept_for(py, &looking, task)?, &running)?;
+        if let Some(task) = task {
+            node.spend(Some(&running), task);
+            node.held(|held| held.hidden_spent.extend(self.is_hidden.then_some((self.member, task))));
+        }
         Ok(())
     }
 }

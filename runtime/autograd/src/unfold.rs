@@ -124,8 +124,8 @@ struct Rebuilt<'a, 'py> {
     histories: Vec<Vec<History>>,
     /// The operand that leads to the detour, with its history before that.
     forked: Option<(Obj<'py>, History)>,
-    /// Each member that holds something, with what takes a hook for when its twin runs.
-    holders: Vec<(usize, Obj<'py>)>,
+    /// Each member that holds something, with what takes a hook for when its twin runs, and [`Twin::is_hidden`].
+    holders: Vec<(usize, Obj<'py>, bool)>,
 }
 
 impl<'py> Unfolding<'_, 'py> {
@@ -167,9 +167,9 @@ impl<'py> Unfolding<'_, 'py> {
         let gradients = skin.call_method1(intern!(py, "differentiate"), arguments)?;
         rerun.iter().try_for_each(|rerun| rerun.call_method0("expire").map(drop))?;
         if let Some(node) = graph_for {
-            for (member, holder) in holders {
-                holder
-                    .call_method1(intern!(py, "register_prehook"), (Twin { node: node.clone().unbind(), member },))?;
+            for (member, holder, is_hidden) in holders {
+                let twin = Twin { node: node.clone().unbind(), member, is_hidden };
+                holder.call_method1(intern!(py, "register_prehook"), (twin,))?;
             }
         }
         gradients.extract()
@@ -216,7 +216,8 @@ impl<'py> Unfolding<'_, 'py> {
             if are_lasting && member.holds && detour.is_none() {
                 let made = results.iter().find(|result| tensor(result).is_ok_and(|found| found.requires_grad()));
                 let twin = made.map(|made| made.getattr(intern!(py, "grad_fn"))).transpose()?;
-                rebuilt.holders.extend(twin.into_iter().chain(hooks.filter(|_| is_hidden)).map(|it| (position, it)));
+                rebuilt.holders.extend(twin.map(|twin| (position, twin, false)));
+                rebuilt.holders.extend(hooks.filter(|_| is_hidden).map(|hooks| (position, hooks, true)));
             }
             rebuilt.histories.push(results.iter().map(|result| torch.history_of(result)).collect::<PyResult<_>>()?);
         }
