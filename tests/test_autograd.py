@@ -840,7 +840,7 @@ def with_a_break_after_a_view(x, weight):
 @pytest.mark.parametrize(
     "block", [lambda x, weight: (x * weight).sin(), with_a_hook_on_a_view, with_a_break_after_a_view]
 )
-def test_a_weight_whose_data_is_swapped_for_the_forward_gives_eagers_gradients(block):
+def test_a_weight_whose_data_is_swapped_for_the_forward_gives_eagers_gradients(block, counted):
     def use(function):
         torch.manual_seed(0)
         x, weight = leaf(256, 256), nn.Parameter(torch.randn(256))
@@ -850,7 +850,9 @@ def test_a_weight_whose_data_is_swapped_for_the_forward_gives_eagers_gradients(b
         weight.data.copy_(original)
         return torch.autograd.grad(result, [x, weight], torch.ones_like(result))
 
-    assert_same(use(stoker.compile(block, background=False)), use(block))
+    whole = block is not with_a_break_after_a_view
+    assert_same(use(stoker.compile(block, background=False, fullgraph=whole)), use(block))
+    assert (counted().calls_compiled, counted().calls_eager, counted().failures) == (1, 0, 0)
 
 
 def test_an_attention_to_which_no_gradient_comes():
