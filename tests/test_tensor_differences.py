@@ -125,6 +125,21 @@ def test_equal_values_have_no_deviation_at_all(count, dim, counted):
     check(lambda x: x.std(dim), x.requires_grad_())
 
 
+@pytest.mark.parametrize("width", [3, 100, 768])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: torch.nn.functional.layer_norm(x, x.shape[2:], eps=1e-12),
+        lambda x: torch.nn.functional.group_norm(x, x.shape[1], eps=1e-12),
+    ],
+    ids=["layer", "group"],
+)
+def test_a_norm_of_equal_values_is_zero(norm, width, counted):
+    x = (torch.randn(1, 20, 1) * 3).repeat(5, 1, width)
+    assert not stoker.compile(norm, background=False)(x).any()
+    assert counted().kernels > 0
+
+
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 def test_a_standard_deviation_is_found_where_its_square_is_out_of_range(scale, counted):
     def f(x):

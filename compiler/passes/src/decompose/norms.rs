@@ -57,8 +57,7 @@ pub fn decompose_several<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
 }
 
 /// The mean, and the variance about it.
-fn moments<'b>(x: Tensor<'b>, dims: &[usize]) -> (Tensor<'b>, Tensor<'b>) {
-    let mean = x.mean(dims);
+fn moments<'b>(x: Tensor<'b>, mean: Tensor<'b>, dims: &[usize]) -> (Tensor<'b>, Tensor<'b>) {
     (mean, ((x - mean) * (x - mean)).mean(dims))
 }
 
@@ -87,7 +86,7 @@ fn rows_and_normalised(args: &Args<'_, '_>, x: Tensor<'_>) -> Option<[Vec<usize>
 fn layer_norm<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
     let x = args.float(INPUT)?;
     let [_, dims] = rows_and_normalised(args, x)?;
-    let (mean, variance) = moments(x, &dims);
+    let (mean, variance) = moments(x, x.centre(&dims), &dims);
     let scale = (variance + args.beside(EPS, x)?).rsqrt();
     let y = affine((x - mean) * scale, args.optional_float(WEIGHT)?, args.optional_float(BIAS)?);
     Some(vec![Some(y), Some(mean), Some(scale)])
@@ -130,8 +129,12 @@ fn batch_norm<'b>(args: &Args<'_, 'b>, training: bool) -> Option<Results<'b>> {
     let x = args.float(INPUT)?;
     let dims = all_but_channels(x)?;
     let per_channel = |parameter| Some(args.optional_float(parameter)?.map(|tensor| tensor.along(1, x.rank())));
-    let (mean, variance) =
-        if training { moments(x, &dims) } else { (per_channel(RUNNING_MEAN)??, per_channel(RUNNING_VAR)??) };
+    // Eager's own batch norm of equal values is not 0, so the cheaper mean does.
+    let (mean, variance) = if training {
+        moments(x, x.mean(&dims), &dims)
+    } else {
+        (per_channel(RUNNING_MEAN)??, per_channel(RUNNING_VAR)??)
+    };
     let scale = (variance + args.beside(EPS, x)?).rsqrt();
     let y = affine(x - mean, Some(affine(scale, per_channel(WEIGHT)?, None)), per_channel(BIAS)?);
 
@@ -176,7 +179,7 @@ fn group_norm<'b>(args: &Args<'_, 'b>) -> Option<Results<'b>> {
     let x = args.float(INPUT)?.reshape(&sizes);
     let channels = [sizes[1].clone(), sizes[2].clone(), Size::ONE];
     let per_channel = |parameter| Some(args.optional_float(parameter)?.map(|tensor| tensor.reshape(&channels)));
-    let (mean, variance) = moments(x, &[2, 3]);
+    let (mean, variance) = moments(x, x.centre(&[2, 3]), &[2, 3]);
     let scale = (variance + args.beside(EPS, x)?).rsqrt();
     let y = affine((x - mean) * scale, per_channel(WEIGHT)?, per_channel(BIAS)?);
     Some(vec![as_result(args, 0, y), as_result(args, 1, mean), as_result(args, 2, scale)])

@@ -95,9 +95,7 @@ fn variance_and_mean<'b>(args: &Args<'_, 'b>) -> Option<(Tensor<'b>, Tensor<'b>,
     let freedom = x.count(&dims) - correction as i64;
     // Eager warns where none is left.
     args.builder.require_positive(&freedom);
-    // Eager's running mean of equal values is exact, and programs test their deviation against 0. Their sum rounds.
-    let largest = x.reduce(Reduce::Max, &dims);
-    let mean = (largest - x.reduce(Reduce::Min, &dims)).equals(0.0).choose(largest, x.mean(&dims));
+    let mean = x.centre(&dims);
     let mut centred = x - mean;
     // A deviation can fit in float32 where its square does not.
     let ty = args.ty(SELF)?;

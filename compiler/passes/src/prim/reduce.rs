@@ -28,6 +28,12 @@ impl<'b> Tensor<'b> {
         self.sum(dims) / &self.count(dims)
     }
 
+    /// A mean that is exact for equal values, as eager's running mean is. Their sum rounds, and a norm magnifies that.
+    pub fn centre(self, dims: &[usize]) -> Tensor<'b> {
+        let largest = self.reduce(Reduce::Max, dims);
+        (largest - self.reduce(Reduce::Min, dims)).equals(0.0).choose(largest, self.mean(dims))
+    }
+
     pub fn count(self, dims: &[usize]) -> Size {
         dims.iter().fold(Size::ONE, |count, dim| count * self.size(*dim))
     }
