@@ -23,7 +23,8 @@ ROOT = Path(__file__).resolve().parents[2]
 
 # Each kind of case with its share of the time. Those that end in "-c" go through the C compiler.
 SHARES = {"control": 3, "values": 4, "sweeps": 2, "guards": 3, "cpython": 2, "tensors": 4, "layers": 4, "decoders": 1}
-SHARES |= {"operators": 4, "histories": 4, "special": 3, "tensors-c": 2, "operators-c": 2, "layers-c": 2}
+SHARES |= {"operators": 4, "histories": 4, "aliases": 2, "special": 3}
+SHARES |= {"tensors-c": 2, "operators-c": 2, "layers-c": 2}
 
 # A process is replaced after this many cases, and the new one repeats the last few from the cache.
 CASES_PER_PROCESS = 1500

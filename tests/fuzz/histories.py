@@ -258,7 +258,6 @@ FORMS = """
     turned({a}.detach()) @ {b}
     torch.linalg.solve({a} * 0.1 + torch.eye(len({a})) * 3, {b})
 """
-VALUES = [form.strip() for line in FORMS.strip().splitlines() for form in line.split("|")]
 # Each gives two tensors, of any shape, that only the caller gets. QR flips its signs at an exact 0 below the diagonal.
 PAIRS = """
     {a}.chunk(2) | {a}.unbind(1)[:2] | torch.var_mean({a} + torch.eye(len({a})), 0)
@@ -268,8 +267,11 @@ PAIRS = """
     torch.linalg.eigh({a} + {a}.t() + torch.arange(len({a})).diag() * 20)[:1] * 2 | ({a}.sum(), {a}.amax(0))
     torch.linalg.qr({a} + torch.eye(len({a})) * 9 + 0.01) | torch._foreach_sin([{a}, {b}]) | {a}.aminmax(dim=0)
 """
-ENDINGS = [form.strip() for line in PAIRS.strip().splitlines() for form in line.split("|")]
 WRAPPINGS = ["pause({})", "kept({})", "hooked({}, {name!r}, 0.5)", "hooked({}, {name!r}, None)"]
+
+
+def listed(forms: str) -> list[str]:
+    return [form.strip() for line in forms.strip().splitlines() for form in line.split("|")]
 
 
 def program(chance: random.Random, inputs: int) -> str:
@@ -279,7 +281,7 @@ def program(chance: random.Random, inputs: int) -> str:
         return form.format(a=chance.choice(names[-3:]), b=chance.choice(names))
 
     for _ in range(chance.randint(2, 9)):
-        value, name = filled(chance.choice(VALUES)), f"t{len(names)}"
+        value, name = filled(chance.choice(listed(FORMS))), f"t{len(names)}"
         lines.append(
             f"{name} = {chance.choice(WRAPPINGS).format(value, name=name) if chance.random() < 0.15 else value}"
         )
@@ -287,7 +289,7 @@ def program(chance: random.Random, inputs: int) -> str:
         if chance.random() < 0.06:
             lines.append(f"hooked({chance.choice(names)}, 'late {name}', 3)")
     results = [names[-1], *chance.choices(names, k=chance.randint(0, 3))]
-    results += [f"*{filled(chance.choice(ENDINGS))}"] * (chance.random() < 0.3)
+    results += [f"*{filled(chance.choice(listed(PAIRS)))}"] * (chance.random() < 0.3)
     return "\n    ".join([f"def main({', '.join(names[:inputs])}):", *lines, f"return [{', '.join(results)}]"])
 
 

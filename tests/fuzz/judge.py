@@ -127,7 +127,8 @@ def is_eagers_fault(case: Case, got: Run, want: Run, others: list[Run]) -> bool:
         return {
             (step, position): mine
             for step, position, mine, theirs in differences(run, other)
-            if mine[0] != theirs[0] or distance(mine[1], theirs[1]) > MARGIN * spread_of(others, want, step, position)
+            if mine[0] != theirs[0]
+            or not distance(mine[1], theirs[1]) <= MARGIN * spread_of(others, want, step, position) < torch.inf
         }
 
     left = beyond_rounding(got, plain)

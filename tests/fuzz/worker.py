@@ -10,11 +10,11 @@ import resource
 import sys
 from typing import Any
 
-from fuzz import control, cpython, guards, histories, layers, operators, special, sweeps, tensors, values
+from fuzz import aliases, control, cpython, guards, histories, layers, operators, special, sweeps, tensors, values
 from fuzz.case import Case
 from fuzz.judge import judge
 
-KINDS = (control, values, sweeps, guards, cpython, tensors, operators, layers, histories, special)
+KINDS = (control, values, sweeps, guards, cpython, tensors, operators, layers, histories, aliases, special)
 GENERATORS = {module.__name__.removeprefix("fuzz."): module for module in KINDS}
 
 

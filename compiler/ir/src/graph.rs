@@ -231,9 +231,21 @@ pub enum Output {
         /// It came from `.data`, so a write to it does not count as one to its base.
         counts_apart: bool,
         root: Root,
+        maker: ViewMaker,
         /// A write followed it. Only such a view joins the history of a root that is later made to require grad.
         precedes_write: bool,
     },
+}
+
+/// How a view came about. Autograd lets only an ordinary one get a new history from a write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum ViewMaker {
+    Ordinary,
+    CustomFunction,
+    /// An operator that gives several views, such as `split`.
+    Several,
+    NoGrad,
+    Inference,
 }
 
 /// What autograd takes an alias to be a view of. A later write with gradients gives a history to all that have one root.

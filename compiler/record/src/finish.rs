@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use pyo3::intern;
 use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
-use stoker_ir::graph::{Base, Output, Root, Write};
+use stoker_ir::graph::{Base, Output, Root, ViewMaker, Write};
 
 use crate::arguments::{Operand, requires_grad};
 use crate::history::{self, Shown, ShownView};
@@ -127,8 +127,8 @@ impl<'py> Closer<'_, 'py> {
         if self.history(tensor)?.is_none() {
             return Ok(None);
         }
-        let base = self.object(tensor).getattr(intern!(self.this.py(), "_base"))?;
-        Ok(Some(self.session.tape().find(&base).unwrap_or(tensor)))
+        let root = self.root(tensor)?;
+        Ok(Some(self.session.tape().find(&root).unwrap_or(tensor)))
     }
 
     /// The tensor that autograd takes this one to be a view of, or else itself.
@@ -163,6 +163,7 @@ impl<'py> Closer<'_, 'py> {
         if let (None, &[only]) = (input, tensors)
             && bases[0].map_or(!has_backward, is_elsewhere)
             && layout::is_dense(symbols, &self.operand(only).ty)
+            && !matches!(stoker_torch::view_maker(&self.object(only))?, ViewMaker::Several | ViewMaker::CustomFunction)
         {
             let output = Output::Is(Base::Result(self.add_result(only)?));
             self.session.tape().draft().graph.outputs.push(output);
@@ -226,22 +227,26 @@ impl<'py> Closer<'_, 'py> {
         let storage = self.session.tape().storage_of(tensor);
         let written_before = self.session.tape().storage(storage).written_before;
         let precedes_write = !tracked && !claims_grad && version > Some(0) && Some(tensor) < written_before;
+        let maker = stoker_torch::view_maker(&object)?;
+        let alias = |offset, root, counts_apart| {
+            Ok(Output::Alias {
+                base,
+                ty: ty.clone(),
+                offset,
+                tracked,
+                claims_grad,
+                counts_apart,
+                root,
+                maker,
+                precedes_write,
+            })
+        };
         if let Some(&(_, first, output)) = kin.detached.iter().find(|(root, ..)| root.is(&own_root)) {
             let first = self.operand(first);
             if first.ty.dtype != ty.dtype {
                 return unsupported("real and complex views of one detached tensor");
             }
-            let (offset, root) = (offset - first.offset, Root::Output(output));
-            return Ok(Output::Alias {
-                base,
-                ty,
-                offset,
-                tracked,
-                claims_grad,
-                counts_apart: false,
-                root,
-                precedes_write,
-            });
+            return alias(offset - first.offset, Root::Output(output), false);
         }
         // Autograd knows nothing of the views of an inference tensor, which has no version.
         let root = if tracked || claims_grad || version.is_none() {
@@ -262,7 +267,7 @@ impl<'py> Closer<'_, 'py> {
             Some(_) => return unsupported("several results that are views of one `.data`"),
         };
         kin.counters.extend(counts_apart.then_some(tensor));
-        Ok(Output::Alias { base, ty, offset, tracked, claims_grad, counts_apart, root, precedes_write })
+        alias(offset, root, counts_apart)
     }
 
     /// The inputs whose versions have moved, though neither their contents nor their own sizes have changed.

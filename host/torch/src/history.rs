@@ -17,17 +17,6 @@ pub struct History(Tensor);
 /// A node's lists of hooks lie within this many words, and an accumulator is longer.
 const NODE_WORDS: usize = 48;
 
-/// Whether this is a view that autograd refuses to use after a write, such as a result of `split` or of a custom function.
-pub fn is_fragile_view(tensor: &Obj<'_>) -> PyResult<bool> {
-    let py = tensor.py();
-    if !tensor.call_method0(intern!(py, "_is_view"))?.is_truthy()? {
-        return Ok(false);
-    }
-    let autograd = py.import(intern!(py, "torch._C._autograd"))?;
-    let ordinary = autograd.getattr(intern!(py, "CreationMeta"))?.getattr(intern!(py, "DEFAULT"))?;
-    autograd.call_method1(intern!(py, "_get_creation_meta"), (tensor,))?.ne(ordinary)
-}
-
 impl Torch {
     /// Gives the address of the node.
     fn copy_edge(&self, from: TensorRef<'_>, to: TensorRef<'_>) -> *const usize {

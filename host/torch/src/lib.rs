@@ -20,9 +20,10 @@ mod threads;
 mod tls;
 mod torch;
 mod twister;
+mod view_makers;
 
 pub use blas::{Blas, Gemm};
-pub use history::{History, is_fragile_view};
+pub use history::History;
 pub use products::GpuProducts;
 pub use random::Bernoulli;
 pub use recycle::{Recycling, release_memory};
@@ -30,6 +31,7 @@ pub use state::State;
 pub use tensor::{Tensor, TensorRef};
 pub use tls::Entered;
 pub use torch::{Torch, UnknownTorch};
+pub use view_makers::{is_fragile_view, set_view_maker, view_maker};
 
 /// Any Python object.
 pub type Obj<'py> = pyo3::Bound<'py, pyo3::PyAny>;

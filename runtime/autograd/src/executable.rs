@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use pyo3::prelude::*;
 use stoker_executor::{Halt, KernelCode, Kernels};
-use stoker_ir::graph::{Base, Graph, Output, Root, Write};
+use stoker_ir::graph::{Base, Graph, Output, Root, ViewMaker, Write};
 use stoker_ir::program::Lowered;
 use stoker_ir::{Bindings, Device};
 use stoker_tensors::views::{Layout, detach, tensor};
@@ -139,11 +139,10 @@ impl Executable {
         let mut outputs = vec![None; self.graph.outputs.len()];
         for (position, output) in self.graph.outputs.iter().enumerate() {
             if let Output::Alias { precedes_write: true, .. } = output {
-                outputs[position] = Some(self.output(output, inputs, &results, &outputs, bindings)?);
+                let alias = self.output(output, inputs, &results, &outputs, bindings)?;
+                tensor(&alias)?.bump_version();
+                outputs[position] = Some(alias);
             }
-        }
-        for alias in outputs.iter().flatten() {
-            tensor(alias)?.bump_version();
         }
         if let Some(backward) = &self.graph.backward {
             let views = crate::attach(py, self, backward, (inputs, objects, &results), bindings)?;
@@ -230,13 +229,13 @@ impl Executable {
         };
         match output {
             Output::Is(base) => Ok(existing(base).clone()),
-            Output::Alias { base, ty, offset, claims_grad, counts_apart, root, .. } => {
-                let _mode = self.torch.with_grad(!claims_grad);
+            Output::Alias { base, ty, offset, claims_grad, counts_apart, root, maker, .. } => {
+                let _mode = self.torch.with_grad(!claims_grad && *maker != ViewMaker::NoGrad);
                 let (base, layout, offset) =
                     (existing(base), Layout::of(ty, &bindings.ints), offset.eval(&bindings.ints));
                 let apart =
                     || if *counts_apart { base.getattr(pyo3::intern!(base.py(), "data")) } else { detach(base) };
-                match root {
+                let view = match root {
                     Root::Shared if *claims_grad || !tensor(base)?.requires_grad() => layout.view_of(base, offset),
                     Root::Shared | Root::Hidden => layout.view_of(&apart()?, offset),
                     Root::Itself => detach(&layout.view_of(&apart()?, offset)?),
@@ -244,7 +243,11 @@ impl Executable {
                         Some(other) => layout.view_of(other, offset),
                         None => Err(Failure::fault("a view comes before its root").into_exception()),
                     },
+                }?;
+                if !matches!(maker, ViewMaker::Ordinary | ViewMaker::NoGrad) {
+                    stoker_torch::set_view_maker(&view, *maker)?;
                 }
+                Ok(view)
             }
         }
     }

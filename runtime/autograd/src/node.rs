@@ -197,10 +197,14 @@ impl Node {
             && (state.allows_plans() || !of.part.can_unfold());
         let program = if suits_programs { of.program(py, &arrived, wanted.as_deref())? } else { None };
         of.linked.keeping.check(py, &kept, &looking)?;
-        let unpacked = if is_bare { Ok(Default::default()) } else { of.linked.keeping.unpack(context, &kept) };
         // Autograd checks the root's own result as it unpacks it, even where eager's node would not look.
-        let [saved, hollow] =
-            if is_idle && looking.last() == Some(&false) { unpacked.unwrap_or_default() } else { unpacked? };
+        let is_unseen = |error: &PyErr| {
+            is_idle && looking.last() == Some(&false) && error.to_string().contains("modified by an inplace operation")
+        };
+        let [saved, hollow] = match (!is_bare).then(|| of.linked.keeping.unpack(context, &kept)) {
+            Some(Err(error)) if is_unseen(&error) => Default::default(),
+            unpacked => unpacked.transpose()?.unwrap_or_default(),
+        };
         let watched = if state.grad_enabled() { of.linked.keeping.watched(py, &kept, &saved) } else { Vec::new() };
         match task {
             Some(task) => self.release(context, self.spend(running.as_deref(), task), kept, &saved)?,

@@ -14,7 +14,7 @@ use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::Bindings;
 use stoker_ir::Operator;
-use stoker_ir::graph::{Arg, Base, Effect, Graph, Node, Op, Output, Root, Value, Write};
+use stoker_ir::graph::{Arg, Base, Effect, Graph, Node, Op, Output, Root, Value, ViewMaker, Write};
 use stoker_torch::{Obj, Torch};
 
 use self::numbers::Symbol;
@@ -55,7 +55,6 @@ impl Export {
         let arguments = PyTuple::new(py, [inputs, objects, &numbers].concat())?;
 
         // The graph already holds the casts of autocast and the work of overrides.
-        let turns_grad_off = graph.backward.is_none() && torch.grad_enabled();
         let _mode = torch.with_grad(graph.backward.is_some());
         let callable = backend.call1((&built.module, &arguments))?;
         let random = built.effects.random_state(py, objects)?;
@@ -78,22 +77,16 @@ impl Export {
         for (symbol, number) in built.binds.iter().zip(outputs.split_off(graph.outputs.len())) {
             symbol.set(&number, bindings)?;
         }
-        if turns_grad_off {
-            let mut made =
-                outputs.iter().zip(&graph.outputs).filter(|(_, output)| !matches!(output, Output::Is(Base::Input(_))));
-            made.try_for_each(|(tensor, _)| forget_no_grad(tensor))?;
+        // The module took its views in another way, and perhaps in another mode, than the caller's code.
+        for (made, output) in outputs.iter().zip(&graph.outputs) {
+            match output {
+                Output::Alias { maker, .. } => stoker_torch::set_view_maker(made, *maker)?,
+                Output::Is(Base::Result(_)) => stoker_torch::set_view_maker(made, ViewMaker::Ordinary)?,
+                Output::Is(Base::Input(_)) => {}
+            }
         }
         Ok(outputs)
     }
-}
-
-/// Autograd refuses a write with gradients to a view that was taken under `no_grad`, which the caller's was not.
-fn forget_no_grad(tensor: &Obj<'_>) -> PyResult<()> {
-    if tensor.call_method0("_is_view")?.is_truthy()? && !tensor.getattr("requires_grad")?.is_truthy()? {
-        let autograd = tensor.py().import("torch._C._autograd")?;
-        autograd.call_method1("_set_creation_meta", (tensor, autograd.getattr("CreationMeta")?.getattr("DEFAULT")?))?;
-    }
-    Ok(())
 }
 
 /// Whether a failure may stand for an exception of the user's, which only eager can raise.

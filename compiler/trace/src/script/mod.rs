@@ -182,6 +182,15 @@ fn guard_offsets(builder: &Builder<'_>, recording: &Recording, guards: &mut Guar
     }
 }
 
+fn is_leaf(tensor: &Obj<'_>) -> bool {
+    tensor.getattr("is_leaf").and_then(|is_leaf| is_leaf.is_truthy()).unwrap_or(false)
+}
+
+fn require(guards: &mut Guards, access: Access, value: Literal) {
+    guards.checks.push((Path::new(guards.paths.len()), Check::Equals(value)));
+    guards.paths.push(access);
+}
+
 /// Eager raises at each use of such a view after a write. A graph would miss a use that no result depends on.
 fn guard_fragile_views(builder: &Builder<'_>, recording: &Recording, guards: &mut Guards) -> Result<(), Refusal> {
     let changes = |segment: &Segment| {
@@ -190,13 +199,12 @@ fn guard_fragile_views(builder: &Builder<'_>, recording: &Recording, guards: &mu
     };
     for (path, tensor) in recording.segments.iter().flat_map(changes).filter_map(|id| builder.inputs.get(&id)) {
         // An optimizer writes hundreds of leaves, and should not pay a guard for each.
-        if !tensor.getattr("is_leaf").and_then(|is_leaf| is_leaf.is_truthy()).unwrap_or(false) {
+        if !is_leaf(tensor) {
             if stoker_torch::is_fragile_view(tensor).unwrap_or(true) {
                 let reason = "a write to a view that was made by a custom function, or as one of several";
                 return Err((breaks::TENSOR_OPERATION, reason.to_owned()));
             }
-            guards.checks.push((Path::new(guards.paths.len()), Check::Equals(Literal::Bool(false))));
-            guards.paths.push(Access::FragileView(*path));
+            require(guards, Access::FragileView(*path), Literal::Bool(false));
         }
     }
     Ok(())
@@ -216,17 +224,14 @@ fn written_inputs(builder: &Builder<'_>, recording: &Recording, guards: &mut Gua
             return Err((breaks::OVERLAP, format!("{written} and {other}")));
         }
         if TensorRef::of(tensor).is_some_and(TensorRef::requires_grad) {
-            let is_leaf = tensor.getattr("is_leaf").and_then(|is_leaf| is_leaf.is_truthy()).unwrap_or(true);
-            guards.checks.push((Path::new(guards.paths.len()), Check::Equals(Literal::Bool(is_leaf))));
-            guards.paths.push(Access::Field(*path, "is_leaf".to_owned()));
-            if !is_leaf {
+            require(guards, Access::Field(*path, "is_leaf".to_owned()), Literal::Bool(is_leaf(tensor)));
+            if !is_leaf(tensor) {
                 // Eager's gradients go round the hooks of a view that was written, and those of a graph cannot.
                 let is_none = |name: &&str| tensor.getattr(*name).is_ok_and(|value| value.is_none());
                 let Some(absent) = ["_backward_hooks", "_base"].into_iter().find(is_none) else {
                     return Err((breaks::TENSOR_OPERATION, "a write to a view that has a hook".to_owned()));
                 };
-                guards.checks.push((Path::new(guards.paths.len()), Check::Equals(Literal::None)));
-                guards.paths.push(Access::Field(*path, absent.to_owned()));
+                require(guards, Access::Field(*path, absent.to_owned()), Literal::None);
             }
         }
         paths.push(*path);

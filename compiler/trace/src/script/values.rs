@@ -375,12 +375,12 @@ impl<'py> Tracer<'_, 'py> {
             return Err(self.cannot_rebuild(value));
         }
         // Unpickling moves a place beyond the end of a shortened sequence back into it.
-        let is_reversed = callee.is(&self.py.import("builtins")?.getattr("reversed")?);
         let sequence =
             args.get_item(0).ok().filter(|it| it.is_instance_of::<PyList>() || it.is_instance_of::<PyByteArray>());
         if let (Some(sequence), Some(Ok(place))) = (sequence, state.first().map(|place| place.extract::<i64>()))
             && value.is_instance_of::<PyIterator>()
-            && place + i64::from(is_reversed) > self.contents(&sequence)?.len()? as i64
+            && place + i64::from(callee.is(&self.py.import("builtins")?.getattr("reversed")?))
+                > self.contents(&sequence)?.len()? as i64
         {
             return Err(self.cannot_rebuild(value));
         }
