@@ -68,6 +68,7 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
     session.tape().draft().graph.backward = backward;
 
     let touched = closer.touched_inputs()?;
+    let bypassed = closer.bypassed_inputs(&touched)?;
     let mut draft = std::mem::take(session.tape().draft());
     let tape = session.tape();
     let members = || draft.graph.backward.iter().flat_map(|backward| &backward.parts).flat_map(|part| &part.members);
@@ -89,7 +90,7 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
         .collect();
     draft.graph.inputs = draft.inputs.iter().map(|input| input.value).collect();
     let inputs = draft.inputs.iter().map(|input| input.handle).collect();
-    Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided, touched })
+    Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided, touched, bypassed })
 }
 
 impl<'py> Closer<'_, 'py> {
@@ -199,6 +200,7 @@ impl<'py> Closer<'_, 'py> {
                 Output::Is(base)
             } else {
                 if tracked_base.is_some() {
+                    self.session.tape().note_tracked_use(tensor);
                     self.views.push(ShownView {
                         output: position,
                         view: self.shown(tensor)?,
@@ -280,6 +282,18 @@ impl<'py> Closer<'_, 'py> {
             }
         }
         Ok(touched)
+    }
+
+    /// See [`Segment::bypassed`].
+    fn bypassed_inputs(&self, touched: &[TensorId]) -> PyResult<Vec<TensorId>> {
+        let (py, tape, mut bypassed) = (self.this.py(), self.session.tape(), Vec::new());
+        for input in tape.drafts[tape.segment].inputs.iter().filter(|input| !input.history.is_none(py)) {
+            let is_at_risk = input.has_stale_use || input.has_unseen_write || touched.contains(&input.handle);
+            if is_at_risk && unseen::version(&tape.object(py, input.stand_in))? > Some(0) {
+                bypassed.push(input.handle);
+            }
+        }
+        Ok(bypassed)
     }
 
     fn add_writes(&mut self) -> Result<(), Failure> {

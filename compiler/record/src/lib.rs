@@ -148,4 +148,7 @@ pub struct Segment {
     pub restrided: Vec<(TensorId, TensorType)>,
     /// Those whose versions must move first, as the graph changes the sizes of a view of them in place.
     pub touched: Vec<TensorId>,
+    /// Written inputs that must be no views. A view gets a new node at each write, and some of eager's gradients would
+    /// go round the last one, straight to the base.
+    pub bypassed: Vec<TensorId>,
 }

@@ -187,7 +187,7 @@ pub fn rebind(session: &Session, py: Python<'_>, tensor: TensorId, window: Windo
     let (object, (ty, offset)) = (tape.object(py, tensor), tape.geometry(window));
     let (storage, has_history) =
         (tape.storage_of(tensor), TensorRef::of(&object).is_some_and(TensorRef::requires_grad));
-    tape.check_write_for_hooks(storage)?;
+    tape.check_write_for_views(storage)?;
     if tape.draft().inputs.iter().any(|input| input.stand_in == tensor) {
         if has_history || offset != Size::ZERO {
             return unsupported("changing the strides of an input that requires grad, or its offset");

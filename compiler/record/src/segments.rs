@@ -94,7 +94,17 @@ pub fn add_input<'py>(
         tape.storage_mut(storage).family = family;
     }
     let leaf = (tracking != Tracking::Untracked).then_some(first);
-    tape.draft().inputs.push(Input { handle: handle.unwrap_or(stand_in), stand_in, leaf, history, storage, value });
+    let (handle, has_stale_use, has_unseen_write) = (handle.unwrap_or(stand_in), false, false);
+    tape.draft().inputs.push(Input {
+        handle,
+        stand_in,
+        leaf,
+        history,
+        storage,
+        value,
+        has_stale_use,
+        has_unseen_write,
+    });
     Ok((object, stand_in))
 }
 

@@ -71,6 +71,10 @@ pub struct Input {
     pub history: Py<PyAny>,
     pub storage: StorageId,
     pub value: Value,
+    /// Since the last write to it, a view of it from before that write has been used.
+    pub has_stale_use: bool,
+    /// It has been written without autograd's seeing that.
+    pub has_unseen_write: bool,
 }
 
 impl Input {
@@ -122,8 +126,8 @@ pub struct Tape {
     pub copies: Copies,
     /// The earliest storage that has been written since this was last taken.
     pub earliest_written: Option<StorageId>,
-    /// Tensors with hooks that may be views. After a write, eager's gradients go round such a hook.
-    pub hooked_views: Vec<TensorId>,
+    /// Tensors that may be views, and whose memory only eager can write rightly, each with the reason.
+    pub unwritable_views: Vec<(TensorId, &'static str)>,
     /// The storage offset of each of the caller's tensors, and whether the plan depends on it.
     pub offsets: BTreeMap<TensorId, (i64, bool)>,
     /// The current call has a segment to itself.
@@ -166,7 +170,7 @@ impl Tape {
             call_has_effects: false,
             first_temporary: 0,
             overlapping: FxHashSet::default(),
-            hooked_views: Vec::new(),
+            unwritable_views: Vec::new(),
             written: FxHashSet::default(),
             writes_to_inputs: 0,
             copies: Copies::default(),
@@ -441,11 +445,25 @@ impl Tape {
         self.segment += 1;
     }
 
-    pub fn check_write_for_hooks(&self, storage: StorageId) -> Result<(), Failure> {
-        if self.hooked_views.iter().any(|view| self.family_of(*view) == self.storage(storage).family) {
-            return unsupported("a write to a view that has a hook");
+    pub fn check_write_for_views(&self, storage: StorageId) -> Result<(), Failure> {
+        match self.unwritable_views.iter().find(|(view, _)| self.family_of(*view) == self.storage(storage).family) {
+            Some((_, reason)) => unsupported(*reason),
+            None => Ok(()),
         }
-        Ok(())
+    }
+
+    /// The input in whose memory a stand-in of this segment lies.
+    pub fn input_around(&mut self, tensor: TensorId) -> Option<&mut Input> {
+        let position = self.position_of_input(tensor)?;
+        Some(&mut self.draft().inputs[position])
+    }
+
+    /// For a stand-in through which a gradient may flow.
+    pub fn note_tracked_use(&mut self, tensor: TensorId) {
+        let is_stale = Some(tensor) < self.storage(self.storage_of(tensor)).written_before;
+        if let Some(input) = self.input_around(tensor) {
+            input.has_stale_use |= is_stale && tensor != input.stand_in;
+        }
     }
 
     /// Replaces the window's elements by a value of its sizes and dtype.
@@ -459,10 +477,13 @@ impl Tape {
         if storage.input.is_some() && self.in_backward {
             return unsupported("a backward that writes to an input");
         }
-        self.check_write_for_hooks(id)?;
+        self.check_write_for_views(id)?;
         let is_exposed = self.overlapping.contains(&storage.family) && !self.is_isolated;
         if storage.input.is_some() && (is_exposed || self.rivals(id).next().is_some()) {
             return unsupported("a write to an input that shares memory with another input");
+        }
+        if let Some(position) = storage.input {
+            self.draft().inputs[position].has_stale_use = false;
         }
         let (value, next) = (self.written_back(window, new), self.next_tensor());
         let storage = self.storage_mut(id);

@@ -18,7 +18,7 @@ pub struct Pending {
 }
 
 pub fn start(session: &Session, py: Python<'_>, operator: &Schema, target: &Operand) -> Option<Pending> {
-    let tape = session.tape();
+    let mut tape = session.tape();
     let storage = tape.storage(tape.storage_of(target.id));
     let (owner, before) = (tape.object(py, storage.owner.unwrap_or(target.id)), storage.value);
     if tape.in_backward || !TensorRef::of(&owner).is_some_and(TensorRef::requires_grad) {
@@ -28,6 +28,7 @@ pub fn start(session: &Session, py: Python<'_>, operator: &Schema, target: &Oper
     if !operator.is_logical() && session.is_tracked(&tape.object(py, target.id)) {
         return None;
     }
+    tape.input_around(target.id).into_iter().for_each(|input| input.has_unseen_write = true);
     Some(Pending { window: tape.window_of(target.id), before })
 }
 

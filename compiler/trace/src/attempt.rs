@@ -29,6 +29,13 @@ struct Cut {
     cause: Guards,
 }
 
+/// What earlier runs have shown that the graph must do without.
+#[derive(Clone, Copy, Default)]
+struct Caution {
+    refuses_copies: bool,
+    spares_views: Option<&'static str>,
+}
+
 enum Outcome {
     Captured(Box<Capture>),
     Again(Box<Cut>),
@@ -36,6 +43,8 @@ enum Outcome {
     Unjoined,
     /// Start afresh, and hold no view as a copy.
     Uncopied,
+    /// Start afresh, and for this reason break the graph at a write to one of the caller's views.
+    Unwritten(&'static str),
     /// Run again, and take the checkpoints up to this mark to repeat themselves.
     Trusted(Mark),
 }
@@ -45,14 +54,15 @@ pub fn trace(py: Python<'_>, request: &Request) -> Result<Capture, Fault> {
     let known = Known::new(py)?;
     let joining = Joining::default();
     joining.is_off.set(!request.joins_functions);
-    let (mut cut, mut run, mut copies, mut trusted_until) = (None, 0, true, 0);
+    let (mut cut, mut run, mut caution, mut trusted_until) = (None, 0, Caution::default(), 0);
     while run < RUN_LIMIT {
         run += 1;
-        match attempt(request, &known, &joining, cut.as_deref(), copies, trusted_until, run == RUN_LIMIT)? {
+        match attempt(request, &known, &joining, cut.as_deref(), caution, trusted_until, run == RUN_LIMIT)? {
             Outcome::Captured(capture) => return Ok(*capture),
             Outcome::Again(earlier) => cut = Some(earlier),
             Outcome::Unjoined => (cut, run) = (None, 0),
-            Outcome::Uncopied => (cut, run, copies) = (None, 0, false),
+            Outcome::Uncopied => (cut, run, caution.refuses_copies) = (None, 0, true),
+            Outcome::Unwritten(reason) => (cut, run, caution.spares_views) = (None, 0, Some(reason)),
             Outcome::Trusted(mark) => (trusted_until, run) = (mark, run - 1),
         }
     }
@@ -64,14 +74,15 @@ fn attempt(
     known: &Known<'_>,
     joining: &Joining,
     cut: Option<&Cut>,
-    copies: bool,
+    caution: Caution,
     trusted_until: Mark,
     last: bool,
 ) -> Result<Outcome, Fault> {
     let py = known.builtins.py();
     let enabled = Enabled::of(py, &request.state)?;
     let recorder = Recorder::start(py, &request.state)?;
-    recorder.refuse_copies(!copies);
+    recorder.refuse_copies(caution.refuses_copies);
+    recorder.spare_views(caution.spares_views);
     let tracer = Tracer::new(request, known, &recorder, joining, cut.map(|cut| cut.at), trusted_until);
     let ending = callbacks::serving(&tracer, || tracer.run_entry(enabled, cut.is_some_and(|cut| cut.rest_eagerly)));
     if recorder.shows_a_copy() {
@@ -110,7 +121,7 @@ fn attempt(
         }
         (_, Some(Halt::Arrived)) => return Err(Fault("a break was left unfinished".to_owned())),
     };
-    let recording = callbacks::serving(&tracer, || tracer.record_backwards());
+    let mut recording = callbacks::serving(&tracer, || tracer.record_backwards());
     let (draft, (mut guards, sightings)) = (ending.map(|ending| tracer.draft(ending)), tracer.take_reads());
     cut.into_iter().for_each(|cut| stoker_ir::guard::add_structure(&mut guards, &cut.cause));
     let has_asked_about_gpus = tracer.torch.has_asked_about_gpus.get();
@@ -118,6 +129,13 @@ fn attempt(
     // As where the caller gets a Function's output that is also its input.
     if recording.is_err() && joining.has_joined.get() && !joining.is_off.replace(true) {
         return Ok(Outcome::Unjoined);
+    }
+    if let (Some(draft), Ok(recorded)) = (&draft, &recording) {
+        match draft.guard_written_views(recorded, &mut guards) {
+            Err(reason) if caution.spares_views.is_none() => return Ok(Outcome::Unwritten(reason)),
+            Err(reason) => recording = Err(Failure::Unsupported(reason.to_owned())),
+            Ok(()) => {}
+        }
     }
     let mut capture = assemble(py, request, recording, guards, sightings, draft, stop)?;
     capture.gpus = (has_asked_about_gpus || uses_a_gpu(&capture)).then(|| request.gpus.clone());

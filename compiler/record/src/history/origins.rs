@@ -104,7 +104,8 @@ impl Origin {
             base = id.map(|id| Use::of(session, py, id, first_literal));
         }
         let mut as_use = |operand: &Operand| Use::of(session, py, operand.id, first_literal);
-        let args = args.iter().map(|arg| arg.map_tensors(&mut as_use)).collect();
+        let args: Vec<_> = args.iter().map(|arg| arg.map_tensors(&mut as_use)).collect();
+        uses(&args).iter().filter(|it| it.is_tracked).for_each(|it| session.tape().note_tracked_use(it.operand.id));
         Ok(Some(Origin { maker, args, returns: Vec::new(), base, checkpoint: session.tape().open_checkpoint() }))
     }
 

@@ -80,7 +80,8 @@ impl Recorder {
     pub fn note_hook(&self, tensor: &Obj<'_>, is_callers: bool) {
         let mut tape = self.session.get().tape();
         if let Some(id) = tape.find(tensor).filter(|id| is_callers || tape.is_view(*id)) {
-            tape.hooked_views.push(id);
+            // After a write, eager's gradients go round such a hook.
+            tape.unwritable_views.push((id, "a write to a view that has a hook"));
         }
     }
 

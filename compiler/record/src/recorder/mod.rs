@@ -21,6 +21,7 @@ use crate::renumber::{Renumberer, drop_unused_inputs};
 use crate::roles::Roles;
 use crate::segments::{Handles, Tracking, add_input};
 use crate::session::Session;
+use crate::tape::Tape;
 use crate::torch::Context;
 use crate::{Failure, Obj, Recording, Symbolic, TensorId, finish, layout, unsupported};
 
@@ -40,6 +41,8 @@ pub struct Recorder {
     keeps_composites: Cell<bool>,
     /// Code has asked about inference mode, or made a switch that acts otherwise in it.
     minds_inference: Cell<bool>,
+    /// Why the caller's views that have a history are not to be written.
+    spares_views: Cell<Option<&'static str>>,
     _state: Entered,
 }
 
@@ -62,6 +65,7 @@ impl Recorder {
             has_transformed: Cell::new(false),
             keeps_composites: Cell::new(false),
             minds_inference: Cell::new(false),
+            spares_views: Cell::new(None),
             _state: entered,
         })
     }
@@ -95,6 +99,11 @@ impl Recorder {
         let spec = TensorSpec { ty: ty.clone(), requires_grad: tracking != Tracking::Untracked, offset: None };
         let (object, id) = add_input(self.session.bind(real.py()), ty, tracking, None, family)?;
         handles.callers.push((id, span));
+        if let Some(reason) = self.spares_views.get().filter(|_| tracking == Tracking::WithHistory) {
+            let _no_overrides = session.torch.below_autograd();
+            let is_view = !real.getattr("_base")?.is_none();
+            session.tape().unwritable_views.extend(is_view.then_some((id, reason)));
+        }
         session.tape().offsets.insert(id, (tensor.storage_offset(), false));
         Ok((object, id, spec))
     }
@@ -240,6 +249,11 @@ impl Recorder {
         self.session.get().tape().copies.are_refused = refuses;
     }
 
+    /// With a reason, a write to one of the caller's views that has a history breaks the graph.
+    pub fn spare_views(&self, reason: Option<&'static str>) {
+        self.spares_views.set(reason);
+    }
+
     /// Whether the program could tell that the graph holds a copy where eager has a view.
     pub fn shows_a_copy(&self) -> bool {
         let handles = self.handles.borrow();
@@ -274,6 +288,10 @@ impl Recorder {
         for number in (0..count).rev() {
             session.tape().segment = number;
             let mut segment = finish::close(this, &needed)?;
+            let is_shown_view = |id| self.handles.borrow().exported.contains(id) && is_made_view(&session.tape(), *id);
+            if segment.bypassed.iter().any(is_shown_view) {
+                return unsupported("a view from before a call on real tensors, written through another");
+            }
             drop_unused_inputs(&mut segment);
             needed.extend(segment.inputs.iter().chain(segment.restrided.iter().map(|(tensor, _)| tensor)));
             needed.extend(&segment.touched);
@@ -315,6 +333,12 @@ impl Recorder {
         }
         Ok(())
     }
+}
+
+/// An input with a history is not the first stand-in for its memory either.
+fn is_made_view(tape: &Tape, tensor: TensorId) -> bool {
+    let storage = tape.storage(tape.storage_of(tensor));
+    tape.is_view(tensor) && storage.input.is_none_or(|at| tape.drafts[storage.segment].inputs[at].stand_in != tensor)
 }
 
 impl Drop for Recorder {

@@ -2,15 +2,15 @@
 
 mod jumps;
 mod values;
+mod written;
 
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 use stoker_ir::TensorType;
 use stoker_ir::graph::{Effect, Graph, Op};
-use stoker_ir::guard::{Access, Check, Guards, Literal, Path};
+use stoker_ir::guard::{Check, Guards, Literal, Path};
 use stoker_ir::script::{Action, Ending, LiveFrame, Make, Script, Var};
-use stoker_record::{Recording, Segment, TensorId};
-use stoker_torch::TensorRef;
+use stoker_record::{Recording, TensorId};
 
 use crate::Obj;
 use crate::breaks::{self, BreakCode};
@@ -113,6 +113,11 @@ pub struct Draft<'py> {
 }
 
 impl<'py> Draft<'py> {
+    /// Says why not, if the graphs cannot write one of the caller's views as eager does.
+    pub fn guard_written_views(&self, recording: &Recording, guards: &mut Guards) -> Result<(), &'static str> {
+        written::guard_views(&self.builder, recording, guards)
+    }
+
     pub fn complete(
         self,
         py: Python<'py>,
@@ -120,8 +125,7 @@ impl<'py> Draft<'py> {
         guards: &mut Guards,
     ) -> Result<(Script, Vec<Graph>), Refusal> {
         let Draft { mut builder, ending, origins } = self;
-        let written = written_inputs(&builder, &recording, guards)?;
-        guard_fragile_views(&builder, &recording, guards)?;
+        let written = written::guard_inputs(&builder, &recording, guards)?;
         guard_offsets(&builder, &recording, guards);
         let mut blocks = std::mem::take(&mut builder.blocks);
         blocks.resize_with(recording.segments.len() - 1, Vec::new);
@@ -180,63 +184,6 @@ fn guard_offsets(builder: &Builder<'_>, recording: &Recording, guards: &mut Guar
             }
         }
     }
-}
-
-fn is_leaf(tensor: &Obj<'_>) -> bool {
-    tensor.getattr("is_leaf").and_then(|is_leaf| is_leaf.is_truthy()).unwrap_or(false)
-}
-
-fn require(guards: &mut Guards, access: Access, value: Literal) {
-    guards.checks.push((Path::new(guards.paths.len()), Check::Equals(value)));
-    guards.paths.push(access);
-}
-
-/// Eager raises at each use of such a view after a write. A graph would miss a use that no result depends on.
-fn guard_fragile_views(builder: &Builder<'_>, recording: &Recording, guards: &mut Guards) -> Result<(), Refusal> {
-    let changes = |segment: &Segment| {
-        let written = segment.graph.writes.iter().map(|write| segment.inputs[write.input()]);
-        written.chain(segment.touched.iter().copied()).collect::<Vec<_>>()
-    };
-    for (path, tensor) in recording.segments.iter().flat_map(changes).filter_map(|id| builder.inputs.get(&id)) {
-        // An optimizer writes hundreds of leaves, and should not pay a guard for each.
-        if !is_leaf(tensor) {
-            if stoker_torch::is_fragile_view(tensor).unwrap_or(true) {
-                let reason = "a write to a view that was made by a custom function, or as one of several";
-                return Err((breaks::TENSOR_OPERATION, reason.to_owned()));
-            }
-            require(guards, Access::FragileView(*path), Literal::Bool(false));
-        }
-    }
-    Ok(())
-}
-
-/// The inputs that the graphs write. Whether autograd allows that depends on their being leaves.
-fn written_inputs(builder: &Builder<'_>, recording: &Recording, guards: &mut Guards) -> Result<Vec<Path>, Refusal> {
-    let span = |tensor: &Obj<'_>| TensorRef::of(tensor).map(TensorRef::byte_span).unwrap_or_default();
-    let spans: Vec<_> = builder.inputs.values().map(|(path, tensor)| (*path, span(tensor))).collect();
-    let mut paths = Vec::new();
-    for (path, tensor) in recording.written.iter().filter_map(|id| builder.inputs.get(id)) {
-        let own = span(tensor);
-        if let Some((other, _)) =
-            spans.iter().find(|(other, span)| other != path && span.start < own.end && own.start < span.end)
-        {
-            let (written, other) = (stoker_guards::describe(guards, *path), stoker_guards::describe(guards, *other));
-            return Err((breaks::OVERLAP, format!("{written} and {other}")));
-        }
-        if TensorRef::of(tensor).is_some_and(TensorRef::requires_grad) {
-            require(guards, Access::Field(*path, "is_leaf".to_owned()), Literal::Bool(is_leaf(tensor)));
-            if !is_leaf(tensor) {
-                // Eager's gradients go round the hooks of a view that was written, and those of a graph cannot.
-                let is_none = |name: &&str| tensor.getattr(*name).is_ok_and(|value| value.is_none());
-                let Some(absent) = ["_backward_hooks", "_base"].into_iter().find(is_none) else {
-                    return Err((breaks::TENSOR_OPERATION, "a write to a view that has a hook".to_owned()));
-                };
-                require(guards, Access::Field(*path, absent.to_owned()), Literal::None);
-            }
-        }
-        paths.push(*path);
-    }
-    Ok(paths)
 }
 
 /// Stands for an object that only the running script will have. Nothing can be done with it but pass it on.
