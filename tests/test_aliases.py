@@ -111,3 +111,83 @@ def test_one_of_several_views_cannot_be_used_after_a_write_even_for_nothing(chan
     compiled(torch.ones(6, 3, requires_grad=True).clone()[:3])
     with pytest.raises(RuntimeError, match="returns multiple views"):
         compiled(torch.ones(6, 3, requires_grad=True).clone().split(3)[0])
+
+
+def outcome_of_a_write(view):
+    try:
+        view.add_(torch.ones(view.shape, requires_grad=True))
+    except RuntimeError as error:
+        return str(error).split(" is being modified")[-1]
+    return "allowed"
+
+
+@pytest.mark.parametrize("backend", ["inductor", lambda module, _: module], ids=["kernels", "fx"])
+@pytest.mark.parametrize("of_input", [False, True])
+def test_one_of_several_views_refuses_a_later_write_with_gradients(of_input, backend):
+    def function(x):
+        base = x if of_input else x + 1
+        return base.split(2)[0], base[1:], (x + 2).unbind(0)[1]
+
+    def outcomes(function):
+        return [outcome_of_a_write(function(torch.ones(3, 4))[position]) for position in range(3)]
+
+    assert outcomes(stoker.compile(function, fullgraph=True, background=False, backend=backend)) == outcomes(function)
+
+
+def written_through_another_view(x):
+    return x.t().tanh_()
+
+
+def used_from_before_a_write(x):
+    early = x[:]
+    x.tanh_()
+    return early * 2
+
+
+def used_before_a_write_without_gradients(x):
+    early = x + 1
+    x.detach().sigmoid_()
+    return early
+
+
+def written_in_part(x):
+    x[0] += 1
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "is_one_graph"),
+    [
+        (written_through_another_view, False),
+        (used_from_before_a_write, False),
+        (used_before_a_write_without_gradients, False),
+        (written_in_part, True),
+    ],
+)
+def test_gradients_go_round_a_written_input_that_is_a_view(function, is_one_graph):
+    def gradients(function, part):
+        source = torch.linspace(-1, 1, 12).view(3, 4).requires_grad_()
+        x = part(source.clone())
+        return torch.autograd.grad(function(x).sum(), [source, x], allow_unused=True)
+
+    def whole(base):
+        return base
+
+    def view(base):
+        return base[:]
+
+    compiled = stoker.compile(function, background=False, fullgraph=is_one_graph)
+    before = stoker.stats()
+    assert_same(gradients(compiled, whole), gradients(function, whole))
+    assert (stoker.stats() - before).calls_compiled == 1
+    assert_same(gradients(compiled, view), gradients(function, view))
+
+
+def test_a_trace_does_not_renew_the_node_of_a_written_view():
+    """Torch does so under a lock that the training thread may hold while it waits for the GIL. It drops the hooks."""
+    view = torch.ones(3, requires_grad=True).clone()[:]
+    view.register_hook(print)
+    view.detach().zero_()
+    compiled = stoker.compile(lambda x: x.detach() + x.requires_grad, fullgraph=True, background=False)
+    assert_same(compiled(view), torch.ones(3))
+    assert view._backward_hooks

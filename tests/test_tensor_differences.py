@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import textwrap
 
+import warnings
+
 import pytest
 import stoker
 import torch
@@ -123,6 +125,19 @@ def test_equal_values_have_no_deviation_at_all(count, dim, counted):
     torch.testing.assert_close(stoker.compile(f, background=False)(x), f(x), rtol=0, atol=0)
     assert counted().kernels > 0
     check(lambda x: x.std(dim), x.requires_grad_())
+
+
+@pytest.mark.parametrize("chosen", [0, 1, 3])
+@pytest.mark.parametrize("correction", [0, 1])
+def test_a_variance_of_too_few_chosen_rows_has_eagers_gradient(chosen, correction):
+    def f(x, mask):
+        return x[mask].var(0, correction=correction).sum()
+
+    x, mask = torch.randn(5, 3, requires_grad=True), torch.arange(5) < chosen
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "var.*degrees of freedom")
+        got = torch.autograd.grad(stoker.compile(f, background=False, fullgraph=True)(x, mask), x)
+        torch.testing.assert_close(got, torch.autograd.grad(f(x, mask), x), equal_nan=True)
 
 
 @pytest.mark.parametrize("width", [3, 100, 768])

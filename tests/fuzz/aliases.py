@@ -32,6 +32,13 @@ class AliasStory(Story):
     def look(self):
         return [values(each) for each in KNOWN]
 
+def state(result, args):
+    # Eager takes a view for a leaf if its base has got a history since, and nothing has asked for the view's own.
+    if isinstance(result, RuntimeError) and str(result).startswith("a leaf Variable"):
+        if not any(each.requires_grad and each.is_leaf for each in args):
+            give_up_on_backward(result)
+    return {"result": type(result) if isinstance(result, Exception) else result}
+
 BASES, story = [], AliasStory()
 """
 )

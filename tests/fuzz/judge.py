@@ -52,12 +52,19 @@ class Jitter(TorchDispatchMode):
 
 
 class WideSums(TorchDispatchMode):
-    """Sums float32 in float64. Eager adds short rows one after another, and drifts further than `Jitter` shows."""
+    """Sums in float64. Eager adds short rows one after another, and drifts further than `Jitter` shows.
+
+    Its half-type convolution may leave the gradient of a weight that meets only padding unset.
+    """
 
     def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
         if operator.overloadpacket in (torch.ops.aten.sum, torch.ops.aten.mean) and result.dtype == torch.float32:
             result.data.copy_(operator(args[0].double(), *args[1:]))
+        elif operator is torch.ops.aten.convolution_backward.default and args[0].element_size() == 2:
+            exact = operator(*(tensor.double() for tensor in args[:3]), *args[3:])
+            if result[1] is not None:
+                result[1].data.copy_(exact[1])
         return result
 
 

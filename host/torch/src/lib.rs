@@ -20,7 +20,7 @@ mod threads;
 mod tls;
 mod torch;
 mod twister;
-mod view_makers;
+mod views;
 
 pub use blas::{Blas, Gemm};
 pub use history::History;
@@ -31,7 +31,7 @@ pub use state::State;
 pub use tensor::{Tensor, TensorRef};
 pub use tls::Entered;
 pub use torch::{Torch, UnknownTorch};
-pub use view_makers::{is_fragile_view, set_view_maker, view_maker};
+pub use views::{base_of, is_fragile_view, is_leaf, is_spoilt, set_view_maker, view_maker};
 
 /// Any Python object.
 pub type Obj<'py> = pyo3::Bound<'py, pyo3::PyAny>;

@@ -88,6 +88,7 @@ symbols! {
     wrap = "_Z16THPVariable_WrapRKN2at10TensorBaseE": fn(Handle) -> *mut PyObject;
     requires_grad = "_ZNK3c1010TensorImpl13requires_gradEv": fn(*mut u8) -> bool;
     bump_version = "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE": fn(Handle);
+    present_node = "_ZN5torch8autograd4impl14grad_fn_unsafeERKN2at6TensorE": fn(Handle) -> *const c_void;
     gradient_edge = "_ZN5torch8autograd4impl13gradient_edgeERKN2at6TensorE": fn(Handle) -> RawEdge;
     set_gradient_edge = "_ZN5torch8autograd4impl17set_gradient_edgeERKN2at6TensorENS0_4EdgeE": fn(Handle, *mut RawEdge);
     threads = "_ZN2at15get_num_threadsEv": fn() -> i32;

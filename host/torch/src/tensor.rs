@@ -123,6 +123,12 @@ impl<'a> TensorRef<'a> {
         !self.field::<Head>(0).autograd.is_null() && unsafe { (self.torch.symbols.requires_grad)(*self.handle) }
     }
 
+    /// Whether it has a `grad_fn` already. A view may get one only when it is asked.
+    pub(crate) fn has_node(self) -> bool {
+        // SAFETY: the tensor is alive, and this only reads it.
+        !unsafe { (self.torch.symbols.present_node)(self.handle()) }.is_null()
+    }
+
     /// Whether it was made in inference mode, and so has no version counter.
     #[inline]
     pub fn is_inference(self) -> bool {

@@ -3,6 +3,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt};
+use stoker_ir::scalar::RealBinary;
 use stoker_ir::{Cond, DType, Device, Real, Size, TensorType};
 
 use super::arithmetic::{Overflow, apply, arithmetic};
@@ -123,7 +124,7 @@ methods! {
         sym_not "not_", sym_sqrt "sqrt",
     }
     binary {
-        add "add", sub "sub", mul "mul", r#mod "mod", floordiv "floordiv", int_floordiv "floordiv", truediv "truediv",
+        add "add", sub "sub", mul "mul", r#mod "mod", floordiv "floordiv", int_floordiv "floordiv",
         int_truediv "truediv", float_truediv "truediv", pow "pow", float_pow "pow", pow_by_natural "pow", eq "eq",
         ne "ne", lt "lt", le "le", gt "gt", ge "ge", sym_min "min", sym_max "max", sym_and "and_", sym_or "or_",
     }
@@ -141,6 +142,16 @@ methods! {
 
     fn is_non_overlapping_and_dense(&self, sizes: Nodes<'_>, strides: Nodes<'_>) -> Node {
         self.test_layout(&sizes, &strides, |ty| layout::is_dense(&self.symbols, ty))
+    }
+
+    /// Only C++ calls this, which divides by zero without raising. A backward could not take back a check that fails.
+    fn truediv(&self, other: &Bound<'_, Node>) -> PyResult<Node> {
+        match (&self.number, &other.get().number) {
+            (Number::Real(left), Number::Real(right)) => {
+                Ok(self.with(Number::Real(Real::Binary(RealBinary::Div, left.clone().into(), right.clone().into()))))
+            }
+            _ => self.apply("truediv", &[other.get()]),
+        }
     }
 
     fn wrap_int(&self, value: i64) -> Node {

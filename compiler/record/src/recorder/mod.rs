@@ -85,10 +85,10 @@ impl Recorder {
             return unsupported("a tensor that is sparse, nested, quantised, conjugated or wrapped, or has no memory");
         };
         let span = tensor.byte_span();
-        let tracking = {
-            let _no_overrides = session.torch.below_autograd();
-            // torch refuses to say for a view that a Function returned, once its base has been written.
-            Tracking::of(real).or_else(|error| unsupported(error.to_string()))?
+        let tracking = match tensor.requires_grad() {
+            false => Tracking::Untracked,
+            true if stoker_torch::is_leaf(real)? => Tracking::Leaf,
+            true => Tracking::WithHistory,
         };
         let _prepared = session.prepare_thread(real.py())?;
         let mut handles = self.handles.borrow_mut();
@@ -100,9 +100,8 @@ impl Recorder {
         let (object, id) = add_input(self.session.bind(real.py()), ty, tracking, None, family)?;
         handles.callers.push((id, span));
         if let Some(reason) = self.spares_views.get().filter(|_| tracking == Tracking::WithHistory) {
-            let _no_overrides = session.torch.below_autograd();
-            let is_view = !real.getattr("_base")?.is_none();
-            session.tape().unwritable_views.extend(is_view.then_some((id, reason)));
+            let base = stoker_torch::base_of(real)?;
+            session.tape().unwritable_views.extend(base.map(|_| (id, reason)));
         }
         session.tape().offsets.insert(id, (tensor.storage_offset(), false));
         Ok((object, id, spec))

@@ -97,10 +97,7 @@ impl<'py> Walk<'py> {
         if let Ok(tuple) = object.cast::<PyTuple>() {
             tuple.iter().take(MOST_ITEMS).for_each(|item| self.meet(item));
         } else if let Some(tensor) = TensorRef::of(object) {
-            let is_leaf = || {
-                read(object, Access::Field(Path(0), "is_leaf".into())).is_some_and(|it| it.is_truthy().unwrap_or(false))
-            };
-            if tensor.requires_grad() && is_leaf() {
+            if tensor.requires_grad() && stoker_torch::is_leaf(object)? {
                 self.keep_fields(object, &["grad".to_owned()]);
             }
         } else if has_type(object, &self.function) {
@@ -174,6 +171,11 @@ impl<'py> Walk<'py> {
 }
 
 impl<'py> Tracer<'_, 'py> {
+    /// It cannot stop waiting while this thread holds the GIL.
+    pub fn caller_waits(&self) -> bool {
+        self.request.moment.get().is_none()
+    }
+
     /// One of the program's containers, or a copy of what it held at the call.
     pub(super) fn as_it_was(&self, container: &Obj<'py>) -> Obj<'py> {
         let kept = self.request.moment.get().and_then(|moment| moment.containers.get(&address(container)));
@@ -188,6 +190,11 @@ impl<'py> Tracer<'_, 'py> {
             Some(value.as_ref().map(|value| value.bind(self.py).clone()))
         };
         let (known, container) = match access {
+            Access::Field(owner, name) if name == "is_leaf" => {
+                let tensor = self.found(*owner).filter(|it| TensorRef::of(it).is_some());
+                let answer = |tensor| stoker_torch::is_leaf(&tensor).ok().map(|is_leaf| self.boolean(is_leaf));
+                (tensor.map(answer).or_else(|| kept_field(owner, name)), None)
+            }
             Access::Field(owner, name) => (kept_field(owner, name), None),
             Access::Described(owner, descriptor) => {
                 let name = self.found(*descriptor).and_then(|it| it.getattr("__name__").ok()?.extract::<String>().ok());

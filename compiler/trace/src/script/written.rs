@@ -9,7 +9,7 @@ use super::{Builder, Refusal};
 use crate::{Obj, breaks};
 
 fn is_leaf(tensor: &Obj<'_>) -> bool {
-    tensor.getattr("is_leaf").and_then(|is_leaf| is_leaf.is_truthy()).unwrap_or(false)
+    stoker_torch::is_leaf(tensor).unwrap_or(false)
 }
 
 fn require(guards: &mut Guards, access: Access, value: Literal) {

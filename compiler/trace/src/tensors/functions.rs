@@ -8,6 +8,7 @@ use std::cell::{Cell, RefCell};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple, PyType};
 use rustc_hash::FxHashSet;
+use stoker_ir::graph::ViewMaker;
 use stoker_ir::guard::{Access, Path};
 use stoker_record::{Applied, Role, TensorId};
 use stoker_torch::State;
@@ -94,6 +95,12 @@ impl<'py> Tracer<'_, 'py> {
             return Err(
                 self.unsupported(breaks::TENSOR_OPERATION, "an autograd.Function returns its input with autograd off")
             );
+        } else if self.grad_enabled()? {
+            for output in outputs.iter().filter(|output| self.is_tensor(output)) {
+                if stoker_torch::view_maker(output)? == ViewMaker::NoGrad {
+                    stoker_torch::set_view_maker(output, ViewMaker::CustomFunction)?;
+                }
+            }
         }
         if result.is_exact_instance_of::<PyTuple>() { self.tuple(&outputs) } else { Ok(outputs.remove(0)) }
     }

@@ -1,11 +1,11 @@
-//! Autograd's record of how a view came about.
+//! What autograd knows of views.
 
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use stoker_ir::graph::ViewMaker;
 
-use crate::{Obj, Torch};
+use crate::{Obj, TensorRef, Torch};
 
 const NAMES: [(ViewMaker, &str); 5] = [
     (ViewMaker::Ordinary, "DEFAULT"),
@@ -35,7 +35,23 @@ fn entries(py: Python<'_>) -> PyResult<&'static Entries> {
 }
 
 fn is_view(tensor: &Obj<'_>) -> PyResult<bool> {
-    tensor.call_method0(intern!(tensor.py(), "_is_view"))?.is_truthy()
+    Ok(base_of(tensor)?.is_some())
+}
+
+/// The tensor that this is a view of. No override is asked.
+pub fn base_of<'py>(tensor: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
+    let torch = Torch::get(tensor.py())?;
+    let _no_overrides = torch.with_grad(torch.grad_enabled());
+    Ok(Some(tensor.getattr(intern!(tensor.py(), "_base"))?).filter(|base| !base.is_none()))
+}
+
+/// For a tensor that another thread may be using. torch's own `is_leaf` and `grad_fn` make a written view's node
+/// anew, under a lock. The other thread may hold that while it waits for the GIL, or be halfway through the write.
+pub fn is_leaf(tensor: &Obj<'_>) -> PyResult<bool> {
+    let has_node = |tensor: &Obj<'_>| TensorRef::of(tensor).is_some_and(TensorRef::has_node);
+    let will_get_one =
+        || PyResult::Ok(base_of(tensor)?.is_some_and(|base| has_node(&base)) && !is_fragile_view(tensor)?);
+    Ok(!has_node(tensor) && !will_get_one()?)
 }
 
 /// A tensor that is no view counts as an ordinary one.
@@ -64,4 +80,10 @@ pub fn set_view_maker(tensor: &Obj<'_>, maker: ViewMaker) -> PyResult<()> {
 /// Whether this is a view that autograd refuses to use after a write, such as a result of `split` or of a custom function.
 pub fn is_fragile_view(tensor: &Obj<'_>) -> PyResult<bool> {
     Ok(view_maker(tensor)? != ViewMaker::Ordinary)
+}
+
+/// Whether it is such a view, and that write has come. No other thread may be using it.
+pub fn is_spoilt(tensor: &Obj<'_>) -> PyResult<bool> {
+    let _no_overrides = Torch::get(tensor.py())?.with_grad(true);
+    Ok(is_fragile_view(tensor)? && tensor.getattr(intern!(tensor.py(), "is_leaf")).is_err())
 }
