@@ -108,7 +108,7 @@ def test_one_of_several_views_cannot_be_used_after_a_write_even_for_nothing(chan
         view.sin()
 
     compiled = stoker.compile(function, background=False)
-    compiled(torch.ones(6, 3, requires_grad=True).clone()[:3])
+    compiled(torch.ones(3, 3, requires_grad=True).clone())
     with pytest.raises(RuntimeError, match="returns multiple views"):
         compiled(torch.ones(6, 3, requires_grad=True).clone().split(3)[0])
 

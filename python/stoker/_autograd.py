@@ -125,8 +125,12 @@ class Saving:
 class Detour:
     """Sends what a second derivative gives to an unfolded node's results on to the real ones, which the caller has."""
 
-    def __init__(self, results: list[Tensor | None]) -> None:
-        self.results = results
+    def __init__(self, results: list[Tensor | None], view: Tensor | None) -> None:
+        """With `view`, the node is that of a write through it, and it takes the place of the result."""
+        self.results = results if view is None else [view]
+        self.is_for_view = view is not None
+        # The unfolded view that was written. What the node has saved leads to that one's node only while it lives.
+        self.written: Any = None
         self.taken: list[Tensor | None] = []
 
     def around(self, operand: Tensor) -> Any:
@@ -134,6 +138,8 @@ class Detour:
         return _Fork.apply(self.taken, operand, *self.results)
 
     def open(self, unfolded: Sequence[Tensor]) -> None:
+        if self.is_for_view:
+            unfolded = [self.written]
         numbers, taken = [result.output_nr for result in unfolded], self.taken
         is_real = [result is not None for result in self.results]
         # An `autograd.Function` runs even if nothing arrives. Its real node will, so the unfolded one must not.

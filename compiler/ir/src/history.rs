@@ -75,6 +75,18 @@ pub struct Within {
     pub base: Slot,
     /// Of the view, from the base's first element.
     pub offset: Size,
+    pub way_back: WayBack,
+}
+
+/// Where a second derivative goes on from the saved result of a write through a view. Eager holds the view's node weakly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum WayBack {
+    /// Straight to the operator's own node, as the view is gone or the caller cannot tell.
+    Operator,
+    /// To the base, through the view's node, which a later node holds.
+    Base,
+    /// To the view, which is this output of the graph.
+    View(usize),
 }
 
 /// One of eager's nodes, as the call that makes it. Making that call again gives eager's own formula.
@@ -103,6 +115,14 @@ impl Member {
         }
         self.args.iter().chain(&self.returns).for_each(|arg| arg.visit_tensors(&mut |slot| slots.push(slot)));
         slots
+    }
+
+    /// Set for a write through a view.
+    pub fn way_back(&self) -> Option<WayBack> {
+        match &self.callee {
+            Callee::InPlace { within, .. } => within.as_ref().map(|within| within.way_back),
+            _ => None,
+        }
     }
 }
 
@@ -172,8 +192,7 @@ impl Part {
 
     /// By outlet, the graph's result that it is, if the root has saved it.
     pub fn saved_results(&self) -> Vec<Option<usize>> {
-        // A write through a view saves that view, which is not what the caller has.
-        let is_direct = |root: &&Member| !matches!(root.callee, Callee::InPlace { within: Some(_), .. });
+        let is_direct = |root: &&Member| root.way_back() != Some(WayBack::Operator);
         let mut returned = Vec::new();
         let returns = self.members.last().filter(is_direct).into_iter().flat_map(|root| &root.returns);
         returns.for_each(|arg| arg.visit_tensors(&mut |slot| returned.push(slot)));

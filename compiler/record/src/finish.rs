@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use pyo3::intern;
 use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
-use stoker_ir::graph::{Base, Output, Root, ViewMaker, Write};
+use stoker_ir::Size;
+use stoker_ir::graph::{Base, Graph, Output, Root, Write};
 
 use crate::arguments::{Operand, requires_grad};
 use crate::history::{self, Shown, ShownView};
 use crate::numbers::eq;
 use crate::session::Session;
-use crate::tape::{Input, StorageId};
+use crate::tape::{Draft, Input, StorageId};
 use crate::{Failure, Obj, Segment, TensorId, layout, unseen, unsupported};
 
 struct Closer<'a, 'py> {
@@ -93,6 +94,13 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
     Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided, touched, bypassed })
 }
 
+/// Whether the node of this result has saved a tensor.
+fn has_saving_root(graph: &Graph, result: usize) -> bool {
+    let parts = graph.backward.iter().flat_map(|backward| &backward.parts);
+    let own = parts.filter(|part| part.outlets.iter().any(|outlet| outlet.result == Some(result)));
+    own.filter_map(|part| part.members.last()).any(|root| root.slots().iter().any(|slot| slot.saved.is_some()))
+}
+
 impl<'py> Closer<'_, 'py> {
     fn object(&self, tensor: TensorId) -> Obj<'py> {
         self.session.tape().object(self.this.py(), tensor)
@@ -159,14 +167,13 @@ impl<'py> Closer<'_, 'py> {
             (tape.storage(storage).input, tape.storage(storage).whole)
         };
         let bases = tensors.iter().map(|&tensor| self.tracked_base(tensor)).collect::<Result<Vec<_>, _>>()?;
-        // Nothing shows that a lone tensor is a view, unless a backward reads its base or goes through that.
+        // A lone view needs none of the rest of its base, unless a backward reads that or goes through it.
         let is_elsewhere = |base: TensorId| self.session.tape().storage_of(base) != storage;
         if let (None, &[only]) = (input, tensors)
             && bases[0].map_or(!has_backward, is_elsewhere)
             && layout::is_dense(symbols, &self.operand(only).ty)
-            && !matches!(stoker_torch::view_maker(&self.object(only))?, ViewMaker::Several | ViewMaker::CustomFunction)
         {
-            let output = Output::Is(Base::Result(self.add_result(only)?));
+            let output = self.lone(only, bases[0].is_some())?;
             self.session.tape().draft().graph.outputs.push(output);
             return Ok(());
         }
@@ -213,6 +220,25 @@ impl<'py> Closer<'_, 'py> {
         }
         self.counters.insert(storage, kin.counters);
         Ok(())
+    }
+
+    /// An output with memory of its own. Only a later write with gradients shows whether it is a view.
+    fn lone(&mut self, tensor: TensorId, tracked: bool) -> Result<Output, Failure> {
+        let (base, object) = (Base::Result(self.add_result(tensor)?), self.object(tensor));
+        if tracked || !self.session.called_with_grad || self.root(tensor)?.is(&object) {
+            return Ok(Output::Is(base));
+        }
+        Ok(Output::Alias {
+            base,
+            ty: self.operand(tensor).ty,
+            offset: Size::ZERO,
+            tracked,
+            claims_grad: false,
+            counts_apart: false,
+            root: Root::Shared,
+            maker: stoker_torch::view_maker(&object)?,
+            precedes_write: false,
+        })
     }
 
     fn alias(
@@ -287,9 +313,18 @@ impl<'py> Closer<'_, 'py> {
     /// See [`Segment::bypassed`].
     fn bypassed_inputs(&self, touched: &[TensorId]) -> PyResult<Vec<TensorId>> {
         let (py, tape, mut bypassed) = (self.this.py(), self.session.tape(), Vec::new());
-        for input in tape.drafts[tape.segment].inputs.iter().filter(|input| !input.history.is_none(py)) {
-            let is_at_risk = input.has_stale_use || input.has_unseen_write || touched.contains(&input.handle);
-            if is_at_risk && unseen::version(&tape.object(py, input.stand_in))? > Some(0) {
+        let Draft { inputs, graph, .. } = &tape.drafts[tape.segment];
+        for (position, input) in inputs.iter().enumerate() {
+            let written = graph.writes.iter().find_map(|write| match *write {
+                Write::Tracked { input, result } if input == position => Some(result),
+                _ => None,
+            });
+            let is_at_risk = input.has_stale_use
+                || input.has_unseen_write
+                || touched.contains(&input.handle)
+                || written.is_some_and(|result| has_saving_root(graph, result));
+            let has_history = written.is_some() || !input.history.is_none(py);
+            if has_history && is_at_risk && unseen::version(&tape.object(py, input.stand_in))? > Some(0) {
                 bypassed.push(input.handle);
             }
         }

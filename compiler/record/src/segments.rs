@@ -55,6 +55,15 @@ pub struct Handles {
     pub exported: FxHashSet<TensorId>,
 }
 
+/// Whether that holds for an input of this family. Nothing says which of the others are its views, and so have one too.
+fn has_got_a_history(py: Python<'_>, tape: &Tape, family: StorageId) -> bool {
+    let has_it = |input: &Input| {
+        let is_written = tape.storage(input.storage).family == family && tape.storage(input.storage).version > 0;
+        is_written && input.leaf.is_none() && requires_grad(&tape.object(py, input.stand_in)).unwrap_or(true)
+    };
+    tape.written.contains(&family) && tape.drafts.iter().flat_map(|draft| &draft.inputs).any(has_it)
+}
+
 /// A new input of the current segment. Without a handle, it is its own.
 pub fn add_input<'py>(
     this: &Bound<'py, Session>,
@@ -66,6 +75,9 @@ pub fn add_input<'py>(
     let (py, session) = (this.py(), this.get());
     if let Some(family) = family {
         let mut tape = session.tape();
+        if tracking == Tracking::Untracked && has_got_a_history(py, &tape, family) {
+            return unsupported("a tensor that shares memory with one which a write has given a history");
+        }
         let mut inputs = tape.drafts[tape.segment].inputs.iter().map(|input| tape.storage(input.storage));
         // The write must reach memory before this tensor is read.
         if inputs.any(|other| other.family == family && other.version > 0) {

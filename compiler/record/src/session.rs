@@ -23,6 +23,7 @@ pub struct Session {
     pub symbols: Symbols,
     pub default_dtype: DType,
     pub called_in_inference: bool,
+    pub called_with_grad: bool,
     state: State,
     /// Whether the process's settings were ever seen to differ from the caller's.
     was_disturbed: AtomicBool,
@@ -79,6 +80,7 @@ impl Session {
                 symbols,
                 default_dtype,
                 called_in_inference: state.inference_mode(),
+                called_with_grad: state.grad_enabled(),
                 state: state.clone(),
                 was_disturbed: AtomicBool::new(!state.process_is_unchanged(torch)),
                 tape,

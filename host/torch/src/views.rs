@@ -82,8 +82,8 @@ pub fn is_fragile_view(tensor: &Obj<'_>) -> PyResult<bool> {
     Ok(view_maker(tensor)? != ViewMaker::Ordinary)
 }
 
-/// Whether it is such a view, and that write has come. No other thread may be using it.
+/// Whether that write has come to such a view. No other thread may be using it.
 pub fn is_spoilt(tensor: &Obj<'_>) -> PyResult<bool> {
     let _no_overrides = Torch::get(tensor.py())?.with_grad(true);
-    Ok(is_fragile_view(tensor)? && tensor.getattr(intern!(tensor.py(), "is_leaf")).is_err())
+    Ok(tensor.getattr(intern!(tensor.py(), "is_leaf")).is_err())
 }

@@ -146,7 +146,7 @@ impl Executable {
         }
         if let Some(backward) = &self.graph.backward {
             let views = crate::attach(py, self, backward, (inputs, objects, &results), bindings)?;
-            backward.views.iter().zip(views).for_each(|((output, _), view)| outputs[*output] = Some(view));
+            views.into_iter().for_each(|(output, view)| outputs[output] = Some(view));
         }
         for (position, output) in self.graph.outputs.iter().enumerate() {
             if outputs[position].is_none() {

@@ -127,14 +127,14 @@ fn move_into(input: &Obj<'_>, contents: &Obj<'_>) -> PyResult<()> {
 }
 
 /// Makes the nodes, and the writes that belong to the inputs' histories. `outputs` are the forward program's.
-/// Gives the tensors of [`Backward::views`].
+/// Gives the tensors of [`Backward::views`], each with its position among the graph's outputs.
 pub(crate) fn attach<'py>(
     py: Python<'py>,
     executable: &Arc<Executable>,
     backward: &Backward,
     (inputs, objects, outputs): (&[Obj<'py>], &[Obj<'py>], &[Obj<'py>]),
     bindings: &Bindings,
-) -> PyResult<Vec<Obj<'py>>> {
+) -> PyResult<Vec<(usize, Obj<'py>)>> {
     let (torch, _tracked) = (executable.torch, executable.torch.pristine());
     let call = Arc::new(Call { executable: executable.clone(), bindings: bindings.clone() });
     let has_hooks = has_saved_tensor_hooks(py)?;
@@ -191,9 +191,11 @@ pub(crate) fn attach<'py>(
     }
     // Only now do the inputs have their final versions.
     nodes.iter().try_for_each(|(node, saves_all)| node.get().keep(inputs, outputs, *saves_all))?;
-    let view = |(_, edge): &(usize, Edge)| match *edge {
-        Edge::Part { part, outlet } => made[part][outlet].clone(),
-        Edge::Input(input) => inputs[input].clone(),
+    let view = |&(output, edge): &(usize, Edge)| match edge {
+        Edge::Part { part, outlet } => (output, made[part][outlet].clone()),
+        Edge::Input(input) => (output, inputs[input].clone()),
     };
-    Ok(backward.views.iter().map(view).collect())
+    let views: Vec<_> = backward.views.iter().map(view).collect();
+    nodes.iter().try_for_each(|(node, _)| node.get().keep_view(&views))?;
+    Ok(views)
 }

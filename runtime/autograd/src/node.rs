@@ -1,11 +1,11 @@
 //! The autograd node of one part, in one call.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyTuple, PyWeakrefReference};
 use pyo3::{PyTraverseError, PyVisit, intern};
-use stoker_ir::history::{Callee, Kind};
+use stoker_ir::history::{Callee, Kind, WayBack};
 use stoker_torch::{History, Obj, State};
 
 use crate::kept::Kept;
@@ -68,6 +68,8 @@ pub struct Node {
     part: usize,
     objects: Vec<Py<PyAny>>,
     ends: Vec<End>,
+    /// For [`stoker_ir::history::WayBack::View`]. That view holds this node.
+    view: OnceLock<Py<PyWeakrefReference>>,
     /// Locked only under the GIL, and never across a call into Python.
     held: Mutex<Held>,
 }
@@ -80,7 +82,7 @@ impl Node {
         };
         let ends = ends.iter().map(end).collect::<PyResult<_>>()?;
         let objects = objects.iter().map(|object| object.clone().unbind()).collect();
-        Ok(Node { call, part, objects, ends, held: Mutex::default() })
+        Ok(Node { call, part, objects, ends, view: OnceLock::new(), held: Mutex::default() })
     }
 
     fn of(&self) -> PartOf<'_> {
@@ -94,6 +96,15 @@ impl Node {
     pub fn keep(&self, inputs: &[Obj<'_>], outputs: &[Obj<'_>], saves_all: bool) -> PyResult<()> {
         let kept = self.of().linked.keeping.keep(inputs, outputs, saves_all)?;
         self.held(|held| held.kept = kept);
+        Ok(())
+    }
+
+    /// `outputs` are the graph's views, each with its position.
+    pub fn keep_view(&self, outputs: &[(usize, Obj<'_>)]) -> PyResult<()> {
+        let root = self.of().part.members.last().and_then(|root| root.way_back());
+        if let Some((_, view)) = outputs.iter().find(|(output, _)| root == Some(WayBack::View(*output))) {
+            let _ = self.view.set(PyWeakrefReference::new(view)?.unbind());
+        }
         Ok(())
     }
 
@@ -164,7 +175,8 @@ impl Node {
         watched: &'a [Vec<Option<Obj<'py>>>],
         hollow: &'a [Obj<'py>],
     ) -> Unfolding<'a, 'py> {
-        Unfolding { py, of: self.of(), objects, bindings: &self.call.bindings, ends: &self.ends, watched, hollow }
+        let view = self.view.get().and_then(|view| view.bind(py).upgrade());
+        Unfolding { py, of: self.of(), objects, bindings: &self.call.bindings, ends: &self.ends, watched, hollow, view }
     }
 
     /// By edge. `tangents` goes by outlet.

@@ -116,6 +116,8 @@ pub struct Unfolding<'a, 'py> {
     pub watched: &'a [Vec<Option<Obj<'py>>>],
     /// Stand-ins with the history of those of the root's results that are not among the saved tensors.
     pub hollow: &'a [Obj<'py>],
+    /// The view through which the root wrote, if the caller still has it.
+    pub view: Option<Obj<'py>>,
 }
 
 type Contents<'py> = FxHashMap<(Value, Option<usize>), Obj<'py>>;
@@ -279,7 +281,12 @@ impl<'py> Unfolding<'_, 'py> {
             tensor(own).is_ok_and(|found| found.requires_grad()).then_some(own)
         });
         let shown: Vec<Option<&Obj<'py>>> = shown.collect();
-        let make = || autograd(self.py)?.skin.bind(self.py).call_method1("Detour", (&shown,));
+        let make = || {
+            // The view itself would get a new node while the twin's write sets their version back.
+            let torch = self.of.executable.torch;
+            let view = self.view.as_ref().map(|view| torch.with_history(view, &torch.history_of(view)?)).transpose()?;
+            autograd(self.py)?.skin.bind(self.py).call_method1("Detour", (&shown, view))
+        };
         shown.iter().any(Option::is_some).then(make).transpose()
     }
 }
@@ -348,13 +355,19 @@ impl<'py> Rebuilt<'_, 'py> {
     }
 
     /// The base, and the view of it that is to be written.
-    fn written_view(&mut self, member: &Member, within: &Within, view: &Slot) -> PyResult<(Obj<'py>, Obj<'py>)> {
+    fn written_view(
+        &mut self,
+        member: &Member,
+        within: &Within,
+        view: &Slot,
+        detour: &mut Option<&Obj<'py>>,
+    ) -> PyResult<(Obj<'py>, Obj<'py>)> {
         let (layout, offset) = (self.layout(view), within.offset.eval(&self.unfolding.bindings.ints));
         let base = self.layout(&within.base).empty(self.unfolding.py)?;
         if let Some(saved) = self.saved(view) {
             copy_into(&layout.view_of(&base, offset)?, saved)?;
         }
-        let base = self.with_history(self.target_of(member, base)?, &within.base)?;
+        let base = self.operand(self.target_of(member, base)?, &within.base, detour)?;
         Ok((base.clone(), layout.view_of(&base, offset)?))
     }
 
@@ -375,7 +388,9 @@ impl<'py> Rebuilt<'_, 'py> {
             args.push(arg.make(py, bindings, objects, &mut |slot| {
                 let contents = match &member.callee {
                     Callee::InPlace { within: Some(within), .. } if position == 0 => {
-                        let (whole, view) = self.written_view(member, within, slot)?;
+                        let told = detour;
+                        let (whole, view) = self.written_view(member, within, slot, &mut detour)?;
+                        told.iter().try_for_each(|detour| detour.setattr(intern!(py, "written"), &view))?;
                         base = Some(whole);
                         return Ok(view);
                     }

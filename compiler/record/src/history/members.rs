@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 use stoker_ir::graph::Base;
-use stoker_ir::history::{Callee, Member, Slot, Source, Within};
+use stoker_ir::history::{Callee, Member, Slot, Source, WayBack, Within};
 
 use super::Memory;
 use super::nodes::{Node, Target};
@@ -80,6 +80,7 @@ pub fn describe(
     source: impl Fn(Target) -> Source,
     shown: &Memory,
     fragile: &FragileViews,
+    way_back: WayBack,
 ) -> Result<Member, Failure> {
     let (origin, mut tape) = (&node.origin, this.get().tape());
     let own = [uses(&origin.args), uses(&origin.returns)].concat();
@@ -131,7 +132,8 @@ pub fn describe(
         }
     };
     let base = origin.base.as_ref().map(|base| (slot(base), &base.operand.offset));
-    let within = base.map(|(base, offset)| Box::new(Within { base, offset: &own[0].operand.offset - offset }));
+    let within =
+        base.map(|(base, offset)| Box::new(Within { base, offset: &own[0].operand.offset - offset, way_back }));
     let args = origin.args.iter().map(|arg| arg.map_tensors(&mut slot)).collect();
     let returns = origin.returns.iter().map(|arg| arg.map_tensors(&mut slot)).collect();
     let callee = match origin.maker {

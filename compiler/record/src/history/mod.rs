@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use stoker_ir::Operator;
 use stoker_ir::graph::Base;
-use stoker_ir::history::{Backward, Edge, Kind, Outlet, Part, Source};
+use stoker_ir::history::{Backward, Edge, Kind, Outlet, Part, Source, WayBack};
 
 use self::formulas::Writer;
 pub use self::nodes::leaves;
@@ -73,7 +73,7 @@ pub fn record<'py>(
         let ends = [view.id, base.id];
         let (view, base) = target(view)?.zip(target(base)?.or(input)).ok_or_else(untraceable_view)?;
         check_unmoved(session, ends, &plan.show_view(&nodes.list, view, base)?)?;
-        view_targets.push((*output, view));
+        view_targets.push((*output, ends[0], view));
     }
 
     let recorded = {
@@ -190,12 +190,26 @@ impl Plan {
         Ok(steps)
     }
 
+    fn way_back(&self, nodes: &[Node<'_>], node: usize, views: &[(usize, TensorId, Target)]) -> WayBack {
+        let own = &nodes[node];
+        if own.origin.base.is_none() || !self.results.contains_key(&Target::Node { node, result: 0 }) {
+            return WayBack::Operator;
+        }
+        // Autograd takes the view again straight after the write.
+        let is_held = nodes.get(node + 1).is_some_and(|next| next.call == own.call + 1);
+        match views.iter().find(|(_, view, _)| *view == uses(&own.origin.args)[0].operand.id) {
+            Some((output, ..)) => WayBack::View(*output),
+            None if is_held => WayBack::Base,
+            None => WayBack::Operator,
+        }
+    }
+
     fn into_backward<'py>(
         self,
         this: &Bound<'py, Session>,
         mut nodes: Vec<Node<'py>>,
         memory: &Memory,
-        views: Vec<(usize, Target)>,
+        views: Vec<(usize, TensorId, Target)>,
     ) -> Result<Backward, Failure> {
         let first_node = this.get().tape().start_backward();
         // Eager's nodes read the caller's memory, in which they see a later write through `.data`.
@@ -245,8 +259,10 @@ impl Plan {
                 (None, Target::Input(_)) => unreachable!("an input is an exit"),
             };
             let described = members.iter().filter(|_| kind != Kind::Spent);
-            let described =
-                described.map(|member| members::describe(this, &writer.nodes[*member], source, memory, &fragile));
+            let described = described.map(|&member| {
+                let way_back = self.way_back(writer.nodes, member, &views);
+                members::describe(this, &writer.nodes[member], source, memory, &fragile, way_back)
+            });
             let outlet = |&returned: &usize| Outlet {
                 returned,
                 ty: writer.nodes[root].result(returned).operand.ty.clone(),
@@ -264,7 +280,7 @@ impl Plan {
             return unsupported("collectives that the parts of the backward would make in another order");
         }
         parts.reverse();
-        let views = views.into_iter().map(|(output, target)| (output, edge(target))).collect();
+        let views = views.into_iter().map(|(output, _, target)| (output, edge(target))).collect();
         Ok(Backward { first_node, parts, views })
     }
 }

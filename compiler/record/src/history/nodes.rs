@@ -21,6 +21,8 @@ pub enum Target {
 pub struct Node<'py> {
     pub object: Obj<'py>,
     pub origin: Origin,
+    /// That call's position among the segment's.
+    pub call: usize,
     /// As [`origins::Made::results`].
     pub results: Vec<(usize, usize)>,
     /// For each gradient that it gives: where that goes, and for which of [`Node::operands`].
@@ -128,6 +130,7 @@ impl<'py> Nodes<'py> {
             let mut node = Node {
                 object: object.clone(),
                 origin: draft.origins.calls[made.origin].clone(),
+                call: made.origin,
                 results: made.results.clone(),
                 edges: Vec::new(),
                 saved: Vec::new(),

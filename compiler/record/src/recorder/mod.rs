@@ -41,7 +41,7 @@ pub struct Recorder {
     keeps_composites: Cell<bool>,
     /// Code has asked about inference mode, or made a switch that acts otherwise in it.
     minds_inference: Cell<bool>,
-    /// Why the caller's views that have a history are not to be written.
+    /// Why the caller's views are not to be written.
     spares_views: Cell<Option<&'static str>>,
     _state: Entered,
 }
@@ -99,7 +99,7 @@ impl Recorder {
         let spec = TensorSpec { ty: ty.clone(), requires_grad: tracking != Tracking::Untracked, offset: None };
         let (object, id) = add_input(self.session.bind(real.py()), ty, tracking, None, family)?;
         handles.callers.push((id, span));
-        if let Some(reason) = self.spares_views.get().filter(|_| tracking == Tracking::WithHistory) {
+        if let Some(reason) = self.spares_views.get().filter(|_| tracking != Tracking::Leaf) {
             let base = stoker_torch::base_of(real)?;
             session.tape().unwritable_views.extend(base.map(|_| (id, reason)));
         }
@@ -248,7 +248,7 @@ impl Recorder {
         self.session.get().tape().copies.are_refused = refuses;
     }
 
-    /// With a reason, a write to one of the caller's views that has a history breaks the graph.
+    /// With a reason, a write to one of the caller's views breaks the graph.
     pub fn spare_views(&self, reason: Option<&'static str>) {
         self.spares_views.set(reason);
     }

@@ -177,8 +177,12 @@ impl<'py> Tracer<'_, 'py> {
     /// A tensor that the recorder cannot take stays an opaque object, and breaks the graph only where it is used.
     fn import_tensor(&self, path: Path, tensor: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
         let Some(real) = stoker_torch::TensorRef::of(tensor).filter(|real| real.is_plain()) else { return Ok(None) };
-        if real.requires_grad() && self.caller_waits() && stoker_torch::is_spoilt(tensor)? {
-            return Ok(None);
+        if real.requires_grad() && stoker_torch::is_fragile_view(tensor)? {
+            if self.caller_waits() && stoker_torch::is_spoilt(tensor)? {
+                return Ok(None);
+            }
+            // It cannot be read once the view is spoilt.
+            self.exists(Access::Field(path, "is_leaf".to_owned()));
         }
         let mut changing = self.observe(path, Observed::Sizes, real.sizes());
         if self.request.dynamic == Some(true) && !is_kind(tensor, &self.known.parameter) {

@@ -44,9 +44,12 @@ pub fn guard_views(builder: &Builder<'_>, recording: &Recording, guards: &mut Gu
         let written = segment.graph.writes.iter().map(|write| &segment.inputs[write.input()]);
         for id in written.chain(&segment.touched) {
             // An optimizer writes hundreds of leaves, and should not pay a guard for each.
-            let Some((path, tensor)) = builder.inputs.get(id).filter(|(_, tensor)| !is_leaf(tensor)) else { continue };
+            let is_bypassed = segment.bypassed.contains(id);
+            let Some((path, tensor)) = builder.inputs.get(id).filter(|(_, it)| is_bypassed || !is_leaf(it)) else {
+                continue;
+            };
             let lacks = |name: &str| tensor.getattr(name).is_ok_and(|value| value.is_none());
-            let absent = if !segment.bypassed.contains(id) && lacks("_backward_hooks") {
+            let absent = if !is_bypassed && lacks("_backward_hooks") {
                 // Eager raises at each later use. A graph would miss a use that no result depends on.
                 if stoker_torch::is_fragile_view(tensor).unwrap_or(true) {
                     return Err("a write to a view that was made by a custom function, or as one of several");
@@ -56,7 +59,7 @@ pub fn guard_views(builder: &Builder<'_>, recording: &Recording, guards: &mut Gu
             } else if lacks("_base") {
                 "_base"
             } else if lacks("_backward_hooks") {
-                return Err("a write to an input that is a view, without gradients or beside another view of it");
+                return Err("a write to an input that is a view, after which gradients could go round it");
             } else {
                 return Err("a write to a view that has a hook");
             };
