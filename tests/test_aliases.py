@@ -191,3 +191,54 @@ def test_a_trace_does_not_renew_the_node_of_a_written_view():
     compiled = stoker.compile(lambda x: x.detach() + x.requires_grad, fullgraph=True, background=False)
     assert_same(compiled(view), torch.ones(3))
     assert view._backward_hooks
+
+
+def test_a_view_gets_the_history_that_a_write_gives_to_its_base():
+    def function(base, view, weight):
+        base.add_(weight)
+        return view * 2
+
+    def gradient(function):
+        base, weight = torch.ones(3, 4), torch.ones(3, 4, requires_grad=True)
+        return torch.autograd.grad(function(base, base[1:], weight).sum(), weight)
+
+    assert_same(gradient(stoker.compile(function, background=False)), gradient(function))
+
+
+def test_a_lone_view_is_still_a_view():
+    def function(x):
+        return (x + 1).view(-1)
+
+    def gradients(function):
+        flat, weight = function(torch.ones(3, 4)), torch.ones(4, requires_grad=True)
+        part = flat[:4].add_(weight)
+        return torch.autograd.grad(part.sum(), [flat, weight], allow_unused=True)
+
+    assert_same(gradients(stoker.compile(function, fullgraph=True, background=False)), gradients(function))
+
+
+def gives_the_view(x):
+    base = x.sin()
+    return base, base.view(-1).tanh_()
+
+
+def uses_the_view(x):
+    base = x.sin()
+    return base, base[1:].tanh_() * 2
+
+
+def drops_the_view(x):
+    base = x.sin()
+    base[1:].tanh_()
+    return base, base * 2
+
+
+@pytest.mark.parametrize("function", [gives_the_view, uses_the_view, drops_the_view])
+def test_a_second_derivative_goes_back_through_a_written_view_while_that_lives(function):
+    def gradients(function):
+        x = torch.linspace(-1, 1, 12).view(3, 4).requires_grad_()
+        results = function(x)
+        (first,) = torch.autograd.grad(results[1].sum(), x, create_graph=True)
+        return torch.autograd.grad(first.sum(), [x, *results], allow_unused=True)
+
+    assert_same(gradients(stoker.compile(function, fullgraph=True, background=False)), gradients(function))

@@ -19,7 +19,12 @@ def part_of(base, part):
 
 class AliasStory(Story):
     def begin(self, *inputs):
-        super().begin(*inputs)
+        try:
+            super().begin(*inputs)
+        except RuntimeError:
+            # A result is a view that can no longer be looked at. The words name its node.
+            self.is_over = True
+            note(error=RuntimeError)
         KNOWN.extend(BASES)
         BASES.clear()
 
@@ -55,7 +60,10 @@ WRITES = """
 """
 FRESH = "{a} + 1 | {a}.clone() | {a}.sin() | {a}.tanh() | {a} * {b} | {a} @ {b} * 0.3"
 PARTS = "{a}[0] | {a}[1:] | {a}[:, 1] | {a}.diagonal() | {a}[1:].detach() | {a}.detach()[:2] | {a}.chunk(2)[1]"
-WRITABLE = ["{}"] * 4 + [
+WRITABLE = ["{}"] * 3 + [
+    "{}.t().clone()",
+    "{}.repeat(1, 2)[:, 1::2].detach()",
+    "{}.repeat(2, 1).chunk(2)[1].detach()",
     "part_of({}, torch.t)",
     "part_of({}, lambda base: base[:])",
     "part_of({}.repeat(2, 1), lambda base: base[len(base) // 2 :])",

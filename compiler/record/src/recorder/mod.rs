@@ -27,6 +27,9 @@ use crate::{Failure, Obj, Recording, Symbolic, TensorId, finish, layout, unsuppo
 
 pub use functions::Applied;
 
+/// Eager raises at each later use of such a view. A graph would miss a use that no result depends on.
+const FRAGILE: &str = "a write to the memory of a view that was made by a custom function, or as one of several";
+
 pub struct Recorder {
     pub(crate) session: Py<Session>,
     roles: &'static Roles,
@@ -99,6 +102,9 @@ impl Recorder {
         let spec = TensorSpec { ty: ty.clone(), requires_grad: tracking != Tracking::Untracked, offset: None };
         let (object, id) = add_input(self.session.bind(real.py()), ty, tracking, None, family)?;
         handles.callers.push((id, span));
+        if tracking == Tracking::WithHistory && stoker_torch::is_fragile_view(real)? {
+            session.tape().unwritable_views.push((id, FRAGILE));
+        }
         if let Some(reason) = self.spares_views.get().filter(|_| tracking != Tracking::Leaf) {
             let base = stoker_torch::base_of(real)?;
             session.tape().unwritable_views.extend(base.map(|_| (id, reason)));
@@ -270,7 +276,12 @@ impl Recorder {
         };
         drop(tape);
         let _prepared = this.get().prepare_thread(like.py())?;
-        add_input(this, ty, if requires_grad { Tracking::WithHistory } else { Tracking::Untracked }, None, family)
+        let tracking = if requires_grad { Tracking::WithHistory } else { Tracking::Untracked };
+        let (object, id) = add_input(this, ty, tracking, None, family)?;
+        if requires_grad && stoker_torch::is_fragile_view(like)? {
+            this.get().tape().unwritable_views.push((id, FRAGILE));
+        }
+        Ok((object, id))
     }
 
     /// Closes each segment, and records its backward.

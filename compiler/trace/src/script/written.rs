@@ -50,10 +50,7 @@ pub fn guard_views(builder: &Builder<'_>, recording: &Recording, guards: &mut Gu
             };
             let lacks = |name: &str| tensor.getattr(name).is_ok_and(|value| value.is_none());
             let absent = if !is_bypassed && lacks("_backward_hooks") {
-                // Eager raises at each later use. A graph would miss a use that no result depends on.
-                if stoker_torch::is_fragile_view(tensor).unwrap_or(true) {
-                    return Err("a write to a view that was made by a custom function, or as one of several");
-                }
+                // The recorder has refused to write one that is.
                 require(guards, Access::FragileView(*path), Literal::Bool(false));
                 "_backward_hooks"
             } else if lacks("_base") {
