@@ -1,6 +1,6 @@
 """Chains of views, `detach` and writes on inputs that may be views themselves, and then the stories of `histories`.
 
-The caller keeps each input's base, and afterwards also writes with gradients, which shows what autograd takes for a view of what.
+The caller keeps each input's base. It also writes with gradients, which shows what autograd takes for a view of what.
 """
 
 from __future__ import annotations
