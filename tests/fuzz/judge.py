@@ -97,8 +97,11 @@ def distance(got: Any, want: Any) -> float:
 def is_close(got: Any, want: Any) -> bool:
     if not (apart := distance(got, want)):
         return True
-    is_real = isinstance(want, torch.Tensor) and want.dtype in TOLERANCES and want.numel()
-    return bool(is_real) and apart <= TOLERANCES[want.dtype] * want.double().nan_to_num(0, 0, 0).abs().max().item()
+    if not (isinstance(want, torch.Tensor) and want.dtype in TOLERANCES and want.numel()):
+        return False
+    # Below the smallest normal number, a rounding is as large as it is there.
+    largest = max(want.double().nan_to_num(0, 0, 0).abs().max().item(), torch.finfo(want.dtype).smallest_normal)
+    return apart <= TOLERANCES[want.dtype] * largest
 
 
 def differences(got: Run, want: Run) -> Iterator[tuple[int, int, Fact, Fact]]:

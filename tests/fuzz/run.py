@@ -17,6 +17,18 @@ from fuzz.places import Snapshot
 
 HELPERS = ("call", "probe", "note", "give_up_on_backward", "train", "tensor", "wait", "restart", "remember", "restore")
 
+# What real data has and normal noise does not.
+DEGENERATE = {
+    "zeros": torch.zeros_like,
+    "equal": lambda values: torch.full_like(values, 2.7),
+    "equal rows": lambda values: values[..., :1].expand_as(values) * 3 if values.dim() else values,
+    "ties": torch.round,
+    "sparse": torch.relu,
+    "large": lambda values: values * 40,
+    "small": lambda values: values * 1e-6,
+    "far from zero": lambda values: values + 100,
+}
+
 
 class UndecidedError(BaseException):
     """Eager gives nothing to compare with."""
@@ -93,9 +105,13 @@ class Run:
         raise UndecidedError(f"eager's backward raises: {error}") from None
 
     def tensor(self, seed: int, shape: list[int], dtype: str = "float32", **form: Any) -> torch.Tensor:
-        """`form` may give an `order` of dims, a `gap` around rows, a bound `below`, and `grad` as "leaf" or "inner"."""
+        """`form` may give an `order` of dims, a `gap` around rows, a bound `below`, and `grad` as "leaf" or "inner".
+
+        Its `values` names one of `DEGENERATE`.
+        """
         generator, kind = torch.Generator().manual_seed(seed), getattr(torch, dtype)
         values = torch.randn(shape, generator=generator)
+        values = DEGENERATE[form["values"]](values) if "values" in form else values
         if "below" in form:
             values = torch.randint(form["below"], shape, generator=generator)
         elif not kind.is_floating_point:

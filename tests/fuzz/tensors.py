@@ -11,6 +11,7 @@ import tensor_programs
 import torch
 
 from fuzz.case import Case, swap_options, with_pauses
+from fuzz.run import DEGENERATE
 
 PRELUDE = """
 import io, torch
@@ -64,6 +65,7 @@ Input = dict[str, Any]
 
 
 def written(chance: random.Random, inputs: list[Input]) -> str:
+    inputs = [{**each, "values": chance.random() < 0.08 and chance.choice(list(DEGENERATE))} for each in inputs]
     forms = (
         ", ".join(f"{name}={value!r}" for name, value in each.items() if value or name == "shape") for each in inputs
     )
