@@ -183,6 +183,34 @@ def test_gradients_go_round_a_written_input_that_is_a_view(function, is_one_grap
     assert_same(gradients(compiled, view), gradients(function, view))
 
 
+@pytest.mark.parametrize("part", [lambda base: base[:], lambda base: base.split(3)[0]], ids=["slice", "split"])
+def test_a_break_for_a_view_does_not_hold_for_its_clone(part):
+    compiled = stoker.compile(lambda x: x.tanh_() * 2, background=False, fullgraph=True)
+    x = part(torch.ones(3, 4, requires_grad=True).clone())
+    with pytest.raises(stoker.Unsupported, match="view"):
+        compiled(x)
+    assert_same(compiled(x.clone()), x.tanh() * 2)
+
+
+def test_a_slice_of_a_cache_is_written_by_index_in_one_graph():
+    def function(cache, key):
+        cache[torch.arange(2)] = key
+        return cache.sum(0)
+
+    def gradient(function):
+        key = torch.ones(2, 4, requires_grad=True)
+        return torch.autograd.grad(function(torch.zeros(2, 8, 4)[1], key).square().sum(), key)
+
+    assert_same(gradient(stoker.compile(function, background=False, fullgraph=True)), gradient(function))
+
+
+def test_pooling_a_sequence_without_gradients_gives_no_view():
+    x, pool = torch.randn(2, 6, 3).mT, torch.nn.MaxPool1d(2)
+    got = stoker.compile(pool, background=False, fullgraph=True)(x)
+    assert_same(got.detach_(), pool(x))
+    assert got.stride() == pool(x).stride()
+
+
 def test_a_trace_does_not_renew_the_node_of_a_written_view():
     """Torch does so under a lock that the training thread may hold while it waits for the GIL. It drops the hooks."""
     view = torch.ones(3, requires_grad=True).clone()[:]

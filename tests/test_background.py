@@ -97,6 +97,40 @@ def test_a_trace_that_outlasts_its_caller_sees_the_state_of_the_call(quick):
     assert (report["values"], report["traces"], report["calls_compiled"]) == ([6] * 3, 2, 1)
 
 
+VIEW_IN_USE = """
+    import faulthandler, json, threading, time, torch, stoker
+    renewing = threading.Event()
+    class Hook:
+        # It is dropped with the view's old node, while torch holds the view's lock.
+        def __call__(self, gradients): pass
+        def __del__(self): renewing.set(), time.sleep(0.5)
+    def step(x):
+        if not torch.compiler.is_compiling():
+            x.detach().zero_(), x.grad_fn.register_prehook(Hook())
+            x.detach().zero_(), x * 2
+        {rest}
+    faulthandler.dump_traceback_later(30, exit=True)
+    stoker.compile(torch.neg, background=False)(torch.ones(1))
+    view = torch.ones(3, requires_grad=True, dtype=torch.complex64).clone(){view}
+    stoker.compile(step, {option})(view), stoker.wait()
+    print(json.dumps(vars(stoker.stats())))
+"""
+
+
+@pytest.mark.parametrize("view", ["[:]", ".conj()"])
+@pytest.mark.parametrize("read", ["x.is_leaf", "x.grad_fn is None"])
+def test_a_trace_does_not_wait_for_the_lock_of_a_view_that_the_eager_call_uses(quick, view, read):
+    quick.write("gate.py", "import __main__; __main__.renewing.wait(60)")
+    report = quick.run(VIEW_IN_USE.format(view=view, rest=f"else: import gate; return {read}", option="stall_ms=0"))
+    assert (report["traces"], report["failures"]) == (2, 0)
+
+
+def test_a_cache_lookup_does_not_wait_for_that_lock(quick):
+    quick.run(VIEW_IN_USE.format(view="[:]", rest="return x.add_(1) * 2", option="background=False"))
+    report = quick.run(VIEW_IN_USE.format(view="[:]", rest="return x.add_(1) * 2", option="stall_ms=0"))
+    assert (report["traces"], report["failures"]) == (0, 0)
+
+
 def test_a_trace_whose_sizes_are_out_of_date_is_started_again(quick):
     quick.write("gate.py", "import __main__; __main__.called.wait(60)")
     report = quick.run("""

@@ -49,6 +49,7 @@ fn choose(
     candidates.sort_by_key(|(_, stored)| stored.symbols);
     let inputs = sample.inputs(py);
     let first_match = || candidates.iter().find(|(_, stored)| stored.guards.matches(py, &inputs, &sample.state));
+    let first_match = || stoker_guards::beside_caller(sample.moment.get().is_some(), first_match);
     Ok(sample.context.run(py, first_match).map_err(fault)?.map(|(id, _)| **id))
 }
 

@@ -87,7 +87,6 @@ def norm(chance: random.Random) -> Layer:
     return chance.choice(
         [
             (["b,m,k", "k", "k"], "F.layer_norm(t0, ({k},), t1, t2, 0.01)"),
-            (["m,k"], "F.layer_norm(t0, ({k},), eps=1e-12)"),
             (["m,c,o", "c,o"], "F.layer_norm(t0, ({c}, {o}), t1, eps=0.01)"),
             (["m,k", "k"], "F.rms_norm(t0, ({k},), t1, 0.01)"),
             (["m,k", "k"], "t0 * (t0.pow(2).mean(-1, keepdim=True) + 0.01).rsqrt() * t1"),

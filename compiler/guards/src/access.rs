@@ -165,9 +165,10 @@ impl Read {
                 Read::KeyAt(dict, key) => objects::dict_entry_by_identity(at(dict)?, at(key)?),
                 Read::Proxied(proxy) => *layout::proxied_place(at(proxy)?)?,
                 Read::AccumulatorHooks(leaf) => {
-                    let has_hooks =
-                        Torch::get(py).ok()?.accumulator_has_hooks(&Bound::from_borrowed_ptr(py, at(leaf)?));
-                    PyBool::new(py, has_hooks.ok()?).as_ptr()
+                    let (torch, leaf) = (Torch::get(py).ok()?, Bound::from_borrowed_ptr(py, at(leaf)?));
+                    // If that guess is wrong, the call's own check says so.
+                    PyBool::new(py, !crate::beside::is_view_in_use(&leaf) && torch.accumulator_has_hooks(&leaf).ok()?)
+                        .as_ptr()
                 }
                 Read::FragileView(tensor) => {
                     PyBool::new(py, stoker_torch::is_fragile_view(&Bound::from_borrowed_ptr(py, at(tensor)?)).ok()?)

@@ -7,6 +7,7 @@
 
 mod abstract_class;
 mod access;
+mod beside;
 mod check;
 mod describe;
 mod evidence;
@@ -20,6 +21,7 @@ mod shortcut;
 mod tests;
 
 pub use access::read;
+pub use beside::beside_caller;
 pub use describe::{describe, describe_checks, input_names};
 pub use linked::{Answer, Linked, Match};
 pub use literal::{MOST_ITEMS, literal_of, to_python};

@@ -176,7 +176,9 @@ pub unsafe fn described(py: Python<'_>, object: Ptr, descriptor: Ptr) -> Option<
         let get = (*ffi::Py_TYPE(descriptor)).tp_descr_get?;
         let get = || owned(py, get(descriptor, object, ffi::Py_TYPE(object).cast()));
         if is_tensor_getset(descriptor) {
-            without_torch_function(&Bound::from_borrowed_ptr(py, object), get)
+            let tensor = Bound::from_borrowed_ptr(py, object);
+            crate::beside::instead_of(&Bound::from_borrowed_ptr(py, descriptor), &tensor)
+                .unwrap_or_else(|| without_torch_function(&tensor, get))
         } else {
             get()
         }

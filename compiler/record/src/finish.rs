@@ -94,11 +94,12 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
     Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided, touched, bypassed })
 }
 
-/// Whether the node of this result has saved a tensor.
+/// Whether the node of this result has saved more than masks and indices.
 fn has_saving_root(graph: &Graph, result: usize) -> bool {
     let parts = graph.backward.iter().flat_map(|backward| &backward.parts);
     let own = parts.filter(|part| part.outlets.iter().any(|outlet| outlet.result == Some(result)));
-    own.filter_map(|part| part.members.last()).any(|root| root.slots().iter().any(|slot| slot.saved.is_some()))
+    let mut slots = own.filter_map(|part| part.members.last()).flat_map(|root| root.slots());
+    slots.any(|slot| slot.saved.is_some() && (slot.ty.dtype.is_float() || slot.ty.dtype.is_complex()))
 }
 
 impl<'py> Closer<'_, 'py> {
@@ -324,7 +325,11 @@ impl<'py> Closer<'_, 'py> {
                 || touched.contains(&input.handle)
                 || written.is_some_and(|result| has_saving_root(graph, result));
             let has_history = written.is_some() || !input.history.is_none(py);
-            if has_history && is_at_risk && unseen::version(&tape.object(py, input.stand_in))? > Some(0) {
+            if graph.backward.is_some()
+                && has_history
+                && is_at_risk
+                && unseen::version(&tape.object(py, input.stand_in))? > Some(0)
+            {
                 bypassed.push(input.handle);
             }
         }

@@ -7,7 +7,7 @@ mod products;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyFloat, PyList, PyTuple};
 use stoker_ir::Operator;
-use stoker_ir::{Cond, DType, Size};
+use stoker_ir::{Cond, DType, Device, Size};
 
 use crate::arguments::{Operand, category, generator_position, requires_grad};
 use crate::dispatch::item;
@@ -128,6 +128,10 @@ impl<'py> Invocation<'_, 'py> {
                 if session.torch.minor_version() < products::SYMBOLIC_MATMUL =>
             {
                 return self.batched_product(name, &object, &tensor);
+            }
+            // With data and no gradients, eager has a kernel of its own, whose result is no view.
+            "max_pool1d" if tensor.ty.device == Device::Cpu && !session.is_tracked(&object) => {
+                Session::record(self.this, || self.contiguous_copy(&self.callable.call(self.args, self.kwargs)?))?
             }
             "batch_norm" => return self.batch_norm(&tensor),
             "dropout" | "dropout_" => return self.dropout(name, &object, &tensor),

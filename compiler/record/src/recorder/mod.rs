@@ -259,6 +259,11 @@ impl Recorder {
         self.spares_views.set(reason);
     }
 
+    /// Whether this is a view, at a write to whose memory the graph breaks.
+    pub fn is_unwritable(&self, tensor: TensorId) -> bool {
+        self.session.get().tape().unwritable_views.iter().any(|(view, _)| *view == tensor)
+    }
+
     /// Whether the program could tell that the graph holds a copy where eager has a view.
     pub fn shows_a_copy(&self) -> bool {
         let handles = self.handles.borrow();

@@ -177,7 +177,8 @@ impl<'py> Tracer<'_, 'py> {
     /// A tensor that the recorder cannot take stays an opaque object, and breaks the graph only where it is used.
     fn import_tensor(&self, path: Path, tensor: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
         let Some(real) = stoker_torch::TensorRef::of(tensor).filter(|real| real.is_plain()) else { return Ok(None) };
-        if real.requires_grad() && stoker_torch::is_fragile_view(tensor)? {
+        let is_fragile = real.requires_grad() && stoker_torch::is_fragile_view(tensor)?;
+        if is_fragile {
             if self.caller_waits() && stoker_torch::is_spoilt(tensor)? {
                 return Ok(None);
             }
@@ -193,6 +194,13 @@ impl<'py> Tracer<'_, 'py> {
             Err(Failure::Unsupported(_)) => Ok(None),
             input => {
                 let (stand_in, id, spec) = self.recorded(input)?;
+                // A plan that breaks at a write for this view's sake must not serve other tensors.
+                if self.recorder.is_unwritable(id) && is_fragile {
+                    self.pin(Access::FragileView(path));
+                } else if self.recorder.is_unwritable(id) {
+                    let base = self.path(Access::Field(path, "_base".to_owned()));
+                    self.exists(Access::Field(base, "ndim".to_owned()));
+                }
                 let guards = &mut self.reads.borrow_mut().guards;
                 for size in spec.ty.sizes.iter().chain(&spec.ty.strides) {
                     size.visit_symbols(&mut |sym| guards.int_symbols = guards.int_symbols.max(sym.0 + 1));

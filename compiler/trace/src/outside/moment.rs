@@ -100,6 +100,10 @@ impl<'py> Walk<'py> {
             if tensor.requires_grad() && stoker_torch::is_leaf(object)? {
                 self.keep_fields(object, &["grad".to_owned()]);
             }
+            // Only this thread may ask a view for its node.
+            if stoker_torch::base_of(object)?.is_some() {
+                self.keep_fields(object, &["grad_fn".to_owned()]);
+            }
         } else if has_type(object, &self.function) {
             self.meet(object.getattr("__closure__")?);
         } else if has_type(object, &self.method) {
@@ -172,7 +176,7 @@ impl<'py> Walk<'py> {
 
 impl<'py> Tracer<'_, 'py> {
     /// It cannot stop waiting while this thread holds the GIL.
-    pub fn caller_waits(&self) -> bool {
+    pub(super) fn caller_waits(&self) -> bool {
         self.request.moment.get().is_none()
     }
 
@@ -190,11 +194,6 @@ impl<'py> Tracer<'_, 'py> {
             Some(value.as_ref().map(|value| value.bind(self.py).clone()))
         };
         let (known, container) = match access {
-            Access::Field(owner, name) if name == "is_leaf" => {
-                let tensor = self.found(*owner).filter(|it| TensorRef::of(it).is_some());
-                let answer = |tensor| stoker_torch::is_leaf(&tensor).ok().map(|is_leaf| self.boolean(is_leaf));
-                (tensor.map(answer).or_else(|| kept_field(owner, name)), None)
-            }
             Access::Field(owner, name) => (kept_field(owner, name), None),
             Access::Described(owner, descriptor) => {
                 let name = self.found(*descriptor).and_then(|it| it.getattr("__name__").ok()?.extract::<String>().ok());
@@ -213,6 +212,7 @@ impl<'py> Tracer<'_, 'py> {
             _ => (None, None),
         };
         let parent = |path| self.found(path).map(|it| if Some(path) == container { self.as_it_was(&it) } else { it });
-        known.unwrap_or_else(|| stoker_guards::read(self.py, access, inputs, &parent))
+        let read = || stoker_guards::read(self.py, access, inputs, &parent);
+        known.unwrap_or_else(|| stoker_guards::beside_caller(!self.caller_waits(), read))
     }
 }

@@ -20,7 +20,7 @@ pub mod wrappers;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyTuple, PyType};
-use stoker_ir::guard::{Access, Path};
+use stoker_ir::guard::Access;
 use stoker_record::{Failure, Role, Symbolic};
 use stoker_torch::TensorRef;
 
@@ -220,10 +220,6 @@ impl<'py> Tracer<'_, 'py> {
             if name == "grad" || (matches!(name, "is_leaf" | "grad_fn" | "retains_grad") && tracked()) {
                 return match self.written_field(tensor, name) {
                     Some(written) => Ok(written.unwrap_or_else(|| self.none())),
-                    None if name == "grad_fn" && self.is_view_in_use(path)? => {
-                        let detail = "reading `grad_fn` of an input that is a view, while the eager call may write it";
-                        Err(self.unsupported(breaks::TENSOR_OPERATION, detail))
-                    }
                     None => self.read_existing(Access::Field(path, name.to_owned())),
                 };
             }
@@ -240,12 +236,6 @@ impl<'py> Tracer<'_, 'py> {
             self.note_birth(&found);
         }
         Ok(found)
-    }
-
-    /// Such a tensor must not be asked for its node. See [`stoker_torch::is_leaf`].
-    fn is_view_in_use(&self, path: Path) -> PyResult<bool> {
-        let Some(real) = self.found(path).filter(|_| !self.caller_waits()) else { return Ok(false) };
-        Ok(stoker_torch::base_of(&real)?.is_some())
     }
 
     pub fn set_tensor_field(&self, tensor: &Obj<'py>, name: &str, value: Option<&Obj<'py>>) -> PyResult<()> {
