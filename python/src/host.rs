@@ -49,7 +49,7 @@ fn choose(
     candidates.sort_by_key(|(_, stored)| stored.symbols);
     let inputs = sample.inputs(py);
     let first_match = || candidates.iter().find(|(_, stored)| stored.guards.matches(py, &inputs, &sample.state));
-    let first_match = || stoker_guards::beside_caller(sample.moment.get().is_some(), first_match);
+    let first_match = || stoker_guards::beside_caller(sample.departure.has_begun(), first_match);
     Ok(sample.context.run(py, first_match).map_err(fault)?.map(|(id, _)| **id))
 }
 
@@ -65,7 +65,7 @@ fn trace(py: Python<'_>, job: &Job) -> Result<Capture, Fault> {
         with_lines: false,
         gpus: stoker_actors::machine::architectures(),
         answers: std::mem::take(&mut lock(&sample.answers)),
-        moment: sample.moment.clone(),
+        departure: sample.departure.clone(),
         cancel: job.cancel.clone(),
     };
     collector::without_ageing(py, || trace_here(py, &request, &sample.context)).map_err(fault)?

@@ -9,7 +9,7 @@ use pyo3::types::PyIterator;
 use stoker_actors::{Caller, Parked, Recipe, Request, Start, Ticket};
 use stoker_guards::Answer;
 use stoker_torch::{State, Torch};
-use stoker_trace::Moment;
+use stoker_trace::Departure;
 
 use crate::Obj;
 use crate::gil::lock;
@@ -25,7 +25,7 @@ pub struct Sample {
     pub context: Context,
     /// See [`stoker_trace::Request`] for these two.
     pub answers: Mutex<Vec<Answer>>,
-    pub moment: Arc<OnceLock<Moment>>,
+    pub departure: Arc<Departure>,
 }
 
 impl Sample {
@@ -36,7 +36,7 @@ impl Sample {
             state: state.clone(),
             context: Context::copy(py)?,
             answers: Mutex::default(),
-            moment: Arc::default(),
+            departure: Arc::default(),
         })
     }
 
@@ -130,12 +130,10 @@ impl Job {
     }
 
     /// For a caller that is about to go on, while the sample may still be traced.
-    pub fn keep_moment(&self, py: Python<'_>) -> PyResult<()> {
-        let sample = lock(&self.sample).clone().filter(|_| self.tracing == Tracing::Allowed);
-        if let Some(sample) = sample {
-            let _ = sample.moment.set(Moment::take(py, &sample.inputs(py))?);
-        }
-        Ok(())
+    pub fn depart(&self, py: Python<'_>) -> PyResult<()> {
+        let Some(sample) = lock(&self.sample).clone() else { return Ok(()) };
+        let inputs = (self.tracing == Tracing::Allowed).then(|| sample.inputs(py));
+        sample.departure.begin(py, inputs.as_deref())
     }
 
     pub fn release_sample(&self, _: Python<'_>) {

@@ -319,7 +319,7 @@ impl Miss<'_, '_> {
         let (seen, arguments) = (self.site().sightings(py), stoker_trace::sightings_of_arguments(self.inputs));
         self.site().ledger.with(py, |ledger| ledger.note_miss(ticket.clone(), seen, &arguments));
         if !gil::park(py, patience.left(), |slice| parked.wait(ticket, Milestone::Guarded, slice))? {
-            job.keep_moment(py)?;
+            job.depart(py)?;
         }
         Ok(Ok(job))
     }

@@ -90,7 +90,7 @@ impl Report {
             with_lines: true,
             gpus: stoker_actors::machine::architectures(),
             answers: site_plan.guards.answers(py, inputs),
-            moment: Arc::default(),
+            departure: Arc::default(),
             cancel: Arc::default(),
         };
         let context = Context::copy(py)?;

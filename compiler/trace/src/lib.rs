@@ -24,15 +24,15 @@ mod tracer;
 mod treatment;
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use pyo3::prelude::*;
 use stoker_ir::plan::{Entry, Sightings};
 
 pub use attempt::trace;
 pub use breaks::{BREAK_CODES, BreakCode};
-pub use outside::moment::Moment;
+pub use outside::moment::Departure;
 pub use outside::sightings::sightings_of_arguments;
 
 type Obj<'py> = Bound<'py, PyAny>;
@@ -54,8 +54,8 @@ pub struct Request {
     pub gpus: Vec<u16>,
     /// What the caller's thread got from calls that may answer each thread differently.
     pub answers: Vec<stoker_guards::Answer>,
-    /// Set if the caller goes on before the trace ends.
-    pub moment: Arc<OnceLock<Moment>>,
+    /// Begun if the caller goes on before the trace ends.
+    pub departure: Arc<Departure>,
     pub cancel: Arc<AtomicBool>,
 }
 

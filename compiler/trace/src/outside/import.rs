@@ -179,7 +179,7 @@ impl<'py> Tracer<'_, 'py> {
         let Some(real) = stoker_torch::TensorRef::of(tensor).filter(|real| real.is_plain()) else { return Ok(None) };
         let is_fragile = real.requires_grad() && stoker_torch::is_fragile_view(tensor)?;
         if is_fragile {
-            if self.caller_waits() && stoker_torch::is_spoilt(tensor)? {
+            if !self.request.departure.has_begun() && stoker_torch::is_spoilt(tensor)? {
                 return Ok(None);
             }
             // It cannot be read once the view is spoilt.

@@ -5,6 +5,8 @@
 //! reached from its arguments. Whatever is left out is read as it is by then, and is guarded all the same.
 
 use std::collections::VecDeque;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PySet, PyTuple, PyType};
@@ -22,9 +24,30 @@ use crate::tracer::Tracer;
 /// Bounds the time that a copy takes, to some tens of milliseconds.
 const MOST_OBJECTS: usize = 200_000;
 
+/// What a caller leaves behind if it stops waiting.
+#[derive(Default)]
+pub struct Departure {
+    has_begun: AtomicBool,
+    moment: OnceLock<Moment>,
+}
+
+impl Departure {
+    /// `inputs` are those of the call, if it may still be traced.
+    pub fn begin<'py>(&self, py: Python<'py>, inputs: Option<&[Obj<'py>]>) -> PyResult<()> {
+        // First, since taking the moment may let go of the GIL.
+        self.has_begun.store(true, Ordering::Relaxed);
+        inputs.into_iter().try_for_each(|inputs| Moment::take(py, inputs).map(|moment| _ = self.moment.set(moment)))
+    }
+
+    /// It cannot begin while another thread holds the GIL.
+    pub fn has_begun(&self) -> bool {
+        self.has_begun.load(Ordering::Relaxed)
+    }
+}
+
 /// Both tables go by the address of an object, which they hold.
 #[derive(Default)]
-pub struct Moment {
+struct Moment {
     containers: FxHashMap<usize, (Py<PyAny>, Py<PyAny>)>,
     fields: FxHashMap<usize, (Py<PyAny>, Fields)>,
 }
@@ -50,7 +73,7 @@ fn read<'py>(object: &Obj<'py>, access: Access) -> Option<Obj<'py>> {
 
 impl Moment {
     /// None of the program's code runs.
-    pub fn take<'py>(py: Python<'py>, inputs: &[Obj<'py>]) -> PyResult<Moment> {
+    fn take<'py>(py: Python<'py>, inputs: &[Obj<'py>]) -> PyResult<Moment> {
         let (types, collections) = (py.import("types")?, py.import("collections")?);
         let mut walk = Walk {
             moment: Moment::default(),
@@ -175,21 +198,16 @@ impl<'py> Walk<'py> {
 }
 
 impl<'py> Tracer<'_, 'py> {
-    /// It cannot stop waiting while this thread holds the GIL.
-    pub(super) fn caller_waits(&self) -> bool {
-        self.request.moment.get().is_none()
-    }
-
     /// One of the program's containers, or a copy of what it held at the call.
     pub(super) fn as_it_was(&self, container: &Obj<'py>) -> Obj<'py> {
-        let kept = self.request.moment.get().and_then(|moment| moment.containers.get(&address(container)));
+        let kept = self.request.departure.moment.get().and_then(|moment| moment.containers.get(&address(container)));
         kept.map_or(container, |(_, copy)| copy.bind(self.py)).clone()
     }
 
     /// What a read would have found at the call, on the caller's thread.
     pub(super) fn find(&self, access: &Access, inputs: &[Obj<'py>]) -> Option<Obj<'py>> {
         let kept_field = |owner: &Path, name: &str| {
-            let (_, fields) = self.request.moment.get()?.fields.get(&address(&self.found(*owner)?))?;
+            let (_, fields) = self.request.departure.moment.get()?.fields.get(&address(&self.found(*owner)?))?;
             let (_, value) = fields.iter().find(|(own, _)| own == name)?;
             Some(value.as_ref().map(|value| value.bind(self.py).clone()))
         };
@@ -213,6 +231,6 @@ impl<'py> Tracer<'_, 'py> {
         };
         let parent = |path| self.found(path).map(|it| if Some(path) == container { self.as_it_was(&it) } else { it });
         let read = || stoker_guards::read(self.py, access, inputs, &parent);
-        known.unwrap_or_else(|| stoker_guards::beside_caller(!self.caller_waits(), read))
+        known.unwrap_or_else(|| stoker_guards::beside_caller(self.request.departure.has_begun(), read))
     }
 }
