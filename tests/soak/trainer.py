@@ -46,15 +46,19 @@ KEYWORDS: list[dict[str, Any]] = [
 local = threading.local()
 
 
+def square_linear(width: int) -> nn.Module:
+    return nn.Linear(width, width)
+
+
 class Model(nn.Module):
-    def __init__(self, chance: random.Random) -> None:
+    def __init__(self, chance: random.Random, mixing: Callable[[int], nn.Module] = square_linear) -> None:
         super().__init__()
         self.width, self.shift = chance.choice([5, 16, 40]), chance.randrange(4)
         self.breaks, self.reads_local = chance.random() < 0.3, chance.random() < 0.2
-        self.linear, self.norm = nn.Linear(self.width, self.width), nn.LayerNorm(self.width)
+        self.mix, self.norm = mixing(self.width), nn.LayerNorm(self.width)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = self.norm(self.linear(x).tanh() + self.shift)
+        x = self.norm(self.mix(x).tanh() + self.shift)
         if self.breaks:
             os.stat(".")
         return x.softmax(-1) * (local.scale if self.reads_local else 3)
@@ -76,19 +80,18 @@ class Round:
         programs = (generate(self.chance.getrandbits(32)) for _ in range(6))
         self.programs = [program for program in programs if "dropout" not in program.source]
         self.shared = Model(self.chance)
-        self.compiled = stoker.compile(self.shared)
+        # A fork while any thread allocates in MKL leaves the child a held lock, with or without stoker. So children
+        # run a model that has no product.
+        self.inherited = Model(self.chance, nn.PReLU)
+        self.compiled = {model: stoker.compile(model) for model in (self.shared, self.inherited)}
         self.forks, self.deadline = 0, time.monotonic() + ROUND_SECONDS
 
-    def repeat(self, job: Callable[[random.Random], None], together: threading.Barrier) -> None:
+    def repeat(self, job: Callable[[random.Random], None]) -> None:
         chance = random.Random(self.chance.random())
         local.scale = chance.choice([1, 2])
-        # A fork while a thread joins or leaves MKL leaves the child a held lock, with or without stoker.
-        torch.ones(300, 300) @ torch.ones(300, 300)
-        together.wait()
         job(chance)
         while time.monotonic() < self.deadline:
             job(chance)
-        together.wait()
 
     def step(self, model: Model, compiled: nn.Module, rows: int) -> None:
         x, weights = torch.randn(rows, model.width, requires_grad=True), list(model.parameters())
@@ -101,9 +104,9 @@ class Round:
         for _ in range(chance.randrange(1, 20)):
             with torch.set_grad_enabled(chance.random() < 0.9):
                 self.step(model, compiled, chance.choice([4, 4, 4, 9, 300]))
-            self.step(self.shared, self.compiled, 6)
+            self.step(*chance.choice(list(self.compiled.items())), 6)
             time.sleep(chance.random() / 50)
-        self.dropped += [weakref.ref(model), weakref.ref(model.linear.weight)]
+        self.dropped += [weakref.ref(model), weakref.ref(model.mix.weight)]
 
     def run_program(self, chance: random.Random) -> None:
         if self.programs:
@@ -121,9 +124,9 @@ class Round:
         # Another thread may have held the lock of torch's generator, or been in its thread pool.
         torch.set_num_threads(1)
         torch.set_grad_enabled(False)
-        x, function = torch.ones(6, self.shared.width), eval(f"lambda x: x.cos() * {number} + x")
+        x, function = torch.ones(6, self.inherited.width), eval(f"lambda x: x.cos() * {number} + x")
         before = stoker.stats()
-        assert_same(self.compiled(x), self.shared(x), 2e-3)
+        assert_same(self.compiled[self.inherited](x), self.inherited(x), 2e-3)
         assert_same(stoker.compile(function, swap_after=number % 2)(x), function(x))
         change = stoker.stats() - before
         assert change.cache_hits + change.cache_misses + change.failures > 0, "the child looked for no plan"
@@ -139,9 +142,8 @@ class Round:
         jobs = [self.train_and_drop, self.train_and_drop, self.run_program]
         # The sanitizer's own allocator does not survive a fork.
         jobs += [self.run_program] if sanitized else [self.fork, self.meddle]
-        together = threading.Barrier(len(jobs))
         # A child of multiprocessing cannot exit cleanly if it was forked from an executor's thread.
-        threads = [threading.Thread(target=self.repeat, args=(job, together)) for job in jobs]
+        threads = [threading.Thread(target=self.repeat, args=(job,)) for job in jobs]
         for thread in threads:
             thread.start()
         for thread in threads:
