@@ -350,12 +350,13 @@ def test_a_write_through_a_view_that_gets_no_gradient_checks_nothing():
     agrees(scaled, use)
 
 
-def test_a_write_through_a_view_that_gets_no_gradient_does_not_check_its_own_result():
-    def squashed(x):
-        y = x + 1
-        y[:, 1].tanh_()
-        return y
+def squashed_column(x):
+    y = x + 1
+    y[:, 1].tanh_()
+    return y
 
+
+def test_a_write_through_a_view_that_gets_no_gradient_does_not_check_its_own_result():
     def use(function):
         x, other = leaf(3, 3), leaf(3, 3)
         y = function(x)
@@ -363,7 +364,7 @@ def test_a_write_through_a_view_that_gets_no_gradient_does_not_check_its_own_res
         loss = First.apply(other, y).sum()
         return [torch.autograd.grad(loss, [x, other], retain_graph=keeps, allow_unused=True) for keeps in (True, False)]
 
-    agrees(squashed, use)
+    agrees(squashed_column, use)
 
 
 def test_a_second_derivative_checks_a_written_result_only_if_it_goes_past_it():
@@ -777,18 +778,13 @@ def test_a_second_derivative_uses_up_a_write_through_a_view():
 
 
 def test_a_backward_frees_a_write_through_a_view_but_not_the_operator_inside_it():
-    def block(x):
-        y = x + 1
-        y[:, 1].tanh_()
-        return y
-
     def use(function):
         x = leaf(3, 3)
         result = function(x)
         (slope,) = torch.autograd.grad(result.sum(), x, create_graph=True)
         return torch.autograd.grad(result.sum(), x), torch.autograd.grad(slope.sum(), x)
 
-    agrees(block, use)
+    agrees(squashed_column, use)
 
 
 def test_an_input_may_be_saved_after_its_sizes_were_changed_in_place():
