@@ -233,6 +233,24 @@ def test_a_view_gets_the_history_that_a_write_gives_to_its_base():
     assert_same(gradient(stoker.compile(function, background=False)), gradient(function))
 
 
+def test_a_separate_part_of_a_base_gets_the_history_that_a_write_gives_to_another():
+    def function(first, second, weight):
+        first.add_(weight)
+        return second * 2
+
+    def gradient(function):
+        weight = torch.ones(4, requires_grad=True)
+        return torch.autograd.grad(function(*parts(), weight).sum(), weight)
+
+    def parts():
+        base = torch.zeros(2, 4)
+        return base[0], base[1]
+
+    compiled = stoker.compile(function, background=False)
+    compiled(torch.zeros(4), torch.zeros(4), torch.ones(4, requires_grad=True))
+    assert_same(gradient(compiled), gradient(function))
+
+
 def test_a_lone_view_is_still_a_view():
     def function(x):
         return (x + 1).view(-1)

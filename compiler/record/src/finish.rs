@@ -12,7 +12,7 @@ use crate::arguments::{Operand, requires_grad};
 use crate::history::{self, Shown, ShownView};
 use crate::numbers::eq;
 use crate::session::Session;
-use crate::tape::{Draft, Input, StorageId};
+use crate::tape::{Draft, Input, StorageId, Tape};
 use crate::{Failure, Obj, Segment, TensorId, layout, unseen, unsupported};
 
 struct Closer<'a, 'py> {
@@ -94,6 +94,16 @@ pub fn close(this: &Bound<'_, Session>, needed: &FxHashSet<TensorId>) -> Result<
     Ok(Segment { graph: draft.graph, inputs, objects: draft.objects, outputs, restrided, touched, bypassed })
 }
 
+/// Whether another input could be a part of the same base, and so get a history along with this one.
+fn may_have_sibling(py: Python<'_>, tape: &Tape, input: &Input) -> bool {
+    let is_untracked_float = |tensor: &TensorId| {
+        let dtype = tape.window(tape.window_of(*tensor)).ty.dtype;
+        (dtype.is_float() || dtype.is_complex()) && !requires_grad(&tape.object(py, *tensor)).unwrap_or(false)
+    };
+    // It has an offset for each of the caller's tensors, in whichever segment.
+    tape.offsets.keys().filter(|other| **other != input.handle).any(is_untracked_float)
+}
+
 /// Whether the node of this result has saved more than masks and indices.
 fn has_saving_root(graph: &Graph, result: usize) -> bool {
     let parts = graph.backward.iter().flat_map(|backward| &backward.parts);
@@ -144,8 +154,7 @@ impl<'py> Closer<'_, 'py> {
     /// The tensor that autograd takes this one to be a view of, or else itself.
     fn root(&self, tensor: TensorId) -> PyResult<Obj<'py>> {
         let object = self.object(tensor);
-        let base = object.getattr(intern!(object.py(), "_base"))?;
-        Ok(if base.is_none() { object } else { base })
+        Ok(stoker_torch::base_of(&object)?.unwrap_or(object))
     }
 
     /// Whether one of the outputs has a history, or one of the inputs a new one.
@@ -323,7 +332,8 @@ impl<'py> Closer<'_, 'py> {
             let is_at_risk = input.has_stale_use
                 || input.has_unseen_write
                 || touched.contains(&input.handle)
-                || written.is_some_and(|result| has_saving_root(graph, result));
+                || written.is_some_and(|result| has_saving_root(graph, result))
+                || written.is_some() && input.leaf.is_none() && may_have_sibling(py, &tape, input);
             let has_history = written.is_some() || !input.history.is_none(py);
             if graph.backward.is_some()
                 && has_history
